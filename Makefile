@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-hub test-data test-gpu lint
+
+install: .venv/.installed
+
+# torch goes first and alone, so that no other package picks its build.
+.venv/.installed: setup.cfg constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt torch==2.13.0
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/accelerate launch recipes/pretrain.py
+
+test: install
+	$(BIN)/pytest
+
+test-hub: install
+	$(BIN)/pytest -m hub
+
+test-data: install
+	$(BIN)/pytest -m real_data
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
