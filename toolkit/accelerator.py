@@ -1,0 +1,65 @@
+"""Creating a plain `Accelerator` that does what the command line asked."""
+
+import os
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.utils import parse_flag_from_env
+
+from toolkit.console import note
+from toolkit.errors import ToolkitError
+from toolkit.launcher import default_threads, processes_asked_for
+from toolkit.precision import choose_precision
+
+ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP"}
+
+
+def create_accelerator(precision: str = "auto", *, threads: int | None = None, **options: Any) -> Accelerator:
+    """An ordinary `Accelerator`, with `options` passed on to it.
+
+    - `precision` is "auto", "fp32", "bf16" or "fp16", and may differ from an earlier call's.
+    - Several CPU processes form one group, and each uses `threads`, by default its share of the cores.
+    - A prepared scheduler advances once per `step()`, whatever the process count.
+    """
+    for variable, engine in ENGINES.items():
+        if parse_flag_from_env(f"ACCELERATE_USE_{variable}"):
+            raise ToolkitError(f"The launcher asks for {engine}, which is not supported. Launch without it, on DDP.")
+    if "mixed_precision" in options:
+        raise ToolkitError('Pass precision="bf16", "fp16" or "fp32" in place of mixed_precision.')
+    if threads is not None and threads < 1:
+        raise ToolkitError(f"--threads must be at least 1, not {threads}.")
+
+    device_type = "cpu" if options.pop("cpu", False) else _device_type()
+    chosen = choose_precision(precision, device_type)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        _repair_rank_variables()
+    # Precision lives in a process-wide singleton. Clearing it keeps the process group, which lives in another.
+    AcceleratorState._reset_state()
+    options.setdefault("step_scheduler_with_optimizer", False)
+    accelerator = Accelerator(cpu=device_type == "cpu", mixed_precision="no" if chosen == "fp32" else chosen, **options)
+
+    if threads is not None or accelerator.device.type == "cpu":
+        torch.set_num_threads(threads or default_threads(accelerator.num_processes))
+    if accelerator.num_processes == 1 and (asked := processes_asked_for()) > 1:
+        note(
+            f"the launcher was asked for {asked} processes but started one. To get {asked}, on CPUs too, use "
+            f"`accelerate launch --multi_gpu --num_processes {asked}`, without --cpu."
+        )
+    return accelerator
+
+
+def _device_type() -> str:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return "cpu"
+    several = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    return "cpu" if device.type == "mps" and several else device.type  # MPS has no collectives
+
+
+def _repair_rank_variables() -> None:
+    """`debug_launcher` forms a group but leaves every process believing that it is rank 0."""
+    rank = str(torch.distributed.get_rank())
+    if os.environ.get("RANK") != rank:
+        os.environ["RANK"] = os.environ["LOCAL_RANK"] = rank

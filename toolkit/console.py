@@ -1,0 +1,56 @@
+"""What the user sees: lines and progress, printed once however many processes run."""
+
+import os
+import sys
+import time
+
+from tqdm.auto import tqdm
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def is_main_process() -> bool:
+    """Works before any Accelerator exists, and without importing torch."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(line: str) -> None:
+    if is_main_process():
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def note(line: str) -> None:
+    """Tell the user about something dropped, skipped or not honoured."""
+    if is_main_process():
+        tqdm.write(f"Note: {line}", file=sys.stderr)
+
+
+class ProgressBar:
+    """A bar with an ETA on a terminal or in a notebook, and a plain line every few seconds in a log file."""
+
+    def __init__(self, label: str, unit: str, total: int | None = None, done: int = 0) -> None:
+        self.label, self.total, self.done = label, total, done
+        self._first = done
+        self._started = self._printed = time.monotonic()
+        self._bar = None
+        if is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, dynamic_ncols=True, smoothing=0.05)
+
+    def advance(self, amount: int = 1, status: str = "", *, always: bool = False) -> None:
+        self.done += amount
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(amount)
+        elif always or now - self._printed >= SECONDS_BETWEEN_LINES:
+            self._printed = now
+            count, eta = f"{self.done:,}", ""
+            if self.total:
+                left = (now - self._started) / max(self.done - self._first, 1) * (self.total - self.done)
+                count, eta = f"{count}/{self.total:,}", f"ETA {tqdm.format_interval(left)}"
+            say("  ".join(filter(None, [f"{self.label} {count}", status, eta])))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

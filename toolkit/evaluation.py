@@ -1,0 +1,97 @@
+"""Scoring each example exactly once."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import recursively_apply
+from torch import nn
+from torch.utils.data import DataLoader
+
+from toolkit.errors import ToolkitError
+from toolkit.loaders import Dealer
+from toolkit.loss import LossFunction, Scores, Totals, as_loss
+from toolkit.precision import require_prepared_precision
+from toolkit.seeds import seeded
+from toolkit.window import Window, read_windows
+
+
+def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader[Any], loss_fn: LossFunction) -> Scores:
+    """The mean loss and terms over every example of `loader`, and the predictions in input order.
+
+    Call it on every process; each gets the same result. The loader may be prepared or not, indexed or a stream,
+    and its `shuffle` and `drop_last` are set aside. The model's mode and the random generators are left as found.
+    """
+    dealt, _ = Dealer(accelerator, loader, every_row=True).deal(seed=0, epoch=0)
+    totals, predictions = gather_totals(accelerator, model, dealt, loss_fn)
+    return totals.scores(predictions)
+
+
+def gather_totals(
+    accelerator: Accelerator, model: nn.Module, dealt: DataLoader[Window], loss_fn: LossFunction
+) -> tuple[Totals, Any]:
+    """Run this rank's windows, and gather the totals and predictions of all ranks."""
+    require_prepared_precision(accelerator, model)
+    # gather_for_metrics trims to the remainder of whichever prepared loader is innermost, even a training loader.
+    # Inside this one, which is already dealt and has no remainder, it trims nothing.
+    loader = prepare_data_loader(dealt, num_processes=1, process_index=0, dispatch_batches=False)
+    mine, predicted, gathered = Totals(), [], None
+    with evaluation_mode(model), torch.no_grad(), seeded(0, accelerator.device):
+        for turn, window in enumerate(read_windows(accelerator, loader)):
+            for batch, mark in zip(window, window.marks, strict=True):
+                loss = as_loss(loss_fn(model, batch), mark.rows)._replace(penalty=None)
+                mine.add(loss, mark.keep)
+                if loss.predictions is not None and mark.keep is None:
+                    rows = len(loss.sums)
+                    places: Any = mark.positions or [(turn, accelerator.process_index, row) for row in range(rows)]
+                    predicted.append((places, _columns(loss.predictions, rows)))
+            if loader.end_of_dataloader:
+                pairs = {name: pair.cpu() for name, pair in mine.pairs.items()}  # also waits for the predictions
+                gathered = accelerator.gather_for_metrics([(pairs, predicted)], use_gather_object=True)
+    if gathered is None:
+        raise ToolkitError("The evaluation data is empty.")
+
+    totals = Totals()
+    for pairs, _ in gathered:
+        for name, pair in pairs.items():
+            totals.add_pair(name, pair)
+    return totals, _in_order([batch for _, batches in gathered for batch in batches])
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Restores each submodule's own mode, so a frozen batch norm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        for module, training in modes:
+            module.training = training
+
+
+def _columns(predictions: Any, rows: int) -> dict[str | None, Any]:
+    """One batch's predictions by name (None for a bare sequence), on their way to the CPU."""
+    columns = dict(predictions) if isinstance(predictions, Mapping) else {None: predictions}
+    for name, column in columns.items():
+        sized = hasattr(column, "__len__") and getattr(column, "ndim", 1) > 0 and not isinstance(column, str)
+        if not sized or len(column) != rows:
+            label = "predictions" if name is None else f"predictions[{name!r}]"
+            raise ToolkitError(f"The loss's {label} must hold one item for each of the batch's {rows} examples.")
+    return recursively_apply(lambda tensor: tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True), columns)
+
+
+def _in_order(batches: list[tuple[Any, dict[str | None, Any]]]) -> Any:
+    if not batches:
+        return None
+    ordered = {}
+    for name in batches[0][1]:
+        placed = [pair for places, columns in batches for pair in zip(places, columns[name], strict=True)]
+        ordered[name] = [item for _, item in sorted(placed, key=itemgetter(0))]
+    return ordered.get(None, ordered)

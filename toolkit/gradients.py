@@ -1,0 +1,180 @@
+"""The gradient of a window's mean loss, and the update that follows it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from toolkit.console import note
+from toolkit.errors import ToolkitError
+from toolkit.loaders import real_rows_now
+from toolkit.loss import LossFunction, Scores, Totals, as_loss
+from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
+from toolkit.seeds import seeded
+from toolkit.window import Mark, Window
+from toolkit.wrappers import find_ddp, unwrap_optimizer, unwrap_scheduler
+
+
+def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], loss_fn: LossFunction) -> Scores:
+    """Add the gradient of (summed loss / summed count), both taken over every process's window.
+
+    `window` comes from `windows` or `Progress.windows`, or is a list of batches. `loss_fn(model, batch)` returns a
+    `Loss`, or one loss per example. Gradients are synchronised once, and the host waits for the device once.
+    A window with no targets is reported, and leaves nothing for the optimizer to apply.
+    """
+    marks = _marks(accelerator, window)
+    require_fp32_weights(model)
+    require_prepared_precision(accelerator, model)
+    ddp = find_ddp(model)
+    if accelerator.num_processes > 1 and ddp is None:
+        raise ToolkitError("Each process would train its own model. Pass the model that accelerator.prepare returned.")
+
+    # The count is known only after the last forward pass, so sums go backward and the gradients are divided.
+    totals, divisor = Totals(), None
+    with _earlier_gradients_aside(accelerator, model) as weights:
+        for index, (batch, mark) in enumerate(zip(window, marks, strict=True)):
+            syncs = ddp is None or index == len(window) - 1
+            with nullcontext() if syncs else accelerator.no_sync(ddp), seeded(mark.seed, accelerator.device):
+                torch.clear_autocast_cache()  # a user's long autocast region may hold stale, gradient-free casts
+                with _must_call(model if ddp is not None else None):
+                    loss = as_loss(loss_fn(model, batch), mark.rows)
+                summed = totals.add(loss, mark.keep)
+                if not summed.requires_grad:
+                    raise ToolkitError("The loss depends on no trainable weight. Is it detached, or the model frozen?")
+                if accelerator.scaler is not None:  # fp16 cannot hold the gradient of a sum: divide by an estimate
+                    if divisor is None:
+                        divisor = (accelerator.reduce(totals.pairs["loss"][1]) * len(window)).clamp(min=1).float()
+                    summed = summed / divisor
+                with full_precision():
+                    accelerator.backward(summed * accelerator.gradient_accumulation_steps)  # which it divides by
+
+        names = sorted(totals.pairs)
+        reduced = accelerator.reduce(torch.stack([totals.pairs[name] for name in names]))
+        totals.pairs = dict(zip(names, reduced, strict=True))
+        scores = totals.scores()
+        _divide(accelerator, weights, scores.count / (1.0 if divisor is None else divisor.item()))
+    return scores
+
+
+@dataclass(frozen=True)
+class Update:
+    """The gradient's norm before clipping, and why the update was skipped, if it was.
+
+    `skipped` is "non-finite", "no targets", "overflow" (an fp16 scaler backing off, which is routine) or None.
+    """
+
+    grad_norm: float
+    skipped: str | None = None
+
+
+def update(
+    accelerator: Accelerator,
+    optimizer: torch.optim.Optimizer,
+    scores: Scores,
+    *,
+    max_grad_norm: float | None = None,
+    scheduler: Any = None,
+) -> Update:
+    """Unscale, clip, step and clear the gradients; `scores` is what `backward` returned.
+
+    If the loss or the gradient is not finite, every rank skips the step, and weights and optimizer state stay
+    as they were. `scheduler` advances exactly once, skipped or not.
+    """
+    optimizer, scaler = unwrap_optimizer(optimizer), accelerator.scaler
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+    if not weights and scores.count:
+        raise ToolkitError("None of the optimizer's weights has a gradient. Create it from this model's parameters.")
+    if scaler is not None and weights:
+        scaler.unscale_(optimizer)
+    gradients = [weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad for weight in weights]
+    norm = nn.utils.get_total_norm(gradients)
+    grad_norm = norm.item()
+
+    # Gradients and scores are already the same on every rank, so the ranks decide alike without talking.
+    skipped = None
+    if not scores.count:
+        skipped = "no targets"
+    elif not math.isfinite(scores.loss):
+        skipped = "non-finite"
+    elif not math.isfinite(grad_norm):
+        skipped = "overflow" if scaler is not None and scaler.get_scale() > 1 else "non-finite"
+    else:
+        if max_grad_norm and grad_norm > max_grad_norm:
+            nn.utils.clip_grads_with_norm_(weights, max_grad_norm, norm)
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+    if scaler is not None and weights:
+        scaler.update()
+    optimizer.zero_grad()
+    if scheduler is not None:
+        unwrap_scheduler(scheduler).step()
+    return Update(grad_norm, skipped)
+
+
+def _marks(accelerator: Accelerator, window: Sequence[Any]) -> list[Mark]:
+    if not isinstance(window, list) or not window:
+        raise ToolkitError("backward takes a list of batches. For a single one, pass [batch].")
+    if not isinstance(window, Window):
+        return [Mark()] * (len(window) - 1) + [Mark(keep=real_rows_now(accelerator))]
+    if len(window) != len(window.marks):
+        raise ToolkitError("Batches were added to the window or taken from it. Replace them in place only.")
+    return window.marks
+
+
+def _divide(accelerator: Accelerator, weights: list[Tensor], count: float) -> None:
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    if count:
+        torch._foreach_mul_(gradients, accelerator.num_processes / count)  # DDP averaged over the processes
+        return
+    note("a batch had no targets on any process, so it changes no weights.")
+    for weight in weights:
+        # A zero gradient would still let momentum and decay move the weight. Optimizers pass over a missing one;
+        # a scaler rejects that, but skips a NaN.
+        if weight.grad is not None:
+            weight.grad = None if accelerator.scaler is None else weight.grad.fill_(math.nan)
+
+
+@contextmanager
+def _earlier_gradients_aside(accelerator: Accelerator, model: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield every weight that a loss may reach, with gradients from before kept out of the division."""
+    found = [weight for module in [model, *accelerator._models] for weight in module.parameters()]
+    found += [w for optimizer in accelerator._optimizers for group in optimizer.param_groups for w in group["params"]]
+    weights: list[Tensor] = list(dict.fromkeys(found))
+    earlier = {weight: weight.grad for weight in weights if weight.grad is not None}
+    ddp = find_ddp(model)
+    for weight, gradient in earlier.items():
+        if ddp is not None and ddp.gradient_as_bucket_view:  # DDP is about to write over it
+            earlier[weight] = gradient.clone()
+        weight.grad = None
+    try:
+        yield weights
+    except BaseException:
+        for weight in weights:  # undivided: they must never reach an optimizer
+            weight.grad = None
+        raise
+    finally:
+        for weight, gradient in earlier.items():
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+
+
+@contextmanager
+def _must_call(model: nn.Module | None) -> Iterator[None]:
+    """Calling the module inside DDP, or a part of it, would skip the gradient sync in silence."""
+    if model is None:
+        yield
+        return
+    calls = []
+    with model.register_forward_pre_hook(lambda *_: calls.append(True)):
+        yield
+    if not calls:
+        raise ToolkitError(
+            "The loss function did not call the model that it was given, so gradients would not be synchronised. "
+            "Call model(...), not the unwrapped model or its parts."
+        )

@@ -1,0 +1,56 @@
+"""What the launcher and the machine meant, where the environment says it wrongly or not at all."""
+
+import contextlib
+import io
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores, within the process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def default_threads(processes: int) -> int:
+    """This process's share of the cores, unless the user set OMP_NUM_THREADS.
+
+    Launchers set that variable to 1 when it is unset, so under a launcher 1 is not taken as a choice.
+    """
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    launched = processes > 1 or any(name in os.environ for name in ("ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"))
+    if chosen.isdigit() and int(chosen) > (1 if launched else 0):
+        return int(chosen)
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+
+
+def processes_asked_for() -> int:
+    """The process count in the parent `accelerate launch` command or its config; 1 if there is none.
+
+    On a CPU the launcher starts one process whatever the count, and leaves no trace of it in the environment.
+    """
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return 1
+    from accelerate.commands.config.config_args import load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    try:
+        words = psutil.Process(os.getppid()).cmdline()
+        start = next(i for i, word in enumerate(words) if word.endswith("launch"))
+        with contextlib.redirect_stderr(io.StringIO()):
+            flags = launch_command_parser().parse_args(words[start + 1 :])
+        return int(flags.num_processes or load_config_from_file(flags.config_file).num_processes)
+    except (psutil.Error, StopIteration, SystemExit, OSError, ValueError, TypeError):
+        return 1

@@ -1,0 +1,212 @@
+"""A user's own `DataLoader`, dealt to the ranks in whole batches.
+
+A prepared loader evens out the ranks by repeating rows, and only for the default samplers can it say which. So
+the helpers take the loader's data set, sampler and collator, give batch i to rank i mod P, and hand a rank that
+runs short a filler with no weight. Each batch is loaded under its own seed, so random transforms and masks are
+the same after a resume and with any number of workers.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sized
+from itertools import chain, count, islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderDispatcher,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+    SkipBatchSampler,
+)
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
+
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+from toolkit.ranks import on_all, on_main
+from toolkit.seeds import derive_seed, seeded
+from toolkit.window import Mark, Window, read_windows, window_loader
+
+WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
+BATCHES_PER_DRAW = 1024  # seeding once for this many keeps skipping cheap, and an endless sampler usable
+
+_passes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def windows(accelerator: Accelerator, loader: DataLoader[Any], accumulation: int = 1) -> Iterator[Window]:
+    """One epoch of `loader`, as lists of `accumulation` batches for `backward`. The last may be shorter."""
+    dealer, epoch = Dealer(accelerator, loader), _passes.get(loader, 0)
+    _passes[loader] = epoch + 1
+    dealt, _ = dealer.deal(dealer.draw_seed(), epoch)
+    return join_windows(read_windows(accelerator, dealt), accumulation)
+
+
+def join_windows(singles: Iterator[Window], accumulation: int) -> Iterator[Window]:
+    if accumulation < 1:
+        raise ToolkitError(f"accumulation must be at least 1, not {accumulation}.")
+    while parts := list(islice(singles, accumulation)):
+        yield Window((part[0] for part in parts), (part.marks[0] for part in parts))
+
+
+class Dealer:
+    """The parts of a loader, prepared or not. With `every_row`, it neither shuffles nor drops a short batch."""
+
+    def __init__(self, accelerator: Accelerator, loader: Any, *, every_row: bool = False) -> None:
+        if not isinstance(loader, DataLoader):
+            raise ToolkitError(f"Expected a torch DataLoader, not a {type(loader).__name__}. Wrap the data in one.")
+        self.accelerator, self.loader = accelerator, loader
+        self.dataset: Any = (
+            loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
+        )
+        self.streams = isinstance(self.dataset, IterableDataset)
+        self.collates = loader.batch_sampler is not None
+
+        sampler: Any = loader.batch_sampler if self.collates else loader.sampler
+        if isinstance(sampler, SkipBatchSampler):
+            raise ToolkitError(
+                "This loader already skips batches. Pass the whole one; toolkit.resume does the skipping."
+            )
+        self.splits = bool(getattr(sampler, "split_batches", False) or getattr(loader, "split_batches", False))
+        if isinstance(sampler, BatchSamplerShard):
+            sampler = sampler.batch_sampler
+        rows: Any = getattr(sampler, "sampler", None)
+        if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in (sampler, rows)):
+            raise ToolkitError("The loader's DistributedSampler would split the data twice. Use shuffle=True instead.")
+        if every_row and type(sampler) is BatchSampler:
+            if isinstance(rows, RandomSampler) and not rows.replacement and len(rows) == len(self.dataset):
+                rows = range(len(rows))
+            sampler = BatchSampler(rows, sampler.batch_size, drop_last=False)
+        self.sampler = sampler
+        self.batch_size: int | None = getattr(sampler, "batch_size", None)
+        self.drops = not every_row and bool(getattr(sampler, "drop_last", False))
+        self.samplers = [part for part in (sampler, rows) if part is not None]
+
+    def layout(self) -> dict[str, int | None]:
+        """What a position in this loader depends on, beside the process count."""
+        size = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        return {"batch size": self.batch_size, "number of examples": size}
+
+    def draw_seed(self) -> int:
+        """A seed for the order, the same on all ranks, from wherever the loader itself would have taken one."""
+        last = self.samplers[-1]
+        if isinstance(last, SeedableRandomSampler):
+            seed = last.initial_seed
+        else:
+            generator = getattr(last, "generator", None) or self.loader.generator
+            seed = torch.randint(2**62, (), generator=generator if isinstance(generator, torch.Generator) else None)
+        return on_main(self.accelerator, lambda: int(seed))
+
+    def replay(self, seed: int, epochs: int) -> None:
+        """Walk a custom sampler through past epochs, since it may carry state from each to the next."""
+        if any(not type(part).__module__.startswith(("torch.", "accelerate.")) for part in self.samplers):
+            for epoch in range(epochs):
+                for _ in self._global_batches(seed, epoch):
+                    pass
+
+    def deal(self, seed: int, epoch: int) -> tuple[DataLoader[Window], str]:
+        """This rank's batches as windows of one, and a fingerprint of how the epoch begins."""
+        batches = self._global_batches(seed, epoch)
+        start = list(islice(batches, 1 if self.streams else 16))
+        order, *others = on_all(self.accelerator, lambda: fingerprint(start))
+        if any(other != order for other in others):
+            raise ToolkitError(
+                "The loader gives different data on different processes, so dealing it out would lose some. Give every "
+                "process the whole data, seed its sampler or stream alike, and leave dispatch_batches at its default."
+            )
+        share = self._share(chain(start, batches))
+        if self.streams:
+            return window_loader(_Stream(share)), order
+        options = {name: getattr(self.loader, name) for name in WORKER_OPTIONS}
+        source = _Batches(self.dataset, self.loader.collate_fn, self.collates, derive_seed(seed, "load", epoch))
+        return window_loader(source, sampler=share, **options), order
+
+    def _global_batches(self, seed: int, epoch: int) -> Iterator[Any]:
+        """Every rank's batches: their indices or, for a stream, the batches themselves."""
+        for part in [*self.samplers, self.dataset]:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+            if isinstance(getattr(part, "generator", None), torch.Generator):
+                part.generator.manual_seed(derive_seed(seed, "order", epoch))
+            if isinstance(part, SeedableRandomSampler):
+                part.initial_seed = derive_seed(seed, "order", epoch)
+        with seeded(derive_seed(seed, "start", epoch)):
+            source = iter(self._stream_loader() if self.streams else self.sampler)
+        for draw in count():
+            with seeded(derive_seed(seed, "draw", epoch, draw)):
+                batches = list(islice(source, 1 if self.streams else BATCHES_PER_DRAW))
+            if not batches:
+                return
+            yield from batches
+
+    def _stream_loader(self) -> DataLoader[Any]:
+        size = self.batch_size
+        if self.splits and size:
+            size //= self.accelerator.num_processes
+        options = {name: getattr(self.loader, name) for name in WORKER_OPTIONS}
+        return DataLoader(self.dataset, size, collate_fn=self.loader.collate_fn, drop_last=self.drops, **options)
+
+    def _share(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any, int | None]]:
+        """(number, batch, rows to keep) for this rank, one per round of dealing."""
+        rank, processes = self.accelerator.process_index, self.accelerator.num_processes
+        if self.splits and self.batch_size and not self.streams:
+            size = self.batch_size // processes
+            batches = (batch[i : i + size] for batch in batches for i in range(0, len(batch), size))
+        numbered = enumerate(batches)
+        while hands := list(islice(numbered, processes)):
+            if self.drops and len(hands) < processes:
+                return  # as len(loader) says
+            number, batch = hands[min(rank, len(hands) - 1)]
+            yield number, batch, None if rank < len(hands) else 0
+
+
+class _Batches(Dataset[Window]):
+    def __init__(self, dataset: Any, collate: Any, collates: bool, seed: int) -> None:
+        self.dataset, self.collate, self.collates, self.seed = dataset, collate, collates, seed
+
+    def __getitem__(self, hand: tuple[int, Any, int | None]) -> Window:
+        number, indices, keep = hand
+        with seeded(derive_seed(self.seed, number)):
+            batch = self.collate(fetch(self.dataset, indices) if self.collates else self.dataset[indices])
+        return Window([batch], [Mark(keep, rows=len(indices) if self.collates else None)])
+
+
+class _Stream(IterableDataset[Window]):
+    def __init__(self, share: Iterable[tuple[int, Any, int | None]]) -> None:
+        self.share = share
+
+    def __iter__(self) -> Iterator[Window]:
+        return (Window([batch], [Mark(keep)]) for _, batch, keep in self.share)
+
+
+def fetch(dataset: Any, indices: list[int]) -> list[Any]:
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
+def real_rows_now(accelerator: Accelerator) -> int | None:
+    """In a user's own `for batch in prepared_loader`: how many rows of this batch are no repeats. None is all."""
+    state, rank, processes = accelerator.gradient_state, accelerator.process_index, accelerator.num_processes
+    if processes == 1 or not state.end_of_dataloader:
+        return None
+    loader = state.active_dataloader
+    if isinstance(loader, DataLoaderDispatcher):
+        return None if loader.drop_last else max(0, state.remainder - rank * math.ceil(state.remainder / processes))
+    shard = loader.batch_sampler
+    if isinstance(shard, SkipBatchSampler):
+        shard = shard.batch_sampler
+    if not isinstance(shard, BatchSamplerShard) or shard.drop_last or not shard.even_batches:
+        return None
+    if type(shard.batch_sampler) is not BatchSampler:
+        return None if rank < (len(shard.batch_sampler) % processes or processes) else 0
+    left = len(shard.batch_sampler.sampler) % loader.total_batch_size  # type: ignore[arg-type]
+    return max(0, left - rank * loader.total_batch_size // processes) if left else None

@@ -1,0 +1,54 @@
+"""A window: the batches that one process runs for one optimizer update."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator, skip_first_batches
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader
+
+
+class Mark(NamedTuple):
+    """How one batch of a window counts.
+
+    keep: how many leading rows count. None is all of them; 0 marks a filler, which keeps the ranks in step.
+    rows: the number of examples, if known.
+    seed: what its forward and backward pass draw from; None leaves the generators alone.
+    positions: where its rows stand in the evaluation set; None if batches come in order.
+    """
+
+    keep: int | None = None
+    rows: int | None = None
+    seed: int | None = None
+    positions: Sequence[int] | None = None
+
+
+class Window(list[Any]):
+    """A list of batches that knows which of them are fillers. Every process's has the same length.
+
+    To alter a batch, assign to its place, `window[i] = ...`: a new list would count the fillers as data.
+    """
+
+    def __init__(self, batches: Iterable[Any] = (), marks: Iterable[Mark] = (), tokens: int = 0) -> None:
+        super().__init__(batches)
+        self.marks = list(marks)
+        self.tokens = tokens  # of all processes, without padding
+
+
+def window_loader(source: Any, **options: Any) -> DataLoader[Window]:
+    """A loader over a data set whose items are whole windows.
+
+    It batches by one because `skip_first_batches` needs a batch size. It has its own generator because starting a
+    loader otherwise draws from the global one, which would shift a resumed run's dropout.
+    """
+    return DataLoader(source, batch_size=1, collate_fn=itemgetter(0), generator=torch.Generator(), **options)
+
+
+def read_windows(accelerator: Accelerator, loader: Any, skip: int = 0) -> Iterator[Window]:
+    """The loader's windows after the first `skip`, on the device."""
+    for window in skip_first_batches(loader, skip) if skip else loader:
+        if accelerator.device_placement:
+            window[:] = send_to_device(list(window), accelerator.device, non_blocking=loader.pin_memory)
+        yield window

@@ -1,0 +1,55 @@
+"""Seeing through DDP and `torch.compile`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module under any DDP and compile wrappers, which are left as they are."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, DistributedDataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name as it would be had no part of the model been compiled."""
+    return name.replace("_orig_mod.", "")
+
+
+def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    inner = model._modules.get("_orig_mod") or model
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
+    return optimizer.optimizer if type(optimizer).__name__ == "AcceleratedOptimizer" else optimizer
+
+
+def unwrap_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if type(scheduler).__name__ == "AcceleratedScheduler" else scheduler
+
+
+def settle_buckets(model: nn.Module) -> None:
+    """Make DDP choose its final gradient buckets now, from a backward pass of zeros.
+
+    DDP regroups its buckets after the first backward pass. On three or more processes that changes the order of
+    summation, so the first step after a resume would round differently from the same step of an unbroken run.
+    """
+    ddp: Any = find_ddp(model)
+    if ddp is None or ddp.find_unused_parameters or ddp.static_graph or ddp._has_rebuilt_buckets:
+        return
+    if any(getattr(module, "sparse", False) for module in ddp.modules()):
+        return  # their buckets accept no dense gradient
+    weights = [weight for weight in ddp.parameters() if weight.requires_grad]
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        (torch.stack([weight.sum() for weight in weights]).sum() * 0).backward()
+    ddp.zero_grad()
