@@ -1,0 +1,87 @@
+"""Files and folders that are whole or absent, whenever the process dies."""
+
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any parser reads: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = draft_of(path)
+    draft.write_text(text, encoding="utf-8")
+    _flush(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, strict_json(value, indent=2) + "\n")
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written until it is whole. Readers never look there."""
+    return path.with_name(f".{path.name}.draft")
+
+
+def start_draft(folder: Path) -> Path:
+    """An empty draft of `folder`, for `publish`."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def publish(folder: Path) -> None:
+    """Flush the draft of `folder` to disk and put it in place. An older `folder` goes only after that."""
+    draft, replaced = draft_of(folder), folder.with_name(f".{folder.name}.replaced")
+    for path in [*draft.rglob("*"), draft]:
+        _flush(path)
+    if folder.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    draft.rename(folder)
+    _flush(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Delete `folder` without ever leaving a part of it under its name."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    folder.rename(draft)
+    shutil.rmtree(draft)
+
+
+def recover(parent: Path, pattern: str) -> None:
+    """Tidy what a killed `publish` or `remove` left of the folders in `parent` that match `pattern`."""
+    for replaced in parent.glob(f".{pattern}.replaced"):
+        folder = parent / replaced.name[1:].removesuffix(".replaced")
+        if folder.exists():
+            shutil.rmtree(replaced)
+        else:
+            replaced.rename(folder)
+    for draft in parent.glob(f".{pattern}.draft"):
+        shutil.rmtree(draft)
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Checkpoints: `folder` publishes and rotates them, `state` names what is in them, `tensors` stores it."""

@@ -1,0 +1,153 @@
+"""A run's `checkpoints/` folder, in which each `step-N/` is whole or absent."""
+
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from toolkit import atomic
+from toolkit.checkpoint.state import State
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import file_fingerprint
+from toolkit.ranks import on_all, on_main
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's manifest. `info` is the position and bookkeeping of whoever wrote it, as JSON."""
+
+    path: Path
+    run_id: str
+    step: int
+    processes: int
+    files: dict[str, str]
+    info: dict[str, Any]
+
+    @staticmethod
+    def read(path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / "manifest.json").read_text(encoding="utf-8"))
+            if manifest["format_version"] > FORMAT_VERSION:
+                raise ToolkitError(
+                    f"{path} has checkpoint format {manifest['format_version']}, and this version of the toolkit "
+                    f"reads up to {FORMAT_VERSION}. Upgrade the toolkit."
+                )
+            return Checkpoint(path, *(manifest[key] for key in ("run_id", "step", "processes", "files", "info")))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ToolkitError(
+                f"{path} is not one of this toolkit's checkpoints: it has no readable manifest.json. "
+                "Move it away, or name another folder."
+            ) from error
+
+    def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
+        """Check the files, each rank a share of them, and load `state` on every rank."""
+        if self.processes != accelerator.num_processes and any(name.startswith("state-") for name in self.files):
+            raise ToolkitError(
+                f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} "
+                f"holds separate state for each process. Resume on {self.processes}, or use another folder."
+            )
+        on_all(accelerator, lambda: self._verify(_share(accelerator, self.files)))
+        on_all(accelerator, lambda: state.load(self.path, accelerator.process_index, optional=optional))
+
+    def _verify(self, names: list[str]) -> None:
+        for name in names:
+            file = self.path / name
+            if not file.is_file() or file_fingerprint(file) != self.files[name]:
+                raise ToolkitError(
+                    f"{file} is missing or has changed since it was saved. Move {self.path} out of its folder to "
+                    "resume from the checkpoint before it."
+                )
+
+
+def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
+    """The run's checkpoints by step, oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (run_folder / "checkpoints").glob("step-*"))
+    return dict(sorted((int(match[1]), run_folder / "checkpoints" / match[0]) for match in matches if match))
+
+
+def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
+    """Refuses a folder that mixes runs, since rotation would then delete the wrong ones. One process calls it."""
+    atomic.recover(run_folder / "checkpoints", "step-*")
+    found = [Checkpoint.read(path) for path in checkpoint_paths(run_folder).values()]
+    for checkpoint in found:
+        if checkpoint.run_id != found[0].run_id:
+            raise ToolkitError(
+                f"{checkpoint.path} and {found[0].path} come from different runs. Move one of them away."
+            )
+    return found[-1] if found else None
+
+
+class Checkpoints:
+    """Saves one run's checkpoints and rotates them. Every rank makes every call."""
+
+    def __init__(
+        self, accelerator: Accelerator, run_folder: Path, run_id: str | None, keep_last: int, keep_every: int | None
+    ) -> None:
+        if keep_last < 1:
+            raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
+        self.accelerator, self.run_folder = accelerator, run_folder
+        self.keep_last, self.keep_every = keep_last, keep_every
+        self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
+
+    def path(self, step: int) -> Path:
+        return self.run_folder / "checkpoints" / f"step-{step}"
+
+    def save(
+        self, step: int, state: State, info: dict[str, Any], add_files: Callable[[Path], object] | None = None
+    ) -> Path:
+        """Write a draft, and give it its name only when every rank has finished."""
+        accelerator, path = self.accelerator, self.path(step)
+        draft = atomic.draft_of(path)
+
+        def begin() -> None:
+            newest = newest_checkpoint(self.run_folder)
+            if newest is not None and newest.run_id != self.run_id:
+                raise ToolkitError(f"{newest.path} comes from another run. Give each run its own folder.")
+            atomic.start_draft(path)
+            if add_files is not None:
+                add_files(draft)
+
+        def checksums() -> dict[str, str]:
+            names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+            return {name: file_fingerprint(draft / name) for name in _share(accelerator, names)}
+
+        def finish(shares: list[dict[str, str]]) -> None:
+            files = dict(sorted(item for share in shares for item in share.items()))
+            manifest = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step}
+            manifest |= {"processes": accelerator.num_processes, "files": files, "info": info}
+            atomic.write_json(draft / "manifest.json", manifest)
+            atomic.publish(path)
+
+        try:
+            on_main(accelerator, begin)
+            state.save(accelerator, draft)
+            shares = on_all(accelerator, checksums)
+            on_main(accelerator, lambda: finish(shares))
+        except OSError as error:
+            raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
+        finally:
+            if accelerator.is_main_process:
+                shutil.rmtree(draft, ignore_errors=True)
+        return path
+
+    def rotate(self, keep: Collection[int | None]) -> None:
+        """Delete all but the newest `keep_last`, the multiples of `keep_every`, and the steps in `keep`."""
+
+        def delete() -> None:
+            for step, path in list(checkpoint_paths(self.run_folder).items())[: -self.keep_last]:
+                if step not in keep and not (self.keep_every and step % self.keep_every == 0):
+                    atomic.remove(path)
+
+        on_main(self.accelerator, delete)
+
+
+def _share(accelerator: Accelerator, names: Collection[str]) -> list[str]:
+    return sorted(names)[accelerator.process_index :: accelerator.num_processes]

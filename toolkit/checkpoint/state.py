@@ -1,0 +1,207 @@
+"""Live objects to and from a checkpoint's files.
+
+Modules and optimizers become tensors keyed by parameter name: `model/lm_head.weight` and
+`optimizer/model/lm_head.weight/exp_avg`. Whatever else has a `state_dict` goes into `state.pt`, and into
+`state-RANK.pt` on a rank whose state differs from the main process's.
+"""
+
+import io
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from toolkit.checkpoint.tensors import describe_tensors, read_tensors, write_tensors
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+from toolkit.ranks import on_all, patient_group
+from toolkit.wrappers import plain_name, unwrap, unwrap_optimizer, unwrap_scheduler
+
+# Enough to rebuild numeric arrays and scalars, which schedulers and metrics often hold.
+NUMPY_GLOBALS: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.zeros(1).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"},
+]
+
+
+class State:
+    """Named objects, each with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.others: dict[str, Any] = {}
+        for name, item in objects.items():
+            if isinstance(item, nn.Module):
+                self.modules[name] = unwrap(item)
+            elif isinstance(item, Optimizer):
+                self.optimizers[name] = unwrap_optimizer(item)
+            elif hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+                self.others[name] = unwrap_scheduler(item)
+                _serialise({name: item.state_dict()})  # fail now, not at the first save
+            else:
+                raise ToolkitError(
+                    f"{name!r} cannot be saved. Give it state_dict() and load_state_dict(state) methods."
+                )
+
+    def save(self, accelerator: Accelerator, folder: Path) -> None:
+        tensors, rest = self._collect()
+        write_tensors(folder, tensors, patient_group(accelerator))
+
+        def collect_others() -> str:
+            rest.update({name: item.state_dict() for name, item in self.others.items()})
+            return fingerprint(rest)
+
+        rank, prints = accelerator.process_index, on_all(accelerator, collect_others)
+        path = folder / (f"state-{rank}.pt" if rank else "state.pt")
+        on_all(accelerator, lambda: path.write_bytes(_serialise(rest)) if not rank or prints[rank] != prints[0] else 0)
+
+    def load(self, folder: Path, rank: int = 0, *, optional: tuple[str, ...] = ()) -> None:
+        """Restore every object, after checking that all of them fit. `optional` ones may be on one side only."""
+        own = folder / f"state-{rank}.pt"
+        rest = _deserialise(own if own.exists() else folder / "state.pt")
+        for name in sorted({*self.modules, *self.optimizers, *self.others}.symmetric_difference(rest) - {*optional}):
+            problem = f"holds {name!r}, which this run lacks" if name in rest else f"has no {name!r}"
+            raise ToolkitError(f"{folder} {problem}. Resume with the objects that were saved, or use another folder.")
+        stored, names = describe_tensors(folder), self._parameter_names()
+        for name, optimizer in self.optimizers.items():
+            if [group["params"] for group in rest[name]["groups"]] != _group_names(optimizer, names):
+                self._check_modules(folder, stored)  # a different model is the likelier cause
+                raise ToolkitError(f"{folder}: {name!r} trained other parameters, or grouped them differently.")
+            if rest[name]["class"] != type(optimizer).__name__:
+                raise ToolkitError(f"{folder}: {name!r} was {rest[name]['class']}, not {type(optimizer).__name__}.")
+        self.load_weights(folder, rest)
+        # Schedulers go first: some of them set the optimizer's learning rate as they load.
+        for name, item in self.others.items():
+            if name in rest:
+                item.load_state_dict(rest[name])
+        for name, optimizer in self.optimizers.items():
+            _load_optimizer(folder, name, optimizer, names, stored, rest[name])
+
+    def load_weights(self, folder: Path, rest: dict[str, Any] | None = None) -> None:
+        """Restore the modules alone."""
+        rest = rest or _deserialise(folder / "state.pt")
+        self._check_modules(folder, describe_tensors(folder))
+        for name, module in self.modules.items():
+            entries = module.state_dict(keep_vars=True)
+            read_tensors(folder, _module_tensors(name, entries))
+            # For modules whose state_dict holds copies, or things other than tensors.
+            module.load_state_dict({key: rest[name].get(plain_name(key), value) for key, value in entries.items()})
+
+    def _check_modules(self, folder: Path, stored: dict[str, Tensor]) -> None:
+        for name, module in self.modules.items():
+            now = {key: list(t.shape) for key, t in _module_tensors(name, module.state_dict(keep_vars=True)).items()}
+            then = {key: list(t.shape) for key, t in stored.items() if key.startswith(f"{name}/")}
+            for key in sorted(now.keys() | then.keys()):
+                if now.get(key) != then.get(key):
+                    raise ToolkitError(
+                        f"{folder} holds another model: {key} is {then.get(key, 'absent')} there and "
+                        f"{now.get(key, 'absent')} here. Use the model that was saved, or another folder."
+                    )
+
+    def _parameter_names(self) -> dict[Tensor, str]:
+        """Each weight's key. One that an optimizer trains but no module owns is keyed by its place."""
+        names: dict[Tensor, str] = {}
+        for name, module in self.modules.items():
+            for key, weight in module.named_parameters():
+                names.setdefault(weight, f"{name}/{plain_name(key)}")
+        for optimizer in self.optimizers.values():
+            for index, loose in enumerate(_weights(optimizer)):
+                names.setdefault(loose, f"#{index}")
+        return names
+
+    def _collect(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors: dict[str, Tensor] = {}
+        rest: dict[str, Any] = {}
+        for name, module in self.modules.items():
+            entries = module.state_dict(keep_vars=True)
+            tensors |= _module_tensors(name, entries)
+            rest[name] = {plain_name(key): value for key, value in entries.items() if not isinstance(value, Tensor)}
+        names = self._parameter_names()
+        for name, optimizer in self.optimizers.items():
+            saved, values = optimizer.state_dict(), {}
+            for index, weight in enumerate(_weights(optimizer)):
+                if names[weight].startswith("#"):
+                    tensors[f"{name}/{names[weight]}"] = weight.detach()
+                if slots := saved["state"].get(index):  # a weight that never had a gradient has none
+                    values[names[weight]] = {k: v for k, v in slots.items() if not isinstance(v, Tensor)}
+                    tensors |= {f"{name}/{names[weight]}/{k}": v for k, v in slots.items() if isinstance(v, Tensor)}
+            keys = _group_names(optimizer, names)
+            groups = [group | {"params": part} for group, part in zip(saved["param_groups"], keys, strict=True)]
+            extra = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+            rest[name] = {"class": type(optimizer).__name__, "groups": groups, "values": values, "extra": extra}
+        return tensors, rest
+
+
+def _module_tensors(name: str, entries: dict[str, Any]) -> dict[str, Tensor]:
+    """A tied tensor appears once, under its first name."""
+    first: dict[Tensor, str] = {}
+    for key, value in entries.items():
+        if isinstance(value, Tensor):
+            first.setdefault(value, f"{name}/{plain_name(key)}")
+    return {key: tensor.detach() for tensor, key in first.items()}
+
+
+def _weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _group_names(optimizer: Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
+    return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+
+
+def _load_optimizer(
+    folder: Path, name: str, optimizer: Optimizer, names: dict[Tensor, str], stored: dict[str, Tensor], rest: Any
+) -> None:
+    weights = {names[weight]: weight for weight in _weights(optimizer)}
+    slots = {key: dict(values) for key, values in rest["values"].items()}
+    wanted = {f"{name}/{key}": weight.detach() for key, weight in weights.items() if key.startswith("#")}
+    for full_key, like in stored.items():
+        key, _, slot = full_key.removeprefix(f"{name}/").rpartition("/")
+        if full_key.startswith(f"{name}/") and key in slots:
+            # State shaped like its weight is laid out like it; a step count stays on the CPU.
+            same = like.shape == weights[key].shape and slot != "step"
+            empty = torch.empty_like(weights[key], dtype=like.dtype) if same else torch.empty_like(like, device="cpu")
+            slots[key][slot] = wanted[full_key] = empty
+    if wanted:
+        read_tensors(folder, wanted)
+    index = {key: position for position, key in enumerate(weights)}
+    groups = [group | {"params": [index[key] for key in group["params"]]} for group in rest["groups"]]
+    optimizer.load_state_dict(
+        {"state": {index[key]: slots[key] for key in slots}, "param_groups": groups} | rest["extra"]
+    )
+
+
+def _serialise(states: dict[str, Any]) -> bytes:
+    """Refuses at saving time what `_deserialise` would refuse at loading time."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(states, buffer)
+        buffer.seek(0)
+        _deserialise(buffer)
+    except (ToolkitError, pickle.PicklingError, AttributeError, TypeError) as error:
+        if len(states) > 1:
+            for name, state in states.items():
+                _serialise({name: state})
+        raise ToolkitError(
+            f"The state of {next(iter(states))!r} could not be loaded without running code. Have its state_dict() "
+            "return only tensors, numeric arrays, numbers, strings, None, and lists, tuples and dicts of those."
+        ) from error
+    return buffer.getvalue()
+
+
+def _deserialise(source: Path | io.BytesIO) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals(NUMPY_GLOBALS):
+            return torch.load(source, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ToolkitError(f"{source} holds more than plain data, and was not loaded.") from error

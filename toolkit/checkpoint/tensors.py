@@ -1,0 +1,87 @@
+"""Named tensors on `torch.distributed.checkpoint`, read without running code from the files."""
+
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from toolkit.errors import ToolkitError, first_line
+
+METADATA_CLASSES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+def write_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
+    """Every rank calls this. `group` is None on one process."""
+    # Buffers such as batch norm's differ between ranks, and DDP treats the main process's as the true ones.
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    with _plain_errors(f"Could not write {folder}"):
+        writer = dcp.FileSystemWriter(folder)
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
+
+
+def read_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Fill `tensors` in place. It needs no other rank, and any process count can read what another wrote."""
+    with _plain_errors(f"Could not read {folder}"):
+        dcp.load(tensors, storage_reader=_Reader(folder), no_dist=True)
+
+
+def describe_tensors(folder: Path) -> dict[str, Tensor]:
+    """What the checkpoint holds, as tensors with a shape and dtype but no data."""
+    entries = _Reader(folder).read_metadata().state_dict_metadata
+    return {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta") for name, entry in entries.items()
+    }
+
+
+class _Reader(dcp.FileSystemReader):
+    """Torch reads the metadata, and any entry that is not a tensor, with unrestricted pickle."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            try:
+                return _MetadataUnpickler(file).load()
+            except (pickle.UnpicklingError, EOFError) as error:
+                raise ToolkitError(f"{file.name} is not a checkpoint's index: {error}") from error
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return PurePath  # where it was written: a label, and no way to the file system
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in METADATA_CLASSES.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which was not run.")
+
+
+@contextmanager
+def _plain_errors(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        if not isinstance(cause, Exception):  # Ctrl-C
+            raise cause from None
+        raise ToolkitError(f"{what}: {first_line(cause)}") from error
