@@ -1,0 +1,109 @@
+"""Flags and config files from a `Settings` class. Imports nothing heavy, so mistakes are answered at once."""
+
+import argparse
+import difflib
+import json
+import sys
+import time
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+import yaml
+
+from toolkit.console import is_main_process
+from toolkit.errors import ToolkitError
+from toolkit.settings import Settings, describe, flag, without_none
+
+S = TypeVar("S", bound=Settings)
+
+
+def run_command(main: Callable[[S], object], cls: type[S]) -> None:
+    """Call `main` with the command line's settings. A user's mistake ends with one message and exit status 1."""
+    try:
+        main(parse_settings(cls, description=sys.modules[main.__module__].__doc__))
+    except ToolkitError as error:
+        if not is_main_process():
+            time.sleep(5)  # if the main process has the same error, it speaks, and the launcher ends this one
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        if is_main_process():
+            print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed is not None and distributed.is_initialized() and sys.exception() is None:
+            distributed.destroy_process_group()
+
+
+def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, description: str | None = None) -> S:
+    """The class's defaults, overridden by `--config FILE`, overridden by flags."""
+    words = [_dashed(word) for word in (sys.argv[1:] if arguments is None else arguments)]
+    parsed, unknown = _parser(cls, description).parse_known_args(words)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        raise ToolkitError(f"Unknown argument {name}.{_suggestion(name, map(flag, describe(cls)))} See --help.")
+    flags = vars(parsed)
+    values = _read_config(Path(flags.pop("config")), cls) if "config" in flags else {}
+    for source in (values, flags):  # a length given one way replaces a length inherited the other way
+        if source.get("steps") is not None or source.get("epochs") is not None:
+            source.update({"steps": None, "epochs": None} | source)
+    return cls(**values | flags)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ToolkitError(f"{message}. See --help.")
+
+
+def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        usage="%(prog)s [--config FILE] [flags]",
+        description=description and description.replace("%", "%%"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML or JSON settings, such as a run's config.json.")
+    defaults = {item.name: item.default for item in fields(cls)}
+    for name, (hint, about) in describe(cls).items():
+        hint, text = without_none(hint), about["help"]
+        origin = typing.get_origin(hint)
+        options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(hint, "VALUE")}
+        if hint is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif origin in (list, tuple):
+            options |= {"nargs": "*" if origin is list else "+", "action": "extend"}
+        elif origin is Literal:
+            options["metavar"] = "|".join(map(str, typing.get_args(hint)))
+        if defaults[name] is not False and defaults[name] not in (None, MISSING, ""):
+            text += f" Default: {defaults[name]}."
+        parser.add_argument(flag(name), dest=name, help=text.replace("%", "%%"), **options)
+    return parser
+
+
+def _dashed(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()  # both parsers work out byte-order marks and UTF-16 from bytes
+        values = json.loads(raw) if path.suffix.lower() == ".json" else yaml.safe_load(raw)
+    except OSError as error:
+        raise ToolkitError(f"Could not read --config {path}: {error.strerror}.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise ToolkitError(f"--config {path} is not valid: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict | None):
+        raise ToolkitError(f"--config {path} must map names to values, such as `batch_size: 32`.")
+    values = {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+    for name in sorted(values.keys() - describe(cls).keys()):
+        raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, describe(cls))}")
+    return values
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), n=1))

@@ -1,0 +1,129 @@
+"""Documents to train on and to score. They are read only when the cache lacks what is made from them."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from toolkit.console import note
+from toolkit.data.cache import cache_root, content_key
+from toolkit.data.documents import Document, Reader
+from toolkit.data.sources import Source, find_sources, standard_library
+from toolkit.data.text_files import format_suffix
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+from toolkit.settings import RecipeSettings
+
+HELD_OUT_SHARE = 0.05
+MOST_HELD_OUT = 4_000_000  # characters or ids: about a million targets, enough for a steady loss
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`read(events)` yields the documents, and counts in `events` what it drops or alters. `key` changes when
+    their content does. `cache` is where things made from them are kept."""
+
+    name: str
+    key: str
+    cache: Path
+    read: Callable[[Counter[str]], Iterator[Document]]
+
+
+def load_corpora(settings: RecipeSettings) -> tuple[Corpus, dict[str, Corpus]]:
+    """The training corpus, and the evaluation corpora by name (a lone one's is "").
+
+    With no `data`, it is Python's standard library. With no `eval_data`, a part is held out.
+    """
+    reader, root = Reader(settings.text_column, settings.encoding), cache_root(settings.cache_dir)
+    scored = {spec: find_sources(spec, evaluation=True) for spec in settings.eval_data}
+    sources = [(spec, source) for spec in settings.data for source in find_sources(spec)]
+    sources = sources or [("", path) for path in standard_library()]
+
+    def identity(source: Source) -> object:
+        return source.resolve() if isinstance(source, Path) else source._fingerprint
+
+    excluded = {identity(source) for found in scored.values() for source in found}
+    kept = [(spec, source) for spec, source in sources if identity(source) not in excluded]
+    if len(kept) < len(sources) and not settings.eval_only:
+        if not kept:
+            raise ToolkitError("--eval-data names everything in --data. Drop --eval-data to have a part held out.")
+        note(f"files left out of training because --eval-data names them: {len(sources) - len(kept)}.")
+    train = _corpus(", ".join(settings.data) or "Python's standard library", kept, reader, root)
+    if not scored:
+        train, held_out = hold_out(train)
+        return train, {"": held_out}
+    corpora = [_corpus(spec, [(spec, source) for source in found], reader, root) for spec, found in scored.items()]
+    return train, dict(zip(_short_names(list(scored)), corpora, strict=True))
+
+
+def _corpus(name: str, sources: list[tuple[str, Source]], reader: Reader, root: Path) -> Corpus:
+    def read(events: Counter[str]) -> Iterator[Document]:
+        for spec, source in sources:
+            yield from reader.read(source, spec, events)
+
+    keys = [(format_suffix(s), content_key(root, s)) if isinstance(s, Path) else s._fingerprint for _, s in sources]
+    return Corpus(name, fingerprint(keys, reader.column, reader.encoding), root, read)
+
+
+def _short_names(specs: list[str]) -> list[str]:
+    if len(specs) == 1:
+        return [""]
+    stems = ["".join(c if c.isalnum() else "_" for c in Path(spec).name.split(".")[0]).strip("_") for spec in specs]
+    return [stem if stem and stems.count(stem) == 1 else f"{stem or 'set'}{n}" for n, stem in enumerate(stems, 1)]
+
+
+def content_hash(document: Document) -> int:
+    return xxhash.xxh3_64_intdigest(str(document.content).encode())
+
+
+def survey(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+    """Each document's hash and size."""
+    hashes, sizes = array("Q"), array("q")
+    for document in corpus.read(Counter()):
+        hashes.append(content_hash(document))
+        sizes.append(len(document.content))
+    if not sizes:
+        raise ToolkitError(f"{corpus.name} holds no text.")
+    return np.array(hashes, dtype=np.uint64), np.array(sizes, dtype=np.int64)
+
+
+def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
+    """Split off about 5%, by content alone: not by seed, name or order, and with exact duplicates on one side.
+
+    Whole documents are held out. Where they are too few and large for that, the end of each one is.
+    """
+
+    @cache
+    def plan() -> tuple[set[int], float]:
+        hashes, sizes = survey(corpus)
+        distinct, groups = np.unique(hashes, return_inverse=True)
+        target = min(HELD_OUT_SHARE * sizes.sum(), MOST_HELD_OUT)
+        chosen, held = set(), 0.0
+        for digest, size in zip(distinct, np.bincount(groups, weights=sizes), strict=True):
+            if held >= target:
+                break
+            if held + size <= 2 * target:
+                chosen.add(int(digest))
+                held += size
+        return (chosen, 0.0) if held >= target / 2 else (set(), target / sizes.sum())
+
+    def part(held_out: bool) -> Corpus:
+        def read(events: Counter[str]) -> Iterator[Document]:
+            chosen, tail = plan()
+            for document in corpus.read(Counter() if held_out else events):  # events are told once
+                if tail:
+                    at = max(0, len(document.content) - max(2, round(tail * len(document.content))))
+                    if len(content := document.content[at:] if held_out else document.content[:at]) > 1:
+                        yield document._replace(content=content)
+                elif (content_hash(document) in chosen) == held_out:
+                    yield document
+
+        name = f"the held-out part of {corpus.name}" if held_out else corpus.name
+        return replace(corpus, name=name, key=fingerprint(corpus.key, "held out", held_out), read=read)
+
+    return part(False), part(True)

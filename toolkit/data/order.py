@@ -1,0 +1,65 @@
+"""Which examples make up step n, and which rank runs which of them. Pure functions of their arguments."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from toolkit.seeds import derive_seed
+
+ROUNDS = 8
+
+
+def shuffled(places: Sequence[int], size: int, seed: int) -> list[int]:
+    """What a random permutation of range(size) holds at `places`, without building the permutation.
+
+    A Feistel network permutes the integers below a power of four; those that land past `size` go round again.
+    Memory does not grow with the data, and the order does not depend on any library's generator.
+    """
+    half = np.uint64(max(3, math.ceil((size - 1).bit_length() / 2)))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive_seed(seed, number)) for number in range(ROUNDS)]
+    values = np.array(places, dtype=np.uint64)
+    pending = np.ones(len(values), dtype=bool)
+    while pending.any():
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        values[pending] = (left << half) | right
+        pending = values >= size
+    return values.tolist()
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def steps_per_epoch(size: int, batch_size: int) -> int:
+    return math.ceil(size / batch_size)
+
+
+def step_examples(step: int, size: int, batch_size: int, seed: int) -> list[int]:
+    """The examples of step `step` (from 1). An epoch holds each once, so its last batch may be short."""
+    epoch, batch = divmod(step - 1, steps_per_epoch(size, batch_size))
+    places = range(batch * batch_size, min((batch + 1) * batch_size, size))
+    return shuffled(places, size, derive_seed(seed, "order", epoch))
+
+
+def cut(lengths: Sequence[int], micro_batch_size: int) -> list[list[int]]:
+    """Micro-batches, as places in `lengths`, longest first so that each is padded little."""
+    order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+    return [order[start : start + micro_batch_size] for start in range(0, len(order), micro_batch_size)]
+
+
+def deal(micro_batches: int, rank: int, processes: int) -> list[tuple[int, bool]]:
+    """(micro-batch, whether it counts) for each of this rank's passes. A rank that runs short repeats the last."""
+    mine = range(rank, math.ceil(micro_batches / processes) * processes, processes)
+    return [(min(index, micro_batches - 1), index < micro_batches) for index in mine]
+
+
+def spread(size: int, limit: int | None) -> Sequence[int]:
+    """At most `limit` indices, evenly spaced, since a data set's first rows are seldom typical of it."""
+    return range(size) if limit is None or size <= limit else [place * size // limit for place in range(limit)]

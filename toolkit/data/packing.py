@@ -1,0 +1,87 @@
+"""Rows of a fixed length over tokenised documents. Nothing is copied until a row is asked for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from toolkit.data.tokens import Tokens
+from toolkit.fingerprint import fingerprint
+
+Packing = Literal["apart", "joined", "none"]
+
+
+class _Rows(Sequence[dict[str, Any]]):
+    """Lays the documents' positions end to end, less `unused` for each, and cuts that line into rows."""
+
+    def __init__(self, tokens: Tokens, width: int, unused: int, packs: bool, *details: object) -> None:
+        self.tokens, self.width = tokens, width
+        self.fingerprint = fingerprint(tokens.fingerprint, width, unused, *details)
+        self._starts = tokens.offsets - unused * np.arange(len(tokens.offsets))  # of each document, on the line
+        self.token_count = int(self._starts[-1])
+        self._first_rows = None if packs else np.append(0, np.cumsum(-(-np.diff(self._starts) // width)))
+
+    def __len__(self) -> int:
+        return math.ceil(self.token_count / self.width) if self._first_rows is None else int(self._first_rows[-1])
+
+    def _pieces(self, index: int) -> list[tuple[int, int, int]]:
+        """(document, first position in it, number of positions) for each part of row `index`."""
+        index, starts = range(len(self))[index], self._starts
+        if self._first_rows is None:
+            begin, limit = index * self.width, self.token_count
+            document = int(np.searchsorted(starts, begin, side="right")) - 1
+        else:
+            document = int(np.searchsorted(self._first_rows, index, side="right")) - 1
+            begin, limit = starts[document] + (index - self._first_rows[document]) * self.width, starts[document + 1]
+        pieces, end = [], min(begin + self.width, limit)
+        while begin < end:
+            stop = min(end, starts[document + 1])
+            pieces.append((document, int(begin - starts[document]), int(stop - begin)))
+            begin, document = stop, document + 1
+        return pieces
+
+    def _document(self, number: int) -> np.ndarray:
+        return self.tokens.ids[self.tokens.offsets[number] : self.tokens.offsets[number + 1]]
+
+
+class CausalRows(_Rows):
+    """Examples for `CausalLM`, in which every token but a document's first is a target exactly once.
+
+    Targets come already shifted, so none is lost at a row's edge, and none crosses from one document to the next.
+    With `packing` "apart", documents share rows but do not see one another; with "joined" they do; with "none",
+    each starts a row of its own.
+    """
+
+    def __init__(self, tokens: Tokens, max_length: int, packing: Packing = "apart") -> None:
+        super().__init__(tokens, max_length, 1, packing != "none", packing)
+        self.packing = packing
+
+    def __getitem__(self, index: Any) -> Any:
+        inputs, targets, size = [], [], 0.0
+        for number, first, count in self._pieces(index):
+            document = self._document(number)
+            inputs.append(document[first : first + count])
+            targets.append(document[first + 1 : first + 1 + count])
+            size += self.tokens.sizes[number] * count / (len(document) - 1)
+        row = {
+            "input_ids": np.concatenate(inputs, dtype=np.int64),
+            "shift_labels": np.concatenate(targets, dtype=np.int64),
+        }
+        if self.packing == "apart":
+            row["position_ids"] = np.concatenate([np.arange(len(part)) for part in inputs])
+        return row | {"bytes": float(size)}
+
+
+class MaskedRows(_Rows):
+    """Examples for `MaskedLM`: a stretch of one document between CLS and SEP. An encoder sees its whole row, so
+    that is how its documents are kept apart."""
+
+    def __init__(self, tokens: Tokens, max_length: int) -> None:
+        super().__init__(tokens, max_length - 2, 2, False)
+
+    def __getitem__(self, index: Any) -> Any:
+        ((number, first, count),) = self._pieces(index)
+        document = self._document(number)
+        parts = [document[:1], document[1 + first : 1 + first + count], document[-1:]]
+        return {"input_ids": np.concatenate(parts, dtype=np.int64)}
