@@ -1,0 +1,58 @@
+"""Masked-token prediction, for encoders."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+from toolkit.loss import Loss, Scores
+from toolkit.objectives.objective import Objective
+from toolkit.objectives.tokens import IGNORED, pad, perplexity, token_losses
+
+
+class MaskedLM(Objective):
+    """BERT's objective on examples with `input_ids`, and optionally an `attention_mask`.
+
+    Each token that is not special becomes a target with chance `probability`. Of the targets, 80% are masked,
+    10% replaced by a random token and 10% left alone.
+    """
+
+    def __init__(self, tokenizer: Any, probability: float = 0.15) -> None:
+        if tokenizer.mask_token_id is None:
+            raise ToolkitError("The tokenizer has no mask token. Use an encoder's tokenizer, or --objective causal.")
+        if not 0 < probability <= 1:
+            raise ToolkitError(f"--mask-probability must be above 0 and at most 1, not {probability}.")
+        self.probability, self.mask_id, self.pad_id = probability, tokenizer.mask_token_id, tokenizer.pad_token_id or 0
+        self.special = torch.tensor(tokenizer.all_special_ids)
+        vocabulary = torch.arange(len(tokenizer))
+        self.ordinary = vocabulary[~torch.isin(vocabulary, self.special)]
+
+    def augment(self, example: Any, seed: int) -> dict[str, Tensor]:
+        ids = pad([example["input_ids"]], 0)[0]
+        if "attention_mask" in example:
+            ids = ids[torch.as_tensor(example["attention_mask"]).bool()]
+        generator = torch.Generator().manual_seed(seed)
+        chance, treatment = torch.rand(2, len(ids), generator=generator)
+        chosen = (chance < self.probability) & ~torch.isin(ids, self.special)
+        random = self.ordinary[torch.randint(len(self.ordinary), ids.shape, generator=generator)]
+        noised = torch.where(treatment < 0.8, self.mask_id, torch.where(treatment < 0.9, random, ids))
+        return {"input_ids": torch.where(chosen, noised, ids), "labels": torch.where(chosen, ids, IGNORED)}
+
+    def collate(self, examples: list[Any]) -> dict[str, Tensor]:
+        # A Run has masked them already. As a DataLoader's collate_fn, this draws from the loader's generator.
+        rows = [e if "labels" in e else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
+        return {
+            "input_ids": pad((row["input_ids"] for row in rows), self.pad_id),
+            "attention_mask": pad(([1] * len(row["input_ids"]) for row in rows), 0),
+            "labels": pad((row["labels"] for row in rows), IGNORED),
+        }
+
+    def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
+        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        sums, counts = token_losses(logits, batch["labels"])
+        return Loss(sums, counts, {"accuracy": (logits.argmax(-1) == batch["labels"]).sum(1)})
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        return {"perplexity": perplexity(scores.loss)}

@@ -1,0 +1,1 @@
+"""Showing, logging and comparing what runs produce. Nothing here affects a result."""

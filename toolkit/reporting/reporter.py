@@ -1,0 +1,91 @@
+"""Sends each step and evaluation to the console, `metrics.jsonl` and the trackers."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from toolkit.console import ProgressBar, note, say
+from toolkit.gradients import Update
+from toolkit.loss import Scores
+from toolkit.reporting.metrics_log import MetricsLog, Row
+from toolkit.reporting.trackers import require_trackers, start_trackers
+from toolkit.settings import Settings
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    shown = (name for name in scores if not name.endswith(("_examples", "_count")))
+    return "  ".join(f"{name} {scores[name]:.5g}" for name in shown)
+
+
+class Reporter:
+    def __init__(self, accelerator: Accelerator, settings: Settings, run_folder: Path, total_steps: int) -> None:
+        require_trackers(settings.log_with)
+        self.accelerator, self.settings, self.total_steps = accelerator, settings, total_steps
+        self.log = MetricsLog(run_folder / "metrics.jsonl")
+        self.is_training = False
+        self._bar: ProgressBar | None = None
+        self._trackers: list[Any] = []
+        self._tokens, self._since = 0, time.perf_counter()
+        self._told: set[str] = {"no targets"}  # `backward` reports that one itself
+
+    @contextmanager
+    def training(self, steps_done: int) -> Iterator[None]:
+        if self.accelerator.is_main_process:
+            self._trackers = start_trackers(self.settings, self.log.path.parent, steps_done)
+        if steps_done < self.total_steps:
+            self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
+        self.is_training, self._tokens, self._since = True, 0, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.is_training = False
+            self.close_bar()
+            while self._trackers:
+                self._trackers.pop().finish()
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent inside does not count against the throughput."""
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+    def step(self, step: int, scores: Scores, update: Update, learning_rate: float, tokens: int) -> None:
+        """A row holds its own step's loss, not a running mean, so it does not depend on where the run resumed."""
+        self._tokens += tokens
+        now = time.perf_counter()
+        speed = self._tokens / (now - self._since)
+        at_an_end = step in (1, self.total_steps)
+        if at_an_end or step % self.settings.log_every == 0 or update.skipped:
+            row: Row = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
+            row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)} | scores.terms
+            self._write(row | ({"skipped": update.skipped} if update.skipped else {}))
+            self._tokens, self._since = 0, now
+        if update.skipped and update.skipped not in self._told:
+            self._told.add(update.skipped)
+            note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")
+        if self._bar is not None:
+            self._bar.advance(
+                1, f"loss {scores.loss:.4f}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s", always=at_an_end
+            )
+
+    def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+        self._write({"step": step, **scores})
+        say(f"step {step:,}  {format_scores(scores)}")
+
+    def _write(self, row: Row) -> None:
+        if self.accelerator.is_main_process:
+            self.log.add(row)
+            values = {name: value for name, value in row.items() if name != "step"}
+            values |= {"skipped": 1} if "skipped" in row else {}
+            for tracker in [*self._trackers, *self.accelerator.trackers]:
+                tracker.log(values, step=row["step"])

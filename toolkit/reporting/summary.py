@@ -1,0 +1,52 @@
+"""A run's first lines."""
+
+import math
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.console import note, say
+from toolkit.data.order import steps_per_epoch
+from toolkit.settings import Settings
+from toolkit.wrappers import unwrap
+
+
+def announce(
+    accelerator: Accelerator,
+    settings: Settings,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    data: Any,
+    typical_length: float,
+    steps: int,
+) -> None:
+    device, processes = accelerator.device, accelerator.num_processes
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    threads = f" of {_count(torch.get_num_threads(), 'thread', 'threads')}" if device.type == "cpu" else ""
+    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}")
+
+    total = sum(weight.numel() for weight in model.parameters())
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = f" ({trainable:,} trainable)" if trainable != total else ""
+    say(f"Model   {type(unwrap(model)).__name__}, {total:,} parameters{frozen}, {type(optimizer).__name__}")
+
+    if isinstance(getattr(data, "token_count", None), int):
+        tokens = f", {data.token_count:,} tokens"
+    else:
+        tokens = f", about {round(typical_length * len(data)):,} tokens" if typical_length > 1 else ""
+    say(f"Data    {_count(len(data), 'example', 'examples')}{tokens}")
+
+    batch, micro = min(settings.batch_size, len(data)), settings.micro_batch_size or 1
+    epochs = steps / steps_per_epoch(len(data), settings.batch_size)
+    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps ({epochs:.3g} epochs)")
+    if batch < settings.batch_size:
+        note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
+    if (busy := math.ceil(batch / micro)) < processes:
+        way_out = f"Lower --micro-batch-size to {batch // processes}" if batch >= processes else "Raise --batch-size"
+        note(f"only {busy} of the {processes} processes have work in each step. {way_out} to use them all.")
+
+
+def _count(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"

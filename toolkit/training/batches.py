@@ -1,0 +1,125 @@
+"""From a global batch of examples to this rank's window."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+from torch.utils.data import DataLoader, IterableDataset
+
+from toolkit.data.order import cut, deal, spread, step_examples
+from toolkit.errors import ToolkitError
+from toolkit.loaders import fetch
+from toolkit.objectives.objective import Objective
+from toolkit.seeds import derive_seed, seeded
+from toolkit.settings import Settings
+from toolkit.window import Mark, Window, window_loader
+
+# A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
+CPU_TOKENS_PER_PASS = 2048
+GPU_TOKENS_PER_PASS = 8192
+EVALUATION_CHUNK = 1024  # examples sorted by length together
+
+
+def require_examples(data: Any, what: str) -> None:
+    if isinstance(data, DataLoader):
+        raise ToolkitError(f"The {what} is a DataLoader. A Run makes its own batches: pass loader.dataset.")
+    if isinstance(data, IterableDataset | str | dict) or not (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    ):
+        raise ToolkitError(f"The {what} is a {type(data).__name__}. Pass a list, or a data set with len() and [index].")
+    if not len(data):
+        raise ToolkitError(f"The {what} is empty.")
+
+
+def typical_length(data: Any, objective: Objective) -> float:
+    with seeded(0):
+        lengths = [objective.length(example) for example in fetch(data, list(spread(len(data), 64)))]
+    return max(1.0, sum(lengths) / len(lengths))
+
+
+def automatic_micro_batch_size(accelerator: Accelerator, batch_size: int, length: float) -> int:
+    """The largest even cut of a rank's share that stays within the device's tokens per pass."""
+    budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
+    share = math.ceil(batch_size / accelerator.num_processes)
+    return math.ceil(share / math.ceil(share / max(1, int(budget / length))))
+
+
+@dataclass
+class Batcher:
+    """Cuts batches the same way on every rank, and only then takes this rank's share."""
+
+    objective: Objective
+    micro_batch_size: int
+    rank: int
+    processes: int
+    workers: int
+    pin_memory: bool
+
+    @staticmethod
+    def create(accelerator: Accelerator, objective: Objective, settings: Settings) -> "Batcher":
+        assert settings.micro_batch_size is not None
+        layout = accelerator.process_index, accelerator.num_processes
+        return Batcher(
+            objective, settings.micro_batch_size, *layout, settings.workers, accelerator.device.type == "cuda"
+        )
+
+    def training(self, data: Any, settings: Settings, steps: int) -> DataLoader[Window]:
+        return self._loader(_Steps(self, data, settings.batch_size, settings.seed, steps))
+
+    def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
+        return self._loader(_Chunks(self, data, spread(len(data), limit)))
+
+    def window(self, data: Any, indices: Sequence[int], seed: int) -> Window:
+        """Noise is seeded per example and dropout per micro-batch, so neither depends on the rank."""
+        with seeded(derive_seed(seed, "fetch")):
+            examples = fetch(data, list(indices))
+        lengths = [self.objective.length(example) for example in examples]
+        micro_batches = cut(lengths, self.micro_batch_size)
+        window = Window(tokens=sum(lengths))
+        for number, counts in deal(len(micro_batches), self.rank, self.processes):
+            places = micro_batches[number]
+            with seeded(derive_seed(seed, "collate", number)):
+                noised = [
+                    self.objective.augment(examples[place], derive_seed(seed, "noise", place)) for place in places
+                ]
+                window.append(self.objective.collate(noised))
+            positions = [indices[place] for place in places]
+            window.marks.append(Mark(None if counts else 0, len(places), derive_seed(seed, "pass", number), positions))
+        return window
+
+    def _loader(self, source: Any) -> DataLoader[Window]:
+        return window_loader(source, num_workers=self.workers, pin_memory=self.pin_memory)
+
+
+@dataclass
+class _Steps:
+    batcher: Batcher
+    data: Any
+    batch_size: int
+    seed: int
+    steps: int
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, done: int) -> Window:
+        indices = step_examples(done + 1, len(self.data), self.batch_size, self.seed)
+        return self.batcher.window(self.data, indices, derive_seed(self.seed, "step", done + 1))
+
+
+@dataclass
+class _Chunks:
+    """Seeded without the run's seed or step, so that all evaluations of a set see the same noise."""
+
+    batcher: Batcher
+    data: Any
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.indices) / EVALUATION_CHUNK)
+
+    def __getitem__(self, chunk: int) -> Window:
+        indices = self.indices[chunk * EVALUATION_CHUNK : (chunk + 1) * EVALUATION_CHUNK]
+        return self.batcher.window(self.data, indices, derive_seed("evaluation", chunk))

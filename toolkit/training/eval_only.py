@@ -1,0 +1,52 @@
+"""Scoring a model without training it."""
+
+from dataclasses import replace
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.checkpoint.folder import checkpoint_paths
+from toolkit.console import say
+from toolkit.errors import ToolkitError
+from toolkit.loss import LossFunction
+from toolkit.objectives.objective import Objective
+from toolkit.precision import precision_of
+from toolkit.ranks import on_main
+from toolkit.reporting.reporter import format_scores
+from toolkit.settings import Settings
+from toolkit.training.batches import Batcher, automatic_micro_batch_size, typical_length
+from toolkit.training.prepared import accelerator_for, as_objective, prepare
+from toolkit.training.run_folder import RunFolder
+from toolkit.training.validation import named_sets, score_sets
+
+
+def score_model(
+    model: nn.Module,
+    data: Any,
+    objective: Objective | LossFunction,
+    settings: Settings,
+    *,
+    accelerator: Accelerator | None = None,
+) -> dict[str, float]:
+    """Score one set, or a dict of them, as a `Run` would at its end, and write `results.json`."""
+    accelerator, objective, sets = accelerator_for(settings, accelerator), as_objective(objective), named_sets(data)
+    if not sets:
+        raise ToolkitError("There is nothing to score. Give --eval-data.")
+    folder, first = RunFolder(settings.output_dir), next(iter(sets.values()))
+
+    def require_unused() -> None:
+        if checkpoint_paths(folder.path) or (folder.path / "model").exists():
+            raise ToolkitError(f"{folder.path} holds a training run and its results. Use another --output-dir.")
+        folder.inspect(overwrite=False)
+
+    on_main(accelerator, require_unused)
+    size = automatic_micro_batch_size(accelerator, settings.batch_size, typical_length(first, objective))
+    settings = replace(settings, micro_batch_size=settings.micro_batch_size or size)
+    settings.precision = precision_of(accelerator)
+    module = prepare(accelerator, model, objective, settings, first)
+    on_main(accelerator, lambda: folder.open(settings))
+    scores = score_sets(accelerator, module, Batcher.create(accelerator, objective, settings), sets, limit=None)
+    on_main(accelerator, lambda: folder.write_results(scores, accelerator, settings))
+    say(format_scores(scores))
+    return scores

@@ -1,0 +1,108 @@
+"""The optimizer and the learning rate that the settings describe."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from toolkit.errors import ToolkitError
+from toolkit.precision import DTYPES
+from toolkit.settings import Settings
+from toolkit.training.muon import Muon
+from toolkit.training.schedule import last_step_at_peak, learning_rate_factor
+from toolkit.wrappers import unwrap_optimizer, unwrap_scheduler
+
+
+class Optimization:
+    """A run's optimizer and whatever sets its rate: the settings' schedule, or the user's scheduler."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: nn.Module,
+        settings: Settings,
+        total_steps: int,
+        optimizer: Optimizer | None,
+        scheduler: Any,
+    ) -> None:
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise ToolkitError("The model has no trainable weights. Set requires_grad on those to train.")
+        self.settings, self.total_steps, self.scheduler = settings, total_steps, unwrap_scheduler(scheduler)
+        self._is_users = optimizer is not None
+        self.optimizer = unwrap_optimizer(optimizer or create_optimizer(model, settings, DTYPES[settings.precision]))
+        if (
+            scheduler is not None
+            and unwrap_optimizer(getattr(self.scheduler, "optimizer", optimizer)) is not self.optimizer
+        ):
+            raise ToolkitError("A scheduler needs its own optimizer. Pass that too, as optimizer=.")
+        accelerator.prepare_optimizer(self.optimizer)  # moves any state to the device; `update` does the stepping
+        groups = self.optimizer.param_groups
+        self.peaks = [float(group.setdefault("initial_lr", group["lr"])) for group in groups]
+        decays = scheduler is None and settings.schedule == "wsd"
+        self.last_step_before_decay = last_step_at_peak(settings, total_steps) if decays else None
+
+    def set_rate(self, step: int) -> float:
+        """Make ready for step `step`, and return the first group's learning rate."""
+        if self.scheduler is None:
+            factor = learning_rate_factor(self.settings, step, self.total_steps)
+            for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+                group["lr"] = peak * factor
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def after_step(self) -> None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            with warnings.catch_warnings():  # a skipped first step advances the schedule on purpose
+                warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
+                self.scheduler.step()
+
+    def after_evaluation(self, score: float) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(score)
+
+    @contextmanager
+    def loading(self, rates_changed: bool) -> Iterator[None]:
+        """Around loading a checkpoint, which would put the saved hyperparameters over the settings' own."""
+        if rates_changed and self.scheduler is not None:
+            raise ToolkitError(
+                "The learning rate cannot change here: the scheduler's saved state holds the old one. Change it "
+                "back, or leave out scheduler= and use --schedule."
+            )
+        fresh = [dict(group) for group in self.optimizer.param_groups]
+        yield
+        for group, wanted in zip(self.optimizer.param_groups, fresh, strict=True):
+            group.update({"initial_lr": wanted["initial_lr"]} if self._is_users else wanted)
+
+
+def create_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype = torch.float32) -> Optimizer:
+    """Fused AdamW, or Muon orthogonalising in `dtype`. Decay spares norms and biases."""
+    hidden = _hidden_matrices(model) if settings.optimizer == "muon" else set()
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+    for path, weight in model.named_parameters():
+        owner, _, name = path.rpartition(".")
+        is_norm = "norm" in type(model.get_submodule(owner)).__name__.lower()
+        decays = weight.ndim > 1 and "bias" not in name and not is_norm
+        if weight.requires_grad:
+            groups.setdefault((decays, decays and weight in hidden), []).append(weight)
+    options: list[dict[str, Any]] = [
+        {"params": weights, "weight_decay": settings.weight_decay if decays else 0.0} | ({"muon": True} if muon else {})
+        for (decays, muon), weights in groups.items()
+    ]
+    if settings.optimizer == "muon":
+        return Muon(options, settings.learning_rate, betas=settings.betas, dtype=dtype)
+    return torch.optim.AdamW(options, settings.learning_rate, betas=settings.betas, fused=True)
+
+
+def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Matrices and stacks of expert matrices, without the embeddings and the output layer."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    edges: list[nn.Module] = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    edges += [head] if head is not None else [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
+    matrices = {w for name, w in model.named_parameters() if w.ndim == 2 or (w.ndim == 3 and "experts" in name)}
+    matrices -= {weight for module in edges for weight in module.parameters()}
+    return {weight for weight in matrices if min(weight.shape[-2:]) > 1}

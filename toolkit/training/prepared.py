@@ -1,0 +1,86 @@
+"""The module that a run prepares: its `forward` computes the loss."""
+
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
+from torch import nn
+
+from toolkit.accelerator import create_accelerator
+from toolkit.errors import ToolkitError
+from toolkit.loss import Loss, LossFunction
+from toolkit.objectives.objective import Objective
+from toolkit.precision import precision_of, upcast_weights
+from toolkit.settings import Settings
+from toolkit.wrappers import find_ddp, settle_buckets
+
+
+class LossModule(nn.Module):
+    """With the loss inside the wrappers, an objective may call any part of the model and still get autocast and
+    gradient sync. The user's model itself is never wrapped or patched, so another run can take it as it is."""
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+
+    def forward(self, batch: Any) -> Any:
+        return self.objective(self.model, batch)
+
+
+def call(module: nn.Module, batch: Any) -> Loss:
+    """The helpers' loss function for a prepared `LossModule`."""
+    return module(batch)
+
+
+def as_objective(objective: Objective | LossFunction) -> Objective:
+    if isinstance(objective, type) or not callable(objective):
+        raise ToolkitError("The objective must be an instance, such as CausalLM(), or a function of (model, batch).")
+    return objective if isinstance(objective, Objective) else Objective(objective)
+
+
+def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:
+    if given is None:
+        return create_accelerator(settings.precision, threads=settings.threads)
+    if settings.precision not in ("auto", precision_of(given)):
+        raise ToolkitError(
+            f"The settings ask for {settings.precision}, but the Accelerator runs in {precision_of(given)}. "
+            "Create it with create_accelerator(settings.precision)."
+        )
+    if settings.threads is not None:
+        torch.set_num_threads(settings.threads)
+    return given
+
+
+def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings: Settings, data: Any) -> nn.Module:
+    """Put the model on the device in fp32, have the objective check it, and wrap it."""
+    if find_ddp(model) is not None or "_original_forward" in vars(model):
+        raise ToolkitError(
+            "The model has been through accelerator.prepare. A Run prepares it itself: pass a plain one."
+        )
+    upcast_weights(model, frozen=precision_of(accelerator) == "fp32").to(accelerator.device)
+    with accelerator.autocast():
+        objective.check(model, data)
+    if settings.gradient_checkpointing:
+        if not getattr(model, "supports_gradient_checkpointing", False):
+            raise ToolkitError(
+                f"{type(model).__name__} does not offer gradient checkpointing. Drop --gradient-checkpointing, or "
+                "call torch.utils.checkpoint in its forward."
+            )
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if settings.compile:
+        # Without `dynamic`, the kernels depend on the shapes seen so far, and so on where a run was resumed.
+        model = torch.compile(model, dynamic=True, options={"fallback_random": True})
+
+    module = LossModule(model, objective).train()
+    if not any(weight.requires_grad for weight in module.parameters()):
+        return accelerator.prepare_model(module, evaluation_mode=True)
+    handler = accelerator.ddp_handler
+    # A weight that some batches leave unused works on one process, so it has to work on several.
+    accelerator.ddp_handler = handler or DistributedDataParallelKwargs(find_unused_parameters=True)
+    try:
+        prepared = accelerator.prepare_model(module)
+    finally:
+        accelerator.ddp_handler = handler
+    settle_buckets(prepared)
+    return prepared

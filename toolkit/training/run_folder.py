@@ -1,0 +1,110 @@
+"""The run folder: whose it is, and what goes into it. Only the main process uses this."""
+
+import json
+import platform
+import shutil
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from toolkit import atomic
+from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths, newest_checkpoint
+from toolkit.errors import ToolkitError
+from toolkit.settings import Settings, values_of
+
+MARKER = ".toolkit-run.json"
+FILES = ("results.json", "metrics.jsonl", "config.json")
+LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers")
+
+
+class RunFolder:
+    """A marker file says that the folder is the toolkit's, and lists what was exported into `model/`."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser()
+
+    def inspect(self, overwrite: bool) -> Checkpoint | None:
+        """The checkpoint to resume from, if any. Refuses a folder in which something could be lost."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ToolkitError(f"--output-dir {self.path} is a file. Name a folder.")
+        if not (self.path / MARKER).exists():
+            for name in (*FILES, "checkpoints", "model"):
+                if (self.path / name).exists():
+                    raise ToolkitError(f"{self.path} holds a {name} that no Run wrote. Use another --output-dir.")
+        if overwrite:
+            return None
+        newest = newest_checkpoint(self.path)
+        if newest is None and self._exported():
+            raise ToolkitError(
+                f"{self.path} holds a trained model but no checkpoint to resume from. Start again with --overwrite, "
+                "or use another --output-dir."
+            )
+        return newest
+
+    def open(self, settings: Settings) -> None:
+        """Claim the folder, empty it of an earlier run if asked to, and write `config.json`."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            atomic.recover(self.path, "model")
+            if settings.overwrite:
+                self._clear()
+            atomic.write_json(self.path / MARKER, {"exported": self._exported()})
+            atomic.write_json(self.path / "config.json", values_of(settings, "identity", "schedule", "free"))
+        except OSError as error:
+            raise ToolkitError(f"Could not write to --output-dir {self.path}: {error}.") from error
+
+    def write_results(self, results: dict[str, Any], accelerator: Accelerator, settings: Settings) -> None:
+        installed = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
+        versions = {name: found.version for name, found in installed.items() if found}
+        layout = {
+            "device": accelerator.device.type,
+            "processes": accelerator.num_processes,
+            "threads": torch.get_num_threads(),
+            "micro_batch_size": settings.micro_batch_size,
+            "precision": settings.precision,
+        }
+        about = {"layout": layout, "versions": {"python": platform.python_version()} | versions}
+        atomic.write_json(self.path / "results.json", results | about)
+
+    def drop_results(self) -> None:
+        (self.path / "results.json").unlink(missing_ok=True)
+
+    def write_model(self, write: Callable[[Path], None]) -> Path:
+        """Replace `model/` with what `write` puts in a draft, carrying over any file that the user added."""
+        model, earlier = self.path / "model", self._exported()
+        draft = atomic.start_draft(model)
+        write(draft)
+        written = _files(draft)
+        for name in set(_files(model)) - {*earlier, *written}:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(model / name, draft / name)
+        atomic.write_json(self.path / MARKER, {"exported": sorted({*earlier, *written})})
+        atomic.publish(model)
+        return model
+
+    def _exported(self) -> list[str]:
+        marker = self.path / MARKER
+        listed = json.loads(marker.read_text(encoding="utf-8"))["exported"] if marker.exists() else []
+        return sorted(set(listed).intersection(_files(self.path / "model")))
+
+    def _clear(self) -> None:
+        for path in checkpoint_paths(self.path).values():
+            if (path / "manifest.json").exists():
+                atomic.remove(path)
+        for name in self._exported():
+            (self.path / "model" / name).unlink()
+        if (self.path / "model").is_dir() and not _files(self.path / "model"):
+            shutil.rmtree(self.path / "model")
+        for name in FILES:
+            (self.path / name).unlink(missing_ok=True)
+        for name in ("events.out.tfevents.*", "hparams.yml"):
+            for path in (self.path / "trackers").rglob(name):
+                path.unlink()
+
+
+def _files(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,84 @@
+"""Scoring named evaluation sets, and following the best score."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.errors import ToolkitError
+from toolkit.evaluation import gather_totals
+from toolkit.loss import Scores, Totals
+from toolkit.objectives.objective import Objective
+from toolkit.settings import Settings
+from toolkit.training.batches import Batcher, require_examples
+from toolkit.training.prepared import call
+
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error", "mse", "mae", "wer", "cer")
+
+
+def named_sets(data: Any) -> dict[str, Any]:
+    """One set, or a dict of them by name, as a dict. A lone set's name is ""."""
+    sets = {} if data is None else dict(data) if isinstance(data, Mapping) else {"": data}
+    for name, examples in sets.items():
+        require_examples(examples, f"evaluation set {name!r}" if name else "evaluation data")
+    return sets
+
+
+def score_sets(
+    accelerator: Accelerator, module: nn.Module, batcher: Batcher, sets: dict[str, Any], limit: int | None
+) -> dict[str, float]:
+    """`eval_<metric>` over all the sets' examples together, and `eval_<name>_<metric>` for each named set."""
+    pooled, everything = Totals(), None
+    apart: dict[str, float] = {}
+    for name, data in sets.items():
+        totals, predictions = gather_totals(accelerator, module, batcher.evaluation(data, limit), call)
+        if name:
+            apart |= _flatten(f"eval_{name}", totals.scores(predictions), batcher.objective)
+        for key, pair in totals.pairs.items():
+            pooled.add_pair(key, pair)
+        everything = _join(everything, predictions)
+    return _flatten("eval", pooled.scores(everything), batcher.objective) | apart
+
+
+def _flatten(prefix: str, scores: Scores, objective: Objective) -> dict[str, float]:
+    metrics = {name: float(value) for name, value in objective.metrics(scores).items()}
+    count = int(scores.count) if scores.count.is_integer() else scores.count
+    values = {"loss": scores.loss, **metrics, **scores.terms, "examples": scores.examples, "count": count}
+    return {f"{prefix}_{name}": value for name, value in values.items()}
+
+
+def _join(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    return {name: first[name] + second[name] for name in first} if isinstance(first, dict) else first + second
+
+
+@dataclass
+class Best:
+    """The best evaluation so far. `basis` fingerprints what was measured, since only like scores compare."""
+
+    basis: str | None = None
+    step: int | None = None
+    score: float | None = None
+    evaluations_since: int = 0
+    last_evaluated: int | None = None
+
+    def observe(self, step: int, scores: dict[str, float], settings: Settings) -> None:
+        score, higher = watched_score(scores, settings), settings.higher_is_better
+        if higher is None:
+            higher = not any(f"_{word}_" in f"_{settings.best_metric}_" for word in LOWER_IS_BETTER)
+        self.last_evaluated = step
+        if math.isfinite(score) and (self.score is None or (score > self.score if higher else score < self.score)):
+            self.step, self.score, self.evaluations_since = step, score, 0
+        else:
+            self.evaluations_since += 1
+
+
+def watched_score(scores: dict[str, float], settings: Settings) -> float:
+    for name in (settings.best_metric, f"eval_{settings.best_metric}"):
+        if name in scores:
+            return scores[name]
+    raise ToolkitError(f"--best-metric {settings.best_metric} is not among the scores: {', '.join(scores)}.")
