@@ -1,0 +1,1 @@
+"""Recipes: single files to launch as they are, or to copy and adapt."""

@@ -1,0 +1,125 @@
+"""Pretrain a language model on text.
+
+    accelerate launch recipes/pretrain.py                      # a tiny model, on Python's standard library
+    accelerate launch recipes/pretrain.py --data corpus/ --model 125m --output-dir runs/a
+
+Running the same command again resumes.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import toolkit as tk
+
+
+@dataclass(kw_only=True)
+class Settings(tk.RecipeSettings):
+    model: str = tk.setting("tiny", f"A preset ({', '.join(tk.PRESETS)}), or an architecture's Hub id or folder.")
+    pretrained: bool = tk.setting(False, "Keep the weights of --model, to continue its pretraining.", kind="identity")
+    objective: Literal["causal", "mlm"] = tk.setting("causal", "Predict next tokens, or masked ones.", kind="identity")
+    mask_probability: float = tk.setting(0.15, "Share of the tokens that mlm predicts.", kind="identity")
+    packing: Literal["apart", "joined", "none"] | None = tk.setting(
+        None, "How documents share a row. Default: apart, or none if the model cannot do that.", kind="identity"
+    )
+    vocab_size: int | None = tk.setting(
+        None, "Size of the BPE that is trained if there is no tokenizer.", kind="identity"
+    )
+    prompt: str = tk.setting("", "How the sample at the end begins.")
+
+    output_dir: str = "runs/pretrain"
+    batch_size: int = tk.setting(None, "Rows per update, over all processes. Default: the preset's, or 32.")
+    learning_rate: float = tk.setting(None, "The peak rate. Default: the preset's, or 1e-3; 1e-4 if --pretrained.")
+    optimizer: Literal["adamw", "muon"] = "muon"
+    schedule: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
+    weight_decay: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.95)
+    eval_every: int = 100
+    eval_limit: int | None = 128
+    save_every: int = 100
+
+    def __post_init__(self) -> None:
+        defaults: dict[str, Any] = {"batch_size": 32, "learning_rate": 1e-4 if self.pretrained else 1e-3}
+        if preset := tk.PRESETS.get(self.model):
+            defaults = {name: getattr(preset, name) for name in ("batch_size", "learning_rate", "max_length")}
+            defaults["steps"] = preset.steps if self.epochs is None else None
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        super().__post_init__()
+        if self.objective == "mlm" and self.packing not in (None, "none"):
+            raise tk.ToolkitError("--objective mlm gives each document its own rows. Leave out --packing.")
+
+
+def main(settings: Settings) -> dict[str, Any]:
+    """Returns the final scores, which are empty if the run is not finished."""
+    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
+    masked, pretrained = settings.objective == "mlm", settings.pretrained or settings.eval_only
+
+    with tk.main_first(accelerator):  # the other processes then find everything in the cache
+        corpus, scored = tk.load_corpora(settings)
+        tokenizer = tk.load_tokenizer(settings)
+        if tokenizer is None and pretrained:
+            raise tk.ToolkitError(
+                f"--model {settings.model} has no trained tokenizer. Name a saved model, or --tokenizer."
+            )
+        if tokenizer is None:
+            size = settings.vocab_size or (tk.PRESETS.get(settings.model) or tk.PRESETS["15m"]).vocab_size
+            tokenizer = tk.train_bpe(corpus, size, masked=masked)
+        elif settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
+            raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
+        objective = tk.MaskedLM(tokenizer, settings.mask_probability) if masked else tk.CausalLM()
+        train_tokens = None if settings.eval_only else tk.tokenize(corpus, tokenizer, masked=masked)
+        valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}
+        if settings.prepare_only:
+            return {}
+        model = tk.load_model(settings, tokenizer, masked=masked, pretrained=pretrained).to(accelerator.device)
+
+    length, packing = settings.max_length or tk.default_max_length(model, tokenizer), settings.packing
+    if packing is None:
+        with accelerator.autocast():
+            packing = "apart" if not masked and tk.CausalLM.keeps_documents_apart(model) else "none"
+        if packing == "none" and not masked:
+            accelerator.print(
+                f"Note: {type(model).__name__} cannot keep packed documents apart, so each has its own rows."
+            )
+    settings = replace(settings, max_length=length, packing=packing)
+
+    def rows(tokens: Any) -> Any:
+        return tk.MaskedRows(tokens, length) if masked else tk.CausalRows(tokens, length, packing)
+
+    valid = {name: rows(tokens) for name, tokens in valid_tokens.items()}
+    if settings.eval_only:
+        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+
+    run = tk.Run(
+        model, rows(train_tokens), objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator
+    )
+    for batch in run:
+        run.step(batch)
+        if run.every(settings.eval_every):
+            run.evaluate()
+        if run.every(settings.save_every):
+            run.save()
+
+    if run.finished:
+        run.export()
+        if accelerator.is_main_process and not masked:
+            print(f"\nSample:\n{sample(model, tokenizer, settings.prompt, length)}")
+    return run.results
+
+
+def sample(model: Any, tokenizer: Any, prompt: str, max_length: int) -> str:
+    import torch  # here, so that --help need not wait for it
+
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    ids = torch.tensor([[start, *tokenizer.encode(prompt, add_special_tokens=False)]], device=model.device)
+    ids = ids[:, -max_length // 2 :]
+    new = min(160, max_length - ids.shape[1])
+    options = {"do_sample": True, "temperature": 0.8, "top_k": 40, "max_new_tokens": new, "min_new_tokens": new // 2}
+    output = model.eval().generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=start, **options)
+    text = tokenizer.decode(output[0], skip_special_tokens=True)
+    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)  # no terminal control codes
+
+
+if __name__ == "__main__":
+    tk.run_command(main, Settings)
