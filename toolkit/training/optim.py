@@ -101,7 +101,9 @@ def create_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype = 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     """Matrices and stacks of expert matrices, without the embeddings and the output layer."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    edges: list[nn.Module] = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    edges: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ]
     edges += [head] if head is not None else [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
     matrices = {w for name, w in model.named_parameters() if w.ndim == 2 or (w.ndim == 3 and "experts" in name)}
     matrices -= {weight for module in edges for weight in module.parameters()}

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path_factory):
+    """Each test starts with no Accelerator, an empty cache and, unless it is marked, no Hub and no GPU."""
+    environment = dict(os.environ)
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("hub"):
+            os.environ["HF_HUB_OFFLINE"] = "1"
+            os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hf_home"))
+            patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        if not request.node.get_closest_marker("gpu"):
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+        elif not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more
+        torch.set_num_threads(1)
+        yield
+    os.environ.clear()
+    os.environ.update(environment)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.fixture
+def real_data():
+    if "TOOLKIT_DATA" not in os.environ:
+        pytest.fail("Set TOOLKIT_DATA to the folder of public data; docs/testing.md says what it holds.")
+    return Path(os.environ["TOOLKIT_DATA"])

@@ -1,0 +1,1 @@
+"""What the tests share: real processes, tiny models, and references in plain PyTorch."""
