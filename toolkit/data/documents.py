@@ -39,7 +39,7 @@ class Reader:
         """`source` is a file's path, or a `datasets.Dataset`."""
         if not isinstance(source, Path):
             column = self._column(source.select(range(min(1, len(source)))).to_list(), source.column_names, name)
-            rows = source.select_columns(_with_mask(column, source.column_names)).with_format(None)
+            rows = source.with_format(None).select_columns(_with_mask(column, source.column_names))
             documents = self._from_records(((f"{name}, row {n}", row) for n, row in enumerate(rows, 1)), events)
         elif format_suffix(source) == ".parquet":
             documents = self._from_records(self._parquet_records(source), events)
@@ -72,7 +72,7 @@ class Reader:
         for number, line in lines:
             if not line.strip():
                 continue
-            if first and (line.lstrip().startswith("[") or line.strip() == "{"):
+            if first and _opens_long_value(line.strip(), path):
                 yield from _whole_json(path, "\n" * (number - 1) + line, (rest for _, rest in lines))
                 return
             first = False
@@ -105,13 +105,15 @@ class Reader:
                 if key is None:
                     raise ToolkitError(f"{where}: no {column!r}, which the first record has. Mend or remove it.")
                 value = record[key]
+                if self.column is None and key.strip().lower() not in TEXT_COLUMNS:
+                    events[f"records read from {key!r}, the only column of text (--text-column overrides that)"] += 1
             if value is None or isinstance(value, str):
                 text, replaced = SURROGATE.subn("\ufffd", value or "")
                 if replaced:
                     events["documents in which broken Unicode escapes were replaced"] += 1
                 yield Document(text, where)
             elif isinstance(value, list) and set(map(type, value)) <= {int}:
-                yield Document(_without_padding(value, record), where)
+                yield Document(_without_padding(value, record, where), where)
             else:
                 raise ToolkitError(f"{where}: expected text or a list of token ids, but found {str(value)[:60]}.")
 
@@ -123,7 +125,17 @@ class Reader:
         if self.column is None and (len(strings) == 1 or len(columns) == 1):
             return (strings or columns)[0]
         problem = f"no column {self.column!r}" if self.column else "cannot tell which column holds the text"
-        raise ToolkitError(f"{where}: {problem}. Name one of {', '.join(map(repr, columns))} with --text-column.")
+        way_out = (
+            f"Name one of {', '.join(map(repr, columns))} with --text-column" if columns else "The record is empty"
+        )
+        raise ToolkitError(f"{where}: {problem}. {way_out}.")
+
+
+def _opens_long_value(line: str, path: Path) -> bool:
+    """In a file named as JSON lines, a first record that breaks off is a broken one."""
+    unfinished = line.startswith("{") and not line.endswith("}") and format_suffix(path) == ".json"
+    row_of_ids = line.endswith("]") and re.match(r"\[\s*\d", line)
+    return (line.startswith("[") and not row_of_ids) or line == "{" or unfinished
 
 
 def _match(wanted: str, columns: Iterable[str]) -> str | None:
@@ -135,9 +147,13 @@ def _with_mask(column: str, columns: list[str]) -> list[str]:
     return [name for name in columns if name in (column, "attention_mask")]
 
 
-def _without_padding(ids: list[int], record: Any) -> list[int]:
+def _without_padding(ids: list[int], record: Any, where: str) -> list[int]:
     mask = record.get("attention_mask") if isinstance(record, Mapping) else None
-    return [token for token, real in zip(ids, mask, strict=False) if real] if mask else ids
+    if mask is None:
+        return ids
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        raise ToolkitError(f"{where}: the attention_mask is not a list as long as the {len(ids)} ids. Mend it.")
+    return [token for token, real in zip(ids, mask, strict=True) if real]
 
 
 def _whole_json(path: Path, text: str, rest: Iterable[str]) -> Iterator[tuple[str, Any]]:

@@ -33,7 +33,7 @@ def standard_library() -> list[Path]:
 
 def find_sources(spec: str, *, evaluation: bool = False) -> list[Source]:
     """A local path wins over a Hub id. `name:config@split` picks a part of a data set."""
-    path = Path(spec).expanduser()
+    path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
     if path.is_file():
@@ -42,14 +42,17 @@ def find_sources(spec: str, *, evaluation: bool = False) -> list[Source]:
         return [path]
     if path.is_dir():
         return [_load_dataset(spec, evaluation)] if _saved_to_disk(path) else _choose(spec, _walk(path))
-    if glob.has_magic(spec) and "@" not in spec:
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
+    if path.exists():
+        raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
+    if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
         return _choose(spec, list(dict.fromkeys(file for m in matches for file in (_walk(m) if m.is_dir() else [m]))))
 
     parts = HUB_NAME.fullmatch(spec)
     name = parts["name"] if parts else spec
     is_file_name = Path(name).suffix.lower() in (".txt", ".md", *RECORD_SUFFIXES, *TABLE_SUFFIXES, *OPENERS)
-    if not Path(name).is_dir() and (is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+    if not os.path.isdir(os.path.expanduser(name)) and (
+        is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    ):
         raise ToolkitError(f"There is no file or folder {spec}.")
     return [_load_dataset(spec, evaluation)]
 
@@ -65,9 +68,12 @@ def _walk(folder: Path) -> list[Path]:
 
 
 def _why_unreadable(path: Path) -> str | None:
+    if not path.is_file():
+        return "a broken link, or not a regular file"
     if format_suffix(path) in TABLE_SUFFIXES:
         return "a table, which is not read as text"
-    return "not a text file" if format_suffix(path) != ".parquet" and is_binary(path) else None
+    binary = format_suffix(path) != ".parquet" and is_binary(path)
+    return "not a text file: it holds NUL bytes, or is a PDF" if binary else None
 
 
 def _choose(spec: str, files: list[Path]) -> list[Path]:
@@ -79,7 +85,7 @@ def _choose(spec: str, files: list[Path]) -> list[Path]:
         raise ToolkitError(f"{spec} has no text, JSON or Parquet files.")
     if skipped := sorted(set(files) - set(chosen)):
         examples = ", ".join(file.name for file in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
-        note(f"{spec}: files left out because they are binary, tables or descriptions: {len(skipped)} ({examples}).")
+        note(f"{spec}: files left out as not text, tables or descriptions: {len(skipped)} ({examples}).")
     return chosen
 
 
@@ -96,15 +102,17 @@ def _load_dataset(spec: str, evaluation: bool) -> Any:
     name, config, split = parts.group("name", "config", "split") if parts else (spec, None, None)
     path = Path(name).expanduser()
     try:
-        loaded = (
-            datasets.load_from_disk(path) if _saved_to_disk(path) else datasets.load_dataset(name, config, split=split)
-        )
+        if _saved_to_disk(path):
+            loaded = datasets.load_from_disk(path)
+        else:
+            loaded = datasets.load_dataset(str(path) if path.is_dir() else name, config, split=split)
     except Exception as error:  # the Hub client and the format readers raise many kinds
         reason = " ".join(str(error).split())[:400] or type(error).__name__
-        raise ToolkitError(
-            f"{spec} is no local file or folder, and loading it as a data set (name:config@split) failed: {reason}"
-        ) from error
+        what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"
+        raise ToolkitError(f"{spec} {what} as a data set (name:config@split): {reason}") from error
     if not isinstance(loaded, dict):
+        if split and _saved_to_disk(path):
+            raise ToolkitError(f"{name} was saved without splits. Leave out @{split}.")
         return loaded
     for wanted in [split] if split else ["validation", "valid", "dev", "test"] if evaluation else ["train"]:
         if wanted in loaded:

@@ -11,9 +11,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from toolkit.errors import ToolkitError
 
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path, _mode: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
+}
 BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -26,7 +33,7 @@ ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def format_suffix(path: Path) -> str:
-    """ ".jsonl" for both `a.jsonl` and `a.JSONL.gz`."""
+    """`.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
 
 

@@ -1,0 +1,148 @@
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import pytest
+
+import toolkit as tk
+from toolkit.data.documents import Reader
+from toolkit.data.sources import find_sources
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+def write(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+
+
+def read(spec, **options):
+    return [item.content for source in find_sources(spec, **options) for item in Reader().read(source, spec, Counter())]
+
+
+def lines(*texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def test_a_folder_gives_its_text_in_name_order_and_tells_what_it_left_out(capsys):
+    write({"d/b.txt": "b", "d/a/z.py": "a", "d/c": "c", "d/.hidden": "no", "d/.git/x": "no"})
+    write({"d/logo.png": "\x89PNG\0\0\0\rIHDR", "d/table.csv": "no"})
+    Path("d/loop").symlink_to(".")
+    Path("d/gone.txt").symlink_to("nowhere")
+    assert read("d") == ["a", "b", "c"]
+    assert "3 (gone.txt, logo.png, table.csv)" in capsys.readouterr().err
+
+
+def test_a_readme_is_text_among_text_and_a_description_among_records():
+    write({"text/README.md": "r", "text/a.md": "a", "records/README.md": "r", "records/a.jsonl": lines("a")})
+    assert (read("text"), read("records")) == (["r", "a"], ["a"])
+
+
+def test_a_glob_gives_each_match_once():
+    write({"me@home/a.txt": "a", "me@home/b.md": "b", "me@home/sub/c.txt": "c"})
+    assert read("me@home/*.txt") == ["a"]
+    assert read("*/**/*.txt") == ["a", "c"]
+    assert read("me@home/**") == ["a", "b", "c"]
+
+
+def test_a_file_whose_name_looks_like_a_pattern_or_a_home_is_that_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write({"a[1].txt": "literal", "a1.txt": "pattern", "~notes.txt": "notes"})
+    assert read("a[1].txt") + read("~/a1.txt") + read("~notes.txt") == ["literal", "pattern", "notes"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("missing.txt", "no file or folder missing.txt"),
+        ("./missing", "no file or folder"),
+        ("~nobody-at-all/a", "no file or folder"),
+        ("*.none", "no file or folder"),
+        ("", "empty string"),
+        ("a.csv", "is a table"),
+        ("a.bin", "NUL bytes"),
+        ("empty", "has no text, JSON or Parquet files"),
+        ("pipe", "read more than once"),
+        ("someone/corpus", "no local file or folder, and could not be loaded as a data set"),
+    ],
+)
+def test_a_source_that_cannot_be_read_is_refused_with_the_cause(spec, message):
+    write({"a.csv": "text\na", "a.bin": "\0\0\0\0abc"})
+    os.mkdir("empty")
+    os.mkfifo("pipe")
+    with pytest.raises(tk.ToolkitError, match=message):
+        find_sources(spec)
+
+
+def saved(*texts):
+    return datasets.Dataset.from_dict({"n": range(len(texts)), "text": texts})
+
+
+def test_a_saved_data_set_gives_its_rows():
+    saved("a", "b").save_to_disk("one")
+    assert read("one") == ["a", "b"]
+    with pytest.raises(tk.ToolkitError, match="saved without splits"):
+        read("one@test")
+
+
+def test_saved_ids_in_a_tensor_format_are_read_as_ids():
+    rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 0]], "attention_mask": [[1, 1, 0]], "n": [1]})
+    rows.with_format("torch", columns=["input_ids"]).save_to_disk("ids")
+    assert read("ids") == [[5, 6]]
+
+
+def test_training_takes_the_train_split_and_evaluation_never_falls_back_on_it():
+    datasets.DatasetDict(train=saved("t"), test=saved("x"), validation=saved("v")).save_to_disk("all")
+    datasets.DatasetDict(train=saved("t")).save_to_disk("lone")
+    assert (read("all"), read("all", evaluation=True), read("all@test")) == (["t"], ["v"], ["x"])
+    with pytest.raises(tk.ToolkitError, match="has the splits train"):
+        read("lone", evaluation=True)
+
+
+CARD = """---
+configs:
+- config_name: en
+  default: true
+  data_files: [{split: train, path: en/train.jsonl}, {split: validation, path: en/valid.jsonl}]
+- config_name: fr
+  data_files: [{split: train, path: fr/train.jsonl}]
+---
+"""
+
+
+def test_a_hub_data_sets_config_split_and_slice_are_honoured():
+    write({"set/README.md": CARD, "set/fr/train.jsonl": lines("un")})
+    write({"set/en/train.jsonl": lines("a", "b", "c", "d"), "set/en/valid.jsonl": lines("v")})
+    assert read("set@train") == ["a", "b", "c", "d"]
+    assert read("set:en@train[:50%]") == ["a", "b"]
+    assert read("set:fr") == ["un"]
+    assert read("set:en", evaluation=True) == ["v"]
+    with pytest.raises(tk.ToolkitError, match=r"'de' not found.*'fr'"):
+        read("set:de")
+
+
+@pytest.mark.parametrize("spec", ["saved", "set@train"])
+def test_an_edited_data_set_has_another_key(spec):
+    keys = []
+    for number, text in enumerate(["one", "two", "two"]):
+        if number < 2:
+            saved(text).save_to_disk("saved")
+            write({"set/train.jsonl": lines(text)})
+        keys.append(tk.load_corpora(tk.RecipeSettings(data=spec))[0].key)
+        assert read(spec) == [text]
+    assert keys[0] != keys[1] == keys[2]
+
+
+def test_slices_of_one_split_have_their_own_keys():
+    write({"set/train.jsonl": lines("a", "b")})
+    train, scored = tk.load_corpora(tk.RecipeSettings(data="set@train[:1]", eval_data="set@train[1:]"))
+    assert train.key != scored[""].key
+    assert [item.content for part in (train, scored[""]) for item in part.read(Counter())] == ["a", "b"]
