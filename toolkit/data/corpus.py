@@ -21,6 +21,7 @@ from toolkit.settings import RecipeSettings
 
 HELD_OUT_SHARE = 0.05
 MOST_HELD_OUT = 4_000_000  # characters or ids: about a million targets, enough for a steady loss
+SHORTEST_PIECE = 2  # of ready ids, one is no target
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def _short_names(specs: list[str]) -> list[str]:
     if len(specs) == 1:
         return [""]
     stems = ["".join(c if c.isalnum() else "_" for c in Path(spec).name.split(".")[0]).strip("_") for spec in specs]
-    return [stem if stem and stems.count(stem) == 1 else f"{stem or 'set'}{n}" for n, stem in enumerate(stems, 1)]
+    if all(stems) and len(set(stems)) == len(stems):
+        return stems
+    return [f"{stem or 'set'}_{number}" for number, stem in enumerate(stems, 1)]
 
 
 def content_hash(document: Document) -> int:
@@ -95,7 +98,7 @@ def survey(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
 def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
     """Split off about 5%, by content alone: not by seed, name or order, and with exact duplicates on one side.
 
-    Whole documents are held out. Where they are too few and large for that, the end of each one is.
+    Whole documents are held out. Where they are too few and large for that, the end of each large one is.
     """
 
     @cache
@@ -110,16 +113,19 @@ def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
             if held + size <= 2 * target:
                 chosen.add(int(digest))
                 held += size
-        return (chosen, 0.0) if held >= target / 2 else (set(), target / sizes.sum())
+        if held >= target / 2:
+            return chosen, 0.0
+        tail = float(target / sizes.sum())
+        if round(tail * sizes.max()) < SHORTEST_PIECE:
+            raise ToolkitError(f"{corpus.name} is too little to hold a part out. Give more --data, or --eval-data.")
+        return set(), tail
 
     def part(held_out: bool) -> Corpus:
         def read(events: Counter[str]) -> Iterator[Document]:
             chosen, tail = plan()
             for document in corpus.read(Counter() if held_out else events):  # events are told once
-                if tail:
-                    at = max(0, len(document.content) - max(2, round(tail * len(document.content))))
-                    if len(content := document.content[at:] if held_out else document.content[:at]) > 1:
-                        yield document._replace(content=content)
+                if (size := round(tail * len(document.content))) >= SHORTEST_PIECE:
+                    yield document._replace(content=document.content[-size:] if held_out else document.content[:-size])
                 elif (content_hash(document) in chosen) == held_out:
                     yield document
 
