@@ -9,11 +9,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from toolkit import atomic
+from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import file_fingerprint, fingerprint
 
-CACHE_VERSION = 1  # raise it when the same input would now be read or stored differently
-REMEMBER_FROM_BYTES = 1 << 24
+CACHE_VERSION = 2  # raise it when the same input would now be read or stored differently
+LARGE_FILE_BYTES = 1 << 24  # not read again at every start
+SEAL = "seal"
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -25,17 +27,23 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills, built once however many processes or runs ask at the same time."""
+    """The folder that `build` fills, built once however many processes or runs ask at the same time.
+
+    One that has since lost or changed a file is built again.
+    """
     folder = root / f"{kind}-{fingerprint(CACHE_VERSION, key)}"
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".{folder.name}.lock"):
-            if not folder.exists():
+            if not _is_whole(folder):
+                if folder.exists():
+                    note(f"the data cache {folder} is damaged, and is being made again.")
                 draft = atomic.start_draft(folder)
                 try:
                     build(draft)
+                    (draft / SEAL).write_bytes(_seal(draft))
                     atomic.publish(folder)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
@@ -44,15 +52,29 @@ def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Pa
     return folder
 
 
+def _seal(folder: Path) -> bytes:
+    """A digest of the small files' content and the large ones' sizes."""
+    sizes = {path: path.stat().st_size for path in folder.glob("[!.]*") if path.name != SEAL}
+    files = {path.name: file_fingerprint(path) if size < LARGE_FILE_BYTES else size for path, size in sizes.items()}
+    return fingerprint(files).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / SEAL).read_bytes() == _seal(folder)
+    except OSError:
+        return False
+
+
 def content_key(root: Path, path: Path) -> str:
-    """The file's fingerprint. A large file's is remembered until its inode changes, which any edit does."""
+    """The file's fingerprint. A large file's is remembered until its change time moves, as any edit makes it."""
     try:
         status = path.stat()
-        if status.st_size < REMEMBER_FROM_BYTES:
+        if status.st_size < LARGE_FILE_BYTES:
             return file_fingerprint(path)
         stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         memo = root / "files" / fingerprint(stamp)
-        if memo.exists() and len(key := memo.read_text()) == 32:
+        if memo.exists() and len(key := memo.read_text(errors="ignore")) == 32:
             return key
         key = file_fingerprint(path)
     except OSError as error:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,10 @@ class Tokens:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
-            documents = self.info["documents"]
-            self.ids = np.memmap(folder / "ids.bin", self.info["dtype"], "r", shape=self.info["tokens"])
-            self.offsets = np.memmap(folder / "offsets.bin", "<i8", "r", shape=documents + 1)
-            self.sizes = np.memmap(folder / "sizes.bin", "<i8", "r", shape=documents)
-        except (OSError, ValueError, KeyError) as error:
-            raise ToolkitError(f"The data cache {folder} is damaged. Delete it, and it will be made again.") from error
+        self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+        self.ids = np.memmap(folder / "ids.bin", self.info["dtype"], "r", shape=self.info["tokens"])
+        self.offsets = np.memmap(folder / "offsets.bin", "<i8", "r", shape=self.info["documents"] + 1)
+        self.sizes = np.memmap(folder / "sizes.bin", "<i8", "r", shape=self.info["documents"])
         self.fingerprint: str = self.info["fingerprint"]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +60,8 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> Tokens:
                 raise ToolkitError(
                     f"{where}: token id {wrong} is outside 0 to {largest}. Is --tokenizer the right one?"
                 )
-            size = len(tokenizer.decode(content, skip_special_tokens=True).encode())
+            predicted = content if masked else content[1:]  # bytes that cost no bits would flatter the score
+            size = len(tokenizer.decode(predicted, skip_special_tokens=True).encode())
             if masked:
                 content = [start] * (content[0] != start) + content + [end] * (content[-1] != end)
             yield content, size
@@ -71,8 +69,8 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> Tokens:
     def build(folder: Path) -> None:
         events: Counter[str] = Counter()
         digest, tokens, documents = xxhash.xxh3_128(), 0, 0
-        progress = ProgressBar(f"Tokenising {corpus.name}: tokens", "token")
         with (
+            closing(ProgressBar(f"Tokenising {corpus.name}: tokens", "token")) as progress,
             (folder / "ids.bin").open("wb") as ids_file,
             (folder / "offsets.bin").open("wb") as offsets_file,
             (folder / "sizes.bin").open("wb") as sizes_file,
@@ -90,14 +88,13 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> Tokens:
                     sizes_file.write(size.to_bytes(8, "little"))
                     digest.update(data + offset)
                 progress.advance(tokens - progress.done)
-        progress.advance(0, f"in {documents:,} documents", always=True)
-        progress.close()
+            progress.advance(0, f"in {documents:,} documents", always=True)
         if not documents:
-            raise ToolkitError(f"{corpus.name} holds no text, or too little to split.")
+            raise ToolkitError(f"{corpus.name} holds no text.")
         info = {"dtype": dtype, "tokens": tokens, "documents": documents, "fingerprint": digest.hexdigest()}
         atomic.write_json(folder / "info.json", info | {"events": dict(events)})
 
-    key = fingerprint(corpus.key, _behaviour(tokenizer), vocabulary, start, end, masked)
+    key = fingerprint(corpus.key, splitting_rules(tokenizer), vocabulary, start, end, masked)
     result = Tokens(cached(corpus.cache, "tokens", key, build))
     for event, count in result.info["events"].items():
         note(f"{corpus.name}: {event}: {count:,}.")
@@ -114,7 +111,7 @@ def _edges(tokenizer: Any, masked: bool) -> tuple[int, int]:
     return (first("cls", "bos"), first("sep", "eos")) if masked else (first("bos", "eos", "cls"), first("eos", "sep"))
 
 
-def _behaviour(tokenizer: Any) -> Any:
+def splitting_rules(tokenizer: Any) -> Any:
     """What decides how the tokenizer splits text, beside its vocabulary."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return type(tokenizer).__name__, tokenizer.name_or_path
