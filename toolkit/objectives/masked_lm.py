@@ -9,14 +9,19 @@ from torch import Tensor
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import IGNORED, pad, perplexity, token_losses
+from toolkit.objectives.tokens import IGNORED, pad, perplexity, token_losses, unpadded
+
+
+class _Masked(dict[str, Tensor]):
+    """What `augment` returns, so that `collate` does not mask it again."""
 
 
 class MaskedLM(Objective):
     """BERT's objective on examples with `input_ids`, and optionally an `attention_mask`.
 
     Each token that is not special becomes a target with chance `probability`. Of the targets, 80% are masked,
-    10% replaced by a random token and 10% left alone.
+    10% replaced by a random token and 10% left alone. An example whose `labels` differ from its ids is taken as
+    masked already.
     """
 
     def __init__(self, tokenizer: Any, probability: float = 0.15) -> None:
@@ -30,19 +35,20 @@ class MaskedLM(Objective):
         self.ordinary = vocabulary[~torch.isin(vocabulary, self.special)]
 
     def augment(self, example: Any, seed: int) -> dict[str, Tensor]:
-        ids = pad([example["input_ids"]], 0)[0]
-        if "attention_mask" in example:
-            ids = ids[torch.as_tensor(example["attention_mask"]).bool()]
+        row = unpadded(example, "labels")
+        ids = row["input_ids"]
+        if not torch.equal(row.get("labels", ids), ids):
+            return _Masked(row)
         generator = torch.Generator().manual_seed(seed)
         chance, treatment = torch.rand(2, len(ids), generator=generator)
         chosen = (chance < self.probability) & ~torch.isin(ids, self.special)
         random = self.ordinary[torch.randint(len(self.ordinary), ids.shape, generator=generator)]
         noised = torch.where(treatment < 0.8, self.mask_id, torch.where(treatment < 0.9, random, ids))
-        return {"input_ids": torch.where(chosen, noised, ids), "labels": torch.where(chosen, ids, IGNORED)}
+        return _Masked(input_ids=torch.where(chosen, noised, ids), labels=torch.where(chosen, ids, IGNORED))
 
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
-        # A Run has masked them already. As a DataLoader's collate_fn, this draws from the loader's generator.
-        rows = [e if "labels" in e else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
+        # A Run has masked them already. As a DataLoader's collate_fn, this draws from torch's generator.
+        rows = [e if isinstance(e, _Masked) else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
         return {
             "input_ids": pad((row["input_ids"] for row in rows), self.pad_id),
             "attention_mask": pad(([1] * len(row["input_ids"]) for row in rows), 0),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -44,7 +45,10 @@ class Objective:
 
     def length(self, example: Any) -> int:
         """The example's real tokens, for sorting and for throughput; 1 if it has none."""
-        return len(example["input_ids"]) if isinstance(example, Mapping) and "input_ids" in example else 1
+        if not isinstance(example, Mapping) or "input_ids" not in example:
+            return 1
+        mask = example.get("attention_mask")
+        return len(example["input_ids"]) if mask is None else int(torch.as_tensor(mask).sum())
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         """Further evaluation scores, from a whole set's means and predictions."""

@@ -1,0 +1,104 @@
+"""Calling a decoder, and finding out what it does by trying it, so that no list of architectures is kept."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.errors import ToolkitError, first_line
+from toolkit.evaluation import evaluation_mode
+from toolkit.wrappers import unwrap
+
+FIRST, SECOND = slice(0, 4), slice(4, 8)  # the halves of a trial row
+
+
+def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -> Any:
+    """The output of a transformers model, or of any module from ids to logits."""
+    inner = unwrap(model)
+    options: dict[str, Any] = {}
+    if hasattr(inner, "config") and hasattr(inner, "save_pretrained"):
+        options["use_cache"] = False  # a cache, like a mask, stops transformers from seeing document boundaries
+        if model.training and balancing_weight(model):
+            options["output_router_logits"] = True
+    if position_ids is not None and (options or "position_ids" in inspect.signature(inner.forward).parameters):
+        options["position_ids"] = position_ids
+    return model(input_ids, **options)
+
+
+def balancing_weight(model: Any) -> float:
+    """What a mixture of experts multiplies its balancing loss by; 0 for other models."""
+    inner = unwrap(model)
+    config: Any = getattr(inner, "config", None)
+    holders = [config.get_text_config() if hasattr(config, "get_text_config") else config, inner]
+    weights = (getattr(holder, name, None) for holder in holders for name in ("router_aux_loss_coef", "aux_loss_coef"))
+    return next((weight for weight in weights if weight is not None), 0.0)
+
+
+def sees_ahead(model: nn.Module) -> bool:
+    """Whether a position's logits depend on later tokens. False if the model has no embedding to watch."""
+    with _trial(model) as (inner, input_ids):
+        return _depends(inner, input_ids, None, reader=FIRST, source=SECOND) is True
+
+
+def isolates_documents(model: nn.Module) -> bool:
+    """Whether a document whose position ids restart at 0 gets the logits that it would get alone."""
+    with _trial(model) as (inner, input_ids):
+        counted = torch.arange(8, device=input_ids.device).repeat(2, 1)
+        if _depends(inner, input_ids, counted % 4, reader=SECOND, source=FIRST) is not False:
+            return False
+        # RoBERTa counts from 2 when left to itself, so it would be used on other positions than it was trained on.
+        with torch.no_grad():
+            told, own, shifted = (_logits(inner, input_ids, ids) for ids in (counted, None, counted.flip(1)))
+        return bool((told - own).abs().max() <= (shifted - own).abs().max() / 10)
+
+
+@contextmanager
+def _trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
+    """The model in evaluation mode, and ids for it. Two rows, since some kernels pack only a batch of one."""
+    inner = unwrap(model)
+    device = next(inner.parameters(), torch.empty(0)).device
+    # Ids that every table can take, above the very lowest, which are often padding and treated apart.
+    smallest = min((getattr(table, "num_embeddings", 8) for table in _embeddings(inner)), default=2)
+    input_ids = torch.tensor([[7, 4, 6, 5, 4, 7, 5, 6], [5, 7, 4, 6, 6, 5, 7, 4]], device=device) % smallest
+    try:
+        with evaluation_mode(inner):
+            yield inner, input_ids
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        raise ToolkitError(f"{type(inner).__name__} failed on a trial batch: {first_line(error)}") from error
+
+
+def _embeddings(model: Any) -> list[nn.Module]:
+    if hasattr(model, "get_input_embeddings"):
+        return [model.get_input_embeddings()]
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+    output = forward(model, input_ids, position_ids)
+    return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # a banned token's logit is infinite
+
+
+def _depends(model: Any, input_ids: Tensor, position_ids: Tensor | None, reader: slice, source: slice) -> bool | None:
+    """Whether the logits at `reader` depend on the tokens at `source`; None if that cannot be seen.
+
+    A masked path has a gradient of exactly zero, so this needs no tolerance, and works on untrained weights.
+    """
+    embedded: list[Tensor] = []
+
+    def watch(_module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not inputs or not torch.equal(inputs[0], input_ids):  # a table of positions, say
+            return output
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for table in _embeddings(model):
+            hooks.enter_context(table.register_forward_hook(watch))
+        logits = _logits(model, input_ids, position_ids)
+        if not embedded:
+            return None
+        gradients = torch.autograd.grad(logits[:, reader].square().sum(), embedded, materialize_grads=True)
+    return any(gradient[:, source].nan_to_num(0, 0, 0).any() for gradient in gradients)
