@@ -1,16 +1,22 @@
 """Models and tokenizers from a recipe's settings: a preset, a Hub id, a folder or a config file."""
 
-from collections.abc import Iterator
+import copy
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassFieldValidationError
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from toolkit.checkpoint.folder import checkpoint_paths
 from toolkit.console import is_main_process, note
-from toolkit.errors import ToolkitError, first_line
+from toolkit.data.tokens import splitting_rules
+from toolkit.errors import ToolkitError
 from toolkit.presets import PRESETS, Preset
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import RecipeSettings
@@ -34,7 +40,10 @@ def load_tokenizer(settings: RecipeSettings) -> Any | None:
             return None
         name, revision = settings.model, settings.revision
     with _loading("--tokenizer" if settings.tokenizer else "--model", name) as source:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision)
+        # For a few architectures, AutoTokenizer would put its own splitting rules in place of those that were saved.
+        generic = get_tokenizer_config(source, revision=revision).get("tokenizer_class") == "TokenizersBackend"
+        loader = transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer
+        tokenizer = loader.from_pretrained(source, revision=revision)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one from a bare config
         raise ToolkitError(f"{name} holds no tokenizer. Name a folder or Hub id that does with --tokenizer.")
     return tokenizer
@@ -54,13 +63,24 @@ def load_model(settings: RecipeSettings, tokenizer: Any, *, masked: bool = False
         way_out = "For a decoder, use --objective causal." if masked else "For an encoder, use --objective mlm."
         raise ToolkitError(f"{config.model_type} has no {'masked' if masked else 'causal'} language model. {way_out}")
     text = config.get_text_config()
-    _set_dropout(text, settings.dropout)
-    _fit_length(text, tokenizer, settings.max_length, masked, pretrained)
-
     options = {"dtype": torch.float32, "attn_implementation": settings.attention}
-    with seeded(derive_seed(settings.seed, "weights")), _loading("--model", settings.model) as source:
+    with _loading("--model", settings.model):
+        _set_dropout(text, settings.dropout)
         if not pretrained:
             _fit_vocabulary(text, tokenizer, masked)
+        with torch.device("meta"), seeded(0):
+            outline = auto.from_config(copy.deepcopy(config), **options)
+    if settings.model not in PRESETS and tokenizer.name_or_path != config.name_or_path:
+        _tell_if_replaced(tokenizer, config)
+    if settings.max_length and (usable := _positions(outline)) and settings.max_length > usable:
+        if pretrained:
+            raise ToolkitError(
+                f"--max-length {settings.max_length} is more than the model's {usable} positions. Lower it."
+            )
+        text.max_position_embeddings += settings.max_length - usable
+
+    with seeded(derive_seed(settings.seed, "weights")), _loading("--model", settings.model) as source:
+        if not pretrained:
             return auto.from_config(config, **options)
         model = auto.from_pretrained(source, config=config, revision=settings.revision, **options)
         if (added := _vocabulary_size(tokenizer) - model.get_input_embeddings().num_embeddings) > 0:
@@ -70,8 +90,36 @@ def load_model(settings: RecipeSettings, tokenizer: Any, *, masked: bool = False
 
 
 def default_max_length(model: Any, tokenizer: Any) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_LENGTH
-    return min(DEFAULT_LENGTH, limit if limit > 0 else DEFAULT_LENGTH, tokenizer.model_max_length)
+    """The longest row that the model and its tokenizer take, up to 1,024 tokens."""
+    return min(DEFAULT_LENGTH, _positions(model) or DEFAULT_LENGTH, tokenizer.model_max_length)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Inside, transformers draws its progress bars only on the main process's terminal or notebook."""
+
+    def hidden(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return factory(*args, **kwargs | {"disable": True})
+
+    if is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield
+        return
+    previous = transformers.logging.set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)
+
+
+def _positions(model: Any) -> int | None:
+    """The longest input that the model takes, if it has a limit."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is None or limit <= 0:
+        return None
+    # RoBERTa and its kin number their positions from the one after the padding id.
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return limit if padding is None else limit - padding - 1
 
 
 def _preset_config(preset: Preset, masked: bool, max_length: int | None) -> Any:
@@ -96,23 +144,30 @@ def _vocabulary_size(tokenizer: Any) -> int:
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
     config.vocab_size = _vocabulary_size(tokenizer)
-    for role in ("bos", "eos", "pad", "cls", "sep"):
-        if role in ("bos", "eos", "pad") or hasattr(config, f"{role}_token_id"):
-            setattr(config, f"{role}_token_id", getattr(tokenizer, f"{role}_token_id"))
-    if not masked and config.pad_token_id in (config.bos_token_id, config.eos_token_id):
-        config.pad_token_id = None  # the padding token's embedding is frozen at zero, and this one has to learn
+    roles = ["bos", "eos", "pad", *(role for role in ("cls", "sep") if hasattr(config, f"{role}_token_id"))]
+    ids = {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
+    if not masked and ids["pad"] in (ids["bos"], ids["eos"]):
+        ids["pad"] = None  # the padding token's embedding is frozen at zero, and this one has to learn
+    spare = config.vocab_size
+    for role, token in ids.items():
+        try:
+            setattr(config, f"{role}_token_id", token)
+        except StrictDataclassFieldValidationError:  # the architecture wants an id that the tokenizer lacks
+            setattr(config, f"{role}_token_id", spare)
+            config.vocab_size = spare + 1
 
 
-def _fit_length(config: Any, tokenizer: Any, max_length: int | None, masked: bool, pretrained: bool) -> None:
-    limit = getattr(config, "max_position_embeddings", None)
-    if max_length is None or limit is None or limit <= 0:
-        return
-    # RoBERTa and its kin number their positions from 2, which only their tokenizers admit.
-    usable = min(limit, tokenizer.model_max_length) if masked else limit
-    if max_length > usable:
-        if pretrained:
-            raise ToolkitError(f"--max-length {max_length} is more than the model's {usable} positions. Lower it.")
-        config.max_position_embeddings = max_length + min(limit - usable, 2)
+def _tell_if_replaced(tokenizer: Any, config: Any) -> None:
+    """Try what loading the export will do."""
+    with tempfile.TemporaryDirectory() as folder, _loading("--tokenizer", folder):
+        tokenizer.save_pretrained(folder)
+        reloaded = transformers.AutoTokenizer.from_pretrained(folder, config=config)
+    if type(reloaded) is not type(tokenizer) and splitting_rules(reloaded) != splitting_rules(tokenizer):
+        note(
+            f"beside a {config.model_type} model, AutoTokenizer and pipeline load any tokenizer as a "
+            f"{type(reloaded).__name__}, which splits text differently from this one. Load the exported one with "
+            "PreTrainedTokenizerFast.from_pretrained, and pass it to pipeline as tokenizer=."
+        )
 
 
 def _set_dropout(config: Any, rate: float | None) -> None:
@@ -129,14 +184,17 @@ def _set_dropout(config: Any, rate: float | None) -> None:
 @contextmanager
 def _loading(flag: str, name: str) -> Iterator[str]:
     """Yields the name as transformers wants it, and turns its errors into ours."""
-    if not is_main_process():
-        transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if (path / "model" / "config.json").exists() and (path / "metrics.jsonl").exists():
         raise ToolkitError(f"{flag} {name} is a run folder. Its model is in {path / 'model'}.")
     try:
-        yield str(path) if path.exists() else name
-    except (OSError, ValueError, ImportError, KeyError) as error:
-        hint = "" if path.exists() or name in PRESETS else " It must be a Hub id or a folder"
-        hint += f", or one of the presets {', '.join(PRESETS)}." if hint and flag == "--model" else "." * bool(hint)
-        raise ToolkitError(f"Could not load {flag} {name}: {first_line(error)}{hint}") from error
+        with quiet_transformers():
+            yield str(path) if path.exists() else name
+    except ToolkitError:
+        raise
+    except Exception as error:  # the Hub client, config validation and the weight readers raise many kinds
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        presets = f", or one of the presets {', '.join(PRESETS)}" if flag == "--model" else ""
+        unknown = isinstance(error, OSError) and not path.exists() and name not in PRESETS
+        hint = f" It must be a Hub id or a folder{presets}." if unknown else ""
+        raise ToolkitError(f"Could not load {flag} {name}: {reason}{hint}") from error
