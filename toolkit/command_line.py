@@ -46,10 +46,13 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
         name = unknown[0].partition("=")[0]
         raise ToolkitError(f"Unknown argument {name}.{_suggestion(name, map(flag, describe(cls)))} See --help.")
     flags = vars(parsed)
-    values = _read_config(Path(flags.pop("config")), cls) if "config" in flags else {}
+    values = _read_config(Path(flags.pop("config")).expanduser(), cls) if "config" in flags else {}
     for source in (values, flags):  # a length given one way replaces a length inherited the other way
         if source.get("steps") is not None or source.get("epochs") is not None:
             source.update({"steps": None, "epochs": None} | source)
+    for item in fields(cls):
+        if item.default is item.default_factory is MISSING and item.name not in values | flags:
+            raise ToolkitError(f"{flag(item.name)} is required. See --help.")
     return cls(**values | flags)
 
 
@@ -61,7 +64,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
         usage="%(prog)s [--config FILE] [flags]",
-        description=description and description.replace("%", "%%"),
+        description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
@@ -92,17 +95,42 @@ def _dashed(word: str) -> str:
 def _read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
     try:
         raw = path.read_bytes()  # both parsers work out byte-order marks and UTF-16 from bytes
-        values = json.loads(raw) if path.suffix.lower() == ".json" else yaml.safe_load(raw)
+        entries = _json_entries(raw) if path.suffix.lower() == ".json" else _yaml_entries(raw)
     except OSError as error:
         raise ToolkitError(f"Could not read --config {path}: {error.strerror}.") from error
     except (ValueError, yaml.YAMLError) as error:
         raise ToolkitError(f"--config {path} is not valid: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict | None):
+    if entries is None:
         raise ToolkitError(f"--config {path} must map names to values, such as `batch_size: 32`.")
-    values = {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
-    for name in sorted(values.keys() - describe(cls).keys()):
-        raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, describe(cls))}")
+    known, values = describe(cls), {}
+    for key, value in entries:
+        name = key.strip().replace("-", "_")
+        if name not in known:
+            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, known)}")
+        if name in values:
+            raise ToolkitError(f"--config {path} sets {name} twice. Remove one.")
+        values[name] = value
     return values
+
+
+def _json_entries(raw: bytes) -> list[tuple[str, Any]] | None:
+    values = json.loads(raw)
+    if not isinstance(values, dict):
+        return None
+    return [(key, values[key]) for key, _ in json.loads(raw, object_pairs_hook=list)]
+
+
+def _yaml_entries(raw: bytes) -> list[tuple[str, Any]] | None:
+    """Numbers and dates stay as they were typed, as a flag's do: YAML would read 1.10 as 1.1, and 010 as 8."""
+    loader = yaml.SafeLoader(raw)
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        return None if root else []
+    for _, value in root.value:
+        for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            if node.tag.endswith((":int", ":float", ":timestamp")):
+                node.tag = "tag:yaml.org,2002:str"
+    return [(str(key.value), loader.construct_object(value, deep=True)) for key, value in root.value]
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

@@ -161,7 +161,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         return tuple(convert(item, part, name) for item, part in zip(items, parts, strict=True))
     if origin is Literal:
         for choice in parts:
-            if str(value) == str(choice):
+            if str(value).strip().lower() == str(choice).lower():
                 return choice
         raise ToolkitError(f"{flag(name)} must be one of {', '.join(map(str, parts))}, not {value!r}.")
     if wanted in (int, float):
@@ -178,7 +178,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
 def _number(value: Any, wanted: type, name: str) -> float:
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (wanted is int and not number.is_integer()):
         raise ToolkitError(f"{flag(name)} must be a {'whole ' if wanted is int else ''}number, not {value!r}.")

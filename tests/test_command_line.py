@@ -1,0 +1,144 @@
+import json
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+
+import pytest
+import yaml
+
+import toolkit as tk
+from tests.support.processes import ROOT
+
+
+def parse(line, cls=tk.RecipeSettings):
+    return tk.parse_settings(cls, line.split())
+
+
+@pytest.fixture
+def config(tmp_path):
+    def config(content, name="a.yaml"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return f"--config {tmp_path / name}"
+
+    return config
+
+
+def test_flags_take_dashes_or_underscores_and_values_are_left_alone():
+    expected = tk.RecipeSettings(micro_batch_size=2, output_dir="my_run-1", gradient_checkpointing=True)
+    assert parse("--micro-batch-size 2 --output-dir my_run-1 --gradient-checkpointing") == expected
+    assert parse("--micro_batch-size=2 --output_dir=my_run-1 --gradient_checkpointing") == expected
+
+
+def test_lists_and_pairs_take_several_values():
+    settings = parse("--data a b --betas 0.8 0.9 --data c,d")
+    assert (settings.data, settings.betas) == (["a", "b", "c,d"], (0.8, 0.9))
+
+
+def test_flags_override_the_config_which_overrides_the_defaults(config):
+    file = config("seed: 5\nbatch-size: 3\ncompile: true\ndata: [a, b]\neval_data: v\nlearning_rate: 3e-4\n")
+    expected = tk.RecipeSettings(seed=0, batch_size=3, data=["c"], learning_rate=0.0003)
+    assert parse(f"--seed 0 {file} --no_compile --data c --eval-data") == expected
+
+
+def test_a_length_given_one_way_replaces_one_inherited_the_other_way(config):
+    @dataclass(kw_only=True)
+    class Long(tk.Settings):
+        steps: int | None = 1000
+
+    lines = ["", "--epochs 2", config("epochs: 2"), config("epochs: 2") + " --steps 5"]
+    lengths = [(settings.steps, settings.epochs) for settings in (parse(line, Long) for line in lines)]
+    assert lengths == [(1000, None), (None, 2), (None, 2), (5, None)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "dump"), [("a.json", json.dumps), ("a.yml", yaml.safe_dump)])
+def test_saved_settings_read_back_equal(config, name, dump, encoding):
+    settings = tk.RecipeSettings(data=["café.txt", "007"], steps=3, learning_rate=1e-5, higher_is_better=False)
+    assert parse(config(dump(asdict(settings)).replace("\n", "\r\n").encode(encoding), name)) == settings
+
+
+def test_yaml_values_mean_what_they_would_as_flags(config):
+    file = config("revision: 1.10\nseed: 010\ndata: [007, 2024-01-01]\noutput_dir: 12:30\nsteps: ~\n")
+    assert parse(file) == parse("--revision 1.10 --seed 010 --data 007 2024-01-01 --output-dir 12:30")
+    assert parse(file).revision == "1.10"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--batchsize 2", "Unknown argument --batchsize. Did you mean --batch-size?"),
+        ("--batch=2", "Unknown argument --batch"),
+        ("corpus.txt", "Unknown argument corpus.txt"),
+        ("--seed", "--seed: expected one argument"),
+        ("--steps ten", "--steps must be a whole number, not 'ten'"),
+        ("--steps 1 --epochs 1", "not both"),
+        ("--config missing.yaml", "Could not read --config missing.yaml"),
+    ],
+)
+def test_a_wrong_flag_is_refused_with_the_way_out(line, message):
+    with pytest.raises(tk.ToolkitError, match=message):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", "batchsize: 2", "unknown setting 'batchsize'. Did you mean batch_size?"),
+        ("a.yaml", "batch_size: 2\nbatch-size: 3", "sets batch_size twice"),
+        ("a.json", '{"seed": 1, "seed": 2}', "sets seed twice"),
+        ("a.yaml", "seed: 1\n  steps: 2", "not valid.*line 2"),
+        ("a.yaml", "model: !!python/name:os.getcwd", "not valid"),
+        ("a.yaml", "model: café".encode("cp1252"), "not valid"),
+        ("a.json", '{"seed": 1,\n}', "not valid.*line"),
+        ("a.yaml", "- seed", "must map names to values"),
+        ("a.json", "[]", "must map names to values"),
+    ],
+)
+def test_a_wrong_config_is_refused_with_its_name(config, name, content, message):
+    with pytest.raises(tk.ToolkitError, match=f"{name}.*{message}"):
+        parse(config(content, name))
+
+
+def test_a_field_without_a_default_is_a_required_flag():
+    @dataclass(kw_only=True)
+    class Mine(tk.Settings):
+        label_file: str
+
+    assert parse("--label-file a", Mine).label_file == "a"
+    with pytest.raises(tk.ToolkitError, match="--label-file is required"):
+        parse("", Mine)
+
+
+def test_help_shows_percent_signs_and_defaults_as_written(capsys):
+    @dataclass(kw_only=True)
+    class Mine(tk.Settings):
+        share: int = tk.setting(0, "In %.")
+
+    with pytest.raises(SystemExit):
+        tk.parse_settings(Mine, ["--help"], description="Holds out 5% of it.")
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "5% of it" in shown
+    assert "--share N In %. Default: 0." in shown
+
+
+def pretrain(*flags):
+    command = [sys.executable, "-X", "importtime", "recipes/pretrain.py", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines() if line.startswith("import time")}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "accelerate", "datasets"}
+    return (
+        done.returncode,
+        done.stdout,
+        [line for line in done.stderr.splitlines() if not line.startswith("import time")],
+    )
+
+
+def test_help_is_answered_without_importing_torch():
+    status, shown, errors = pretrain("--help")
+    assert (status, errors) == (0, [])
+    assert "--objective causal|mlm" in shown
+
+
+def test_a_mistake_ends_with_one_line_and_status_one_without_importing_torch():
+    assert pretrain("--batch-size", "0") == (1, "", ["Error: --batch-size must be at least 1, not 0."])

@@ -1,0 +1,84 @@
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import toolkit as tk
+from toolkit.settings import describe, values_of
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("steps", "1e3", 1000),
+        ("steps", "10_000", 10000),
+        ("steps", np.int64(7), 7),
+        ("seed", str(2**62 + 1), 2**62 + 1),
+        ("learning_rate", "3e-4", 0.0003),
+        ("warmup", 100, 100.0),
+        ("betas", "0.8,0.9", (0.8, 0.9)),
+        ("betas", [0.8, "0.9"], (0.8, 0.9)),
+        ("optimizer", " AdamW", "adamw"),
+        ("output_dir", Path("a/b"), "a/b"),
+        ("data", "one.txt", ["one.txt"]),
+        ("data", (Path("a"), "b"), ["a", "b"]),
+        ("data", None, []),
+        ("model", "folder/", "folder"),
+    ],
+)
+def test_a_value_is_brought_to_its_fields_type(name, given, expected):
+    value = getattr(tk.RecipeSettings(**{name: given}), name)
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"batch_size": 0}, "--batch-size must be at least 1, not 0"),
+        ({"batch_size": 2.5}, "--batch-size must be a whole number"),
+        ({"batch_size": True}, "--batch-size must be a whole number"),
+        ({"batch_size": None}, "--batch-size must be a whole number"),
+        ({"steps": 10**400}, "--steps must be a whole number"),
+        ({"learning_rate": "nan"}, "--learning-rate must be a number"),
+        ({"learning_rate": "0,001"}, "--learning-rate must be a number"),
+        ({"schedule": "cos"}, "--schedule must be one of wsd, cosine, linear, constant"),
+        ({"compile": "false"}, "--compile must be true or false"),
+        ({"betas": [0.9]}, "--betas takes 2 values, not 1"),
+        ({"betas": [0.9, 1]}, "--betas must each be"),
+        ({"steps": 1, "epochs": 1}, "--steps or --epochs, not both"),
+        ({"epochs": 0}, "--epochs must be more than 0"),
+        ({"warmup": 2.5}, "--warmup is a whole number of steps or a share"),
+        ({"min_lr_ratio": 2}, "--min-lr-ratio"),
+        ({"dropout": 1}, "--dropout must be below 1"),
+        ({"output_dir": ""}, "--output-dir is empty"),
+        ({"model": ["a"]}, "--model must be a string"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_its_flags_name(values, message):
+    with pytest.raises(tk.ToolkitError, match=message):
+        tk.RecipeSettings(**values)
+
+
+def test_settings_share_no_list():
+    first = tk.RecipeSettings()
+    first.data.append("a")
+    replace(first).data.append("b")
+    assert (first.data, tk.RecipeSettings().data) == (["a"], [])
+
+
+def test_a_new_default_keeps_the_fields_help_limit_and_kind():
+    @dataclass(kw_only=True)
+    class Mine(tk.Settings):
+        batch_size: int = 4
+        seed: int = tk.setting(1, "Mine.")
+
+    assert values_of(Mine(), "identity") == {"seed": 1, "batch_size": 4, "optimizer": "adamw"}
+    assert describe(Mine)["batch_size"][1]["help"].startswith("Examples per update")
+    with pytest.raises(tk.ToolkitError, match="at least 1"):
+        Mine(batch_size=0)
+
+
+def test_what_applies_to_one_launch_is_an_action():
+    expected = {"stop_after", "allow_change", "overwrite", "prepare_only", "eval_only"}
+    assert values_of(tk.RecipeSettings(), "action").keys() == expected
