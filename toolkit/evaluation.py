@@ -16,6 +16,7 @@ from toolkit.errors import ToolkitError
 from toolkit.loaders import Dealer
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import require_prepared_precision
+from toolkit.roll_call import roll_call
 from toolkit.seeds import seeded
 from toolkit.window import Window, read_windows
 
@@ -26,6 +27,7 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader[Any]
     Call it on every process; each gets the same result. The loader may be prepared or not, indexed or a stream,
     and its `shuffle` and `drop_last` are set aside. The model's mode and the random generators are left as found.
     """
+    roll_call(accelerator, "evaluate")
     dealt, _ = Dealer(accelerator, loader, every_row=True).deal(seed=0, epoch=0)
     totals, predictions = gather_totals(accelerator, model, dealt, loss_fn)
     return totals.scores(predictions)

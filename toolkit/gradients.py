@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate import Accelerator
@@ -15,9 +16,12 @@ from toolkit.errors import ToolkitError
 from toolkit.loaders import real_rows_now
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
+from toolkit.roll_call import roll_call
 from toolkit.seeds import seeded
 from toolkit.window import Mark, Window
 from toolkit.wrappers import find_ddp, unwrap_optimizer, unwrap_scheduler
+
+_told_of_no_targets: WeakSet[Accelerator] = WeakSet()
 
 
 def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], loss_fn: LossFunction) -> Scores:
@@ -27,6 +31,7 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
     `Loss`, or one loss per example. Gradients are synchronised once, and the host waits for the device once.
     A window with no targets is reported, and leaves nothing for the optimizer to apply.
     """
+    roll_call(accelerator, "backward")
     marks = _marks(accelerator, window)
     require_fp32_weights(model)
     require_prepared_precision(accelerator, model)
@@ -133,7 +138,9 @@ def _divide(accelerator: Accelerator, weights: list[Tensor], count: float) -> No
     if count:
         torch._foreach_mul_(gradients, accelerator.num_processes / count)  # DDP averaged over the processes
         return
-    note("a batch had no targets on any process, so it changes no weights.")
+    if accelerator not in _told_of_no_targets:
+        _told_of_no_targets.add(accelerator)
+        note("a batch had no targets on any process. Such batches change no weights.")
     for weight in weights:
         # A zero gradient would still let momentum and decay move the weight. Optimizers pass over a missing one;
         # a scaler rejects that, but skips a NaN.

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, count, islice
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from accelerate import Accelerator
@@ -26,6 +26,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.ranks import on_all, on_main
+from toolkit.roll_call import roll_call
 from toolkit.seeds import derive_seed, seeded
 from toolkit.window import Mark, Window, read_windows, window_loader
 
@@ -40,6 +41,7 @@ WORKER_OPTIONS = (
 BATCHES_PER_DRAW = 1024  # seeding once for this many keeps skipping cheap, and an endless sampler usable
 
 _passes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_compared: WeakSet[Any] = WeakSet()  # loaders whose examples were found equal on all ranks
 
 
 def windows(accelerator: Accelerator, loader: DataLoader[Any], accumulation: int = 1) -> Iterator[Window]:
@@ -78,6 +80,8 @@ class Dealer:
         self.splits = bool(getattr(sampler, "split_batches", False) or getattr(loader, "split_batches", False))
         if isinstance(sampler, BatchSamplerShard):
             sampler = sampler.batch_sampler
+            if sampler is None:
+                raise ToolkitError("accelerator.prepare loses the sampler when batch_size=None. Pass it unprepared.")
         rows: Any = getattr(sampler, "sampler", None)
         if any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in (sampler, rows)):
             raise ToolkitError("The loader's DistributedSampler would split the data twice. Use shuffle=True instead.")
@@ -92,11 +96,13 @@ class Dealer:
 
     def layout(self) -> dict[str, int | None]:
         """What a position in this loader depends on, beside the process count."""
-        size = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        dataset: object = self.dataset
+        size = len(dataset) if isinstance(dataset, Sized) else None
         return {"batch size": self.batch_size, "number of examples": size}
 
     def draw_seed(self) -> int:
         """A seed for the order, the same on all ranks, from wherever the loader itself would have taken one."""
+        roll_call(self.accelerator, "a new epoch")
         last = self.samplers[-1]
         if isinstance(last, SeedableRandomSampler):
             seed = last.initial_seed
@@ -116,18 +122,39 @@ class Dealer:
         """This rank's batches as windows of one, and a fingerprint of how the epoch begins."""
         batches = self._global_batches(seed, epoch)
         start = list(islice(batches, 1 if self.streams else 16))
-        order, *others = on_all(self.accelerator, lambda: fingerprint(start))
-        if any(other != order for other in others):
-            raise ToolkitError(
-                "The loader gives different data on different processes, so dealing it out would lose some. Give every "
-                "process the whole data, seed its sampler or stream alike, and leave dispatch_batches at its default."
-            )
+        order = fingerprint(start)
+        if self.accelerator.num_processes > 1:
+            self._require_same_data(order, start)
         share = self._share(chain(start, batches))
         if self.streams:
             return window_loader(_Stream(share)), order
-        options = {name: getattr(self.loader, name) for name in WORKER_OPTIONS}
         source = _Batches(self.dataset, self.loader.collate_fn, self.collates, derive_seed(seed, "load", epoch))
-        return window_loader(source, sampler=share, **options), order
+        return window_loader(source, sampler=share, **self._worker_options()), order
+
+    def _require_same_data(self, order: str, start: list[Any]) -> None:
+        roll_call(self.accelerator, "a new epoch")
+
+        def describe() -> tuple[str, set[str]]:
+            if self.streams or not start or self.loader in _compared:
+                return order, set()
+            # In a worker if the loader has any, since a data set may count on not being opened before they fork.
+            options = self._worker_options(num_workers=min(1, self.loader.num_workers), pin_memory=False)
+            source = _Batches(self.dataset, fingerprint, self.collates, seed=0)
+            twice = window_loader(source, sampler=[(0, start[0], None)] * 2, **options)
+            return fingerprint(order, self.layout()), {window[0] for window in twice}
+
+        orders, contents = zip(*on_all(self.accelerator, describe), strict=True)
+        repeatable = all(len(content) == 1 for content in contents)  # not so under a transform's own generator
+        if len(set(orders)) > 1 or (repeatable and len(set().union(*contents)) > 1):
+            raise ToolkitError(
+                "The loader gives different data on different processes, so dealing it out would lose some. Give every "
+                "process the whole data, seed any random split, sampler or stream alike on all of them, and leave "
+                "dispatch_batches at its default."
+            )
+        _compared.add(self.loader)
+
+    def _worker_options(self, **changes: Any) -> dict[str, Any]:
+        return {name: getattr(self.loader, name) for name in WORKER_OPTIONS} | changes
 
     def _global_batches(self, seed: int, epoch: int) -> Iterator[Any]:
         """Every rank's batches: their indices or, for a stream, the batches themselves."""
@@ -151,8 +178,8 @@ class Dealer:
         size = self.batch_size
         if self.splits and size:
             size //= self.accelerator.num_processes
-        options = {name: getattr(self.loader, name) for name in WORKER_OPTIONS}
-        return DataLoader(self.dataset, size, collate_fn=self.loader.collate_fn, drop_last=self.drops, **options)
+        options = self._worker_options(collate_fn=self.loader.collate_fn, drop_last=self.drops)
+        return DataLoader(self.dataset, size, **options)
 
     def _share(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any, int | None]]:
         """(number, batch, rows to keep) for this rank, one per round of dealing."""

@@ -16,9 +16,10 @@ from toolkit.console import say
 from toolkit.errors import ToolkitError
 from toolkit.loaders import Dealer, join_windows
 from toolkit.ranks import on_main
+from toolkit.roll_call import roll_call
 from toolkit.seeds import RandomState
 from toolkit.window import Window, read_windows
-from toolkit.wrappers import settle_buckets
+from toolkit.wrappers import ddp_around, settle_buckets
 
 
 def resume(
@@ -56,8 +57,9 @@ def resume(
         newest.restore(accelerator, everything, optional=("scaler",))
         position = _Position(**newest.info["loop"])
         say(f"Resumed from {newest.path}")
-    for model in accelerator._models:
-        settle_buckets(model)
+    if accelerator.num_processes > 1:
+        for ddp in ddp_around(accelerator._models):
+            settle_buckets(ddp)
     return Progress(accelerator, checkpoints, everything, position)
 
 
@@ -127,6 +129,7 @@ class Progress:
 
     def save(self, score: float | None = None, *, higher_is_better: bool = False) -> Path:
         """Write a checkpoint, after the update. Rotation keeps the one with the best `score` too."""
+        roll_call(self._accelerator, "progress.save")
         weights = [w for o in self._state.optimizers.values() for group in o.param_groups for w in group["params"]]
         updated = self._stepped or self._accelerator.optimizer_step_was_skipped
         if not updated and any(weight.grad is not None and weight.grad.any() for weight in weights):

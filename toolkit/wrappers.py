@@ -1,5 +1,8 @@
 """Seeing through DDP and `torch.compile`."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,9 +26,31 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
+    """The model with no wrapper around it or any of its parts, for code that goes by their names."""
+    model = unwrap(model)
+    places = [
+        (parent, name, part) for parent in model.modules() for name, part in parent._modules.items() if part is not None
+    ]
+    for parent, name, part in places:
+        parent._modules[name] = unwrap(part)
+    try:
+        yield model
+    finally:
+        for parent, name, part in places:
+            parent._modules[name] = part
+
+
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
-    inner = model._modules.get("_orig_mod") or model
+    inner = model._modules.get("_orig_mod", model)
     return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def ddp_around(modules: list[nn.Module]) -> list[DistributedDataParallel]:
+    """The DDP wrappers of `modules`, in their order. An Accelerator remembers what it wrapped, but not the wrapper."""
+    wrappers = [item for item in gc.get_objects() if type(item) is DistributedDataParallel]
+    return [ddp for module in modules for ddp in wrappers if ddp._modules.get("module") is module]
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:

@@ -45,3 +45,12 @@ def rows(count, seed=0, lengths=None):
     draw = random.Random(seed)
     lengths = lengths or [draw.randint(2, 24) for _ in range(count)]
     return [{"id": i, "input_ids": [draw.randrange(5, VOCABULARY) for _ in range(n)]} for i, n in enumerate(lengths)]
+
+
+class WordPieces:
+    """All that MaskedLM asks of a tokenizer."""
+
+    mask_token_id, pad_token_id, all_special_ids = 4, 0, range(5)
+
+    def __len__(self):
+        return VOCABULARY

@@ -21,7 +21,9 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.models", "toolkit.training.run", "toolkit.resumption", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["tests.support.models", "toolkit.training.run", "toolkit.resumption", "datasets", "pytest"]
+)
 
 
 @dataclass
@@ -54,7 +56,7 @@ def outcomes(processes, function, *args, **kwargs):
             call = pickle.dumps((function, args, kwargs))
             workers.append(CONTEXT.Process(target=_work, args=(environment | own, call, file)))
             workers[-1].start()
-        deadline, results = time.monotonic() + 240, []
+        deadline, results = time.monotonic() + 90, []
         for worker, file in zip(workers, files, strict=True):
             worker.join(max(0, deadline - time.monotonic()))
             if worker.is_alive():
@@ -87,6 +89,7 @@ def free_port():
 def _work(environment, call, file):
     os.environ.clear()
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # for loaders' workers, as in a launched script
     torch.set_num_threads(1)
     torch.seed()  # forks would otherwise share the server's generators, which separate processes do not
     np.random.seed()

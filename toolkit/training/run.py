@@ -23,6 +23,7 @@ from toolkit.precision import precision_of
 from toolkit.ranks import on_all, on_main
 from toolkit.reporting.reporter import Reporter, format_scores
 from toolkit.reporting.summary import announce
+from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
 from toolkit.training import identity
@@ -33,6 +34,8 @@ from toolkit.training.prepared import accelerator_for, as_objective, call, prepa
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.validation import Best, named_sets, score_sets, watched_score
 from toolkit.window import Window, read_windows
+
+JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save")
 
 
 @dataclass
@@ -49,7 +52,10 @@ class Run:
 
     `train` and `valid` are lists or indexed data sets of examples; `valid` may be a dict of them by name.
     `optimizer` and `scheduler` replace those that the settings describe. `state` names further objects, with
-    `state_dict` and `load_state_dict`, to keep in checkpoints. Every process makes every call.
+    `state_dict` and `load_state_dict`, to keep in checkpoints.
+
+    Every process makes every call, with one exception: after `step`, a single process may call `evaluate()`, `save()`
+    or `stop()`, and the others join in.
     """
 
     def __init__(
@@ -96,6 +102,8 @@ class Run:
 
         self._record, self._best = _Record(), Best()
         self._saved_step: int | None = None
+        self._stopping = False
+        self._final: tuple[str, dict[str, float]] | None = None  # weights that were scored in full, and their scores
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
         start = self._restore(newest)
         if valid is not None:
@@ -118,6 +126,7 @@ class Run:
             on_main(self.accelerator, self._folder.drop_results)
         loader = self._batcher.training(self._train, self.settings, self.total_steps)
         batches = read_windows(self.accelerator, loader, skip=self.steps_done)
+        self._stopping = False
         with self._reporter.training(self.steps_done):
             while not self.finished and self.steps_done < (self.settings.stop_after or math.inf):
                 batch, step = next(batches), self.steps_done + 1
@@ -126,8 +135,11 @@ class Run:
                 yield batch
                 if self.steps_done != step:
                     raise ToolkitError("Call run.step(batch) exactly once for each batch of the run.")
+                stops = "run.stop" in self._meet("run.stop" if self._stopping else "the run's next step")
                 if step in self._steps_to_keep() or self.every(self.settings.keep_every):
                     self._save_if_needed()
+                if stops:
+                    break
             self._end()
 
     def step(self, batch: Window) -> Scores:
@@ -169,28 +181,17 @@ class Run:
         """
         if self._valid is None and data is None:
             raise ToolkitError("There is nothing to evaluate. Pass data here, or valid= to the Run.")
-        if self._valid is None and not self.results:
-            self._watch(data)
-        watched = data is None or data is self._valid
-        limit = None if self.results else self.settings.eval_limit
-        scores = self._score(self._valid_sets if watched else named_sets(data), limit)
-        if watched and not self.results and self._best.last_evaluated != self.steps_done:
-            self._best.observe(self.steps_done, scores, self.settings)
-            self._optimization.after_evaluation(watched_score(scores, self.settings))
-            self._reporter.evaluation(self.steps_done, scores)
-            # A checkpoint of this step now lacks the evaluation. Before the loop, no later moment can save a best.
-            was_saved, self._saved_step = self._saved_step == self.steps_done, None
-            if was_saved or not self._reporter.is_training:
-                self.save()
-        elif not watched and isinstance(data, Mapping):
-            named = tuple(f"eval_{name}_" for name in data)
-            self._reporter.evaluation(self.steps_done, {k: v for k, v in scores.items() if k.startswith(named)})
-        return scores
+        self._meet("run.evaluate()" if data is None or data is self._valid else "run.evaluate(data)")
+        return self._evaluate(data)
 
     def save(self) -> None:
         """Write a checkpoint, unless the last step was not finite: the last good one is then worth more."""
-        if not self._record.bad_in_a_row and not self.results:
-            self._write_checkpoint()
+        self._meet("run.save")
+        self._save()
+
+    def stop(self) -> None:
+        """Save and leave the loop after this step, on every process, as `stop_after` would."""
+        self._stopping = True
 
     def fit(self) -> dict[str, Any]:
         """The standard loop, then the export. Returns the results, which are empty after `stop_after`."""
@@ -206,6 +207,7 @@ class Run:
 
     def export(self) -> Path:
         """Write the model as it stands, and its tokenizer, to `model/`. After the loop, that is what was scored."""
+        self._meet("run.export")
         path = on_main(
             self.accelerator,
             lambda: self._folder.write_model(lambda draft: export_model(self.model, self.tokenizer, draft)),
@@ -215,8 +217,44 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether the run has taken its last step, or stopped early. False after `stop_after`."""
+        """Whether the run has taken its last step, or ran out of patience. False after `stop` or `stop_after`."""
         return self.steps_done >= self.total_steps or self._out_of_patience()
+
+    def _meet(self, mine: Call) -> set[Call]:
+        """Wait until every rank is ready for `mine`, joining the evaluations and saves that others ask for first."""
+        while True:
+            calls = roll_call(self.accelerator, mine, JOINABLE)
+            if "run.evaluate()" in calls - {mine}:
+                self._evaluate()
+            elif "run.save" in calls - {mine} and mine != "run.evaluate()":
+                self._save()
+            else:
+                return calls
+
+    def _evaluate(self, data: Any = None) -> dict[str, float]:
+        if self._valid is None and not self.results:
+            self._watch(data)
+        watched = data is None or data is self._valid
+        limit = None if self.results else self.settings.eval_limit
+        scores = self._score(self._valid_sets if watched else named_sets(data), limit)
+        if watched and not self.results and self._best.last_evaluated != self.steps_done:
+            self._best.observe(self.steps_done, scores, self.settings)
+            self._optimization.after_evaluation(watched_score(scores, self.settings))
+            self._reporter.evaluation(self.steps_done, scores)
+            if self.finished and all(len(part) <= (limit or math.inf) for part in self._valid_sets.values()):
+                self._final = self._weights_print(), scores
+            # A checkpoint of this step now lacks the evaluation. Before the loop, no later moment can save a best.
+            was_saved, self._saved_step = self._saved_step == self.steps_done, None
+            if was_saved or not self._reporter.is_training:
+                self._save()
+        elif not watched and isinstance(data, Mapping):
+            named = tuple(f"eval_{name}_" for name in data)
+            self._reporter.evaluation(self.steps_done, {k: v for k, v in scores.items() if k.startswith(named)})
+        return scores
+
+    def _save(self) -> None:
+        if not self._record.bad_in_a_row and not self.results:
+            self._write_checkpoint()
 
     def _out_of_patience(self) -> bool:
         return self._best.evaluations_since >= (self.settings.patience or math.inf)
@@ -273,6 +311,9 @@ class Run:
         with self._reporter.paused():
             return score_sets(self.accelerator, self._module, self._batcher, sets, limit)
 
+    def _weights_print(self) -> str:
+        return on_main(self.accelerator, lambda: fingerprint(self.model.state_dict()))
+
     def _steps_to_keep(self) -> list[int | None]:
         return [self._best.step, *self._record.pinned]
 
@@ -299,11 +340,12 @@ class Run:
             return
         scores: dict[str, float] = {}
         if self.finished and self._valid is not None and self._best.last_evaluated != self.steps_done:
-            self.evaluate()
+            self._evaluate()
         self._save_if_needed()
         self._reporter.close_bar()
         if not self.finished:
-            say(f"Stopped after step {self.steps_done} of {self.total_steps}. Run again without --stop-after to go on.")
+            flag = "" if self._stopping or not self.settings.stop_after else " without --stop-after"
+            say(f"Stopped after step {self.steps_done} of {self.total_steps}. Run again{flag} to go on.")
             return
 
         stopped_early, scored_step = self.steps_done < self.total_steps, self.steps_done
@@ -316,7 +358,8 @@ class Run:
             on_all(self.accelerator, lambda: State({"model": self.model}).load_weights(path))
             say(f"Going back to the best weights, of step {scored_step}")
         if self._valid is not None:
-            scores = self._score(self._valid_sets, limit=None)
+            known = self._final is not None and self._final[0] == self._weights_print()
+            scores = self._final[1] if self._final and known else self._score(self._valid_sets, limit=None)
             say(f"Final  {format_scores(scores)}")
         if self._record.skipped:
             note("steps skipped: " + ", ".join(f"{count} ({why})" for why, count in self._record.skipped.items()) + ".")
