@@ -56,7 +56,7 @@ def compare_runs(first: str | os.PathLike[str], second: str | os.PathLike[str], 
     differences = [Difference(step, "a repeated row", True, False) for step in repeats_a]
     differences += [Difference(step, "a repeated row", False, True) for step in repeats_b]
     gaps = [0.0]
-    for step, name in sorted(a.keys() | b.keys(), key=lambda key: (key[0], key[1] != "loss", key[1])):
+    for step, name in sorted(a.keys() | b.keys(), key=_in_order_of_cause):
         x, y = a.get((step, name)), b.get((step, name))
         same = x == y and ((step, name) in a) == ((step, name) in b)
         if isinstance(x, int | float) and isinstance(y, int | float):
@@ -69,6 +69,12 @@ def compare_runs(first: str | os.PathLike[str], second: str | os.PathLike[str], 
             differences.append(Difference(step, name, x, y))
     differences.sort(key=lambda difference: difference.step)
     return Comparison(differences, max(gaps), _weight_gap(Path(first), Path(second)))
+
+
+def _in_order_of_cause(key: tuple[int, str]) -> tuple[Any, ...]:
+    """Within a step, the loss comes first and the evaluation last."""
+    step, name = key
+    return step, name.startswith("eval_"), not name.endswith("loss"), name
 
 
 def _values(folder: Path) -> tuple[dict[tuple[int, str], Any], list[int]]:

@@ -7,20 +7,21 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from toolkit.wrappers import plain_name, unwrap
+from toolkit.wrappers import uncompiled
 
 
 def export_model(model: nn.Module, tokenizer: Any, folder: Path) -> None:
     """`save_pretrained` where the model has it; otherwise `model.safetensors`, for `load_state_dict`."""
-    inner: Any = unwrap(model)
-    weights = {plain_name(name): value for name, value in inner.state_dict().items()}
-    if hasattr(inner, "save_pretrained"):
-        inner.save_pretrained(folder, state_dict=weights)
-    else:
-        # Copies, because safetensors refuses tied tensors, and strict loading wants both of their names.
-        copies = {
-            name: value.to("cpu", copy=True).contiguous() for name, value in weights.items() if torch.is_tensor(value)
-        }
-        safetensors.torch.save_file(copies, folder / "model.safetensors")
+    with uncompiled(model) as plain:
+        if save_pretrained := getattr(plain, "save_pretrained", None):
+            from toolkit.models import quiet_transformers  # a plain module's run never imports transformers
+
+            with quiet_transformers():
+                save_pretrained(folder)
+        else:
+            # Copies, because safetensors refuses tied tensors, and strict loading wants both of their names.
+            tensors = {name: value for name, value in plain.state_dict().items() if torch.is_tensor(value)}
+            copies = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+            safetensors.torch.save_file(copies, folder / "model.safetensors")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

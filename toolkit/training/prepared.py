@@ -23,6 +23,7 @@ class LossModule(nn.Module):
     def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
         self.model, self.objective = model, objective
+        self.idle = nn.Parameter(torch.zeros(1))  # DDP prints a long warning if it seeks unused weights in vain
 
     def forward(self, batch: Any) -> Any:
         return self.objective(self.model, batch)
@@ -73,7 +74,7 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         model = torch.compile(model, dynamic=True, options={"fallback_random": True})
 
     module = LossModule(model, objective).train()
-    if not any(weight.requires_grad for weight in module.parameters()):
+    if not any(weight.requires_grad for weight in model.parameters()):
         return accelerator.prepare_model(module, evaluation_mode=True)
     handler = accelerator.ddp_handler
     # A weight that some batches leave unused works on one process, so it has to work on several.

@@ -1,0 +1,168 @@
+import json
+import math
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import toolkit as tk
+from recipes import pretrain
+from tests.support import models, plain
+from tests.support.processes import ROOT, accelerate_launch, launch
+
+WORDS = ["the", "union", "is", "strong", "naïve", "people", "of", "congress", "1776", "and", "peace", "日本"]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    draw, folder = random.Random(0), tmp_path / "corpus"
+    folder.mkdir()
+    for number in range(60):
+        text = " ".join(draw.choices(WORDS, k=draw.randint(3, 60)))
+        (folder / f"{number}.txt").write_text(text + "\n", encoding="utf-8")
+    return folder
+
+
+def flags(corpus, folder, *more):
+    small = "--steps 6 --batch-size 5 --micro-batch-size 2 --max-length 32 --vocab-size 280 --log-every 1"
+    return [*f"{small} --precision fp32".split(), "--data", str(corpus), "--output-dir", str(folder), *map(str, more)]
+
+
+def main(*arguments):
+    return pretrain.main(tk.parse_settings(pretrain.Settings, flags(*arguments)))
+
+
+def test_a_copy_launched_on_two_processes_equals_one_and_its_export_loads_in_a_pipeline(corpus, tmp_path):
+    copy = shutil.copy(ROOT / "recipes/pretrain.py", tmp_path / "mine.py")
+    finished = accelerate_launch(copy, *flags(corpus, tmp_path / "two"), processes=2, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert [finished.stdout.count(text) for text in ("2 processes", "Training a tokenizer", "Sample:")] == [1, 1, 1]
+    assert finished.stdout.partition("Sample:")[2].strip()
+    assert "Warning" not in finished.stderr
+
+    main(corpus, tmp_path / "one", "--cache-dir", tmp_path / "another cache")
+    for name in ("loss", "eval_loss"):
+        assert plain.logged(tmp_path / "two", name) == pytest.approx(plain.logged(tmp_path / "one", name), abs=1e-5)
+    generate = transformers.pipeline("text-generation", str(tmp_path / "two/model"), device="cpu")
+    (output,) = generate("the union", min_new_tokens=5, max_new_tokens=5)
+    assert output["generated_text"].startswith("the union")
+    assert output["generated_text"] != "the union"
+
+
+def test_a_mistake_ends_the_launch_with_a_message_and_no_traceback_of_ours(corpus, tmp_path):
+    finished = accelerate_launch("recipes/pretrain.py", *flags(tmp_path / "missing.txt", tmp_path / "run"), processes=2)
+    assert finished.returncode != 0
+    assert finished.stderr.count("Error: There is no file or folder") == 1
+    assert "ToolkitError" not in finished.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm"])
+def test_any_layout_and_a_resume_from_the_runs_own_config_give_the_same_run(corpus, tmp_path, objective):
+    """L1."""
+    options = ["--objective", objective, "--dropout", 0]
+    expected = main(corpus, tmp_path / "unbroken", *options)
+    assert main(corpus, tmp_path / "resumed", *options, "--stop-after", 2) == {}
+    assert not (tmp_path / "resumed/model").exists()
+    moved = corpus.rename(tmp_path / "moved")
+    again = ["--config", str(tmp_path / "resumed/config.json"), "--data", str(moved)]
+    assert pretrain.main(tk.parse_settings(pretrain.Settings, again)) == expected
+    assert tk.compare_runs(tmp_path / "resumed", tmp_path / "unbroken").weight_gap == 0
+
+    launch(3, main, moved, tmp_path / "three", *options, "--micro-batch-size", 1)
+    assert plain.logged(tmp_path / "three") == pytest.approx(plain.logged(tmp_path / "unbroken"), abs=1e-5)
+
+
+def test_an_encoders_export_fills_masks(corpus, tmp_path):
+    assert 0 <= main(corpus, tmp_path / "run", "--objective", "mlm")["eval_accuracy"] <= 1
+    fill = transformers.pipeline("fill-mask", str(tmp_path / "run/model"), device="cpu")
+    assert fill("the[MASK] is")[0]["sequence"].startswith("the")
+
+
+def test_scores_equal_a_plain_computation_on_the_export_and_eval_only_repeats_them(corpus, tmp_path):
+    texts = ["the union is strong", "naïve 日本 people", "peace and 1776"]  # one short row
+    (tmp_path / "valid.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    options = ["--eval-data", tmp_path / "valid.jsonl", "--max-length", 64]
+    results = main(corpus, tmp_path / "run", *options)
+
+    export = tmp_path / "run/model"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    examples = [{"input_ids": [*tokenizer.encode(text), tokenizer.eos_token_id]} for text in texts]
+    loss = plain.mean_loss(transformers.AutoModelForCausalLM.from_pretrained(export), examples).item()
+    count = sum(len(example["input_ids"]) - 1 for example in examples)
+    bits = loss * count / math.log(2) / len("".join(texts).encode())
+    expected = {"eval_loss": loss, "eval_perplexity": math.exp(loss), "eval_bits_per_byte": bits, "eval_count": count}
+    assert {name: results[name] for name in expected} == pytest.approx(expected, rel=1e-6)
+
+    main(corpus, tmp_path / "scored", *options, "--eval-only", "--model", export)
+    scored = json.loads((tmp_path / "scored/results.json").read_text())
+    assert {name: scored[name] for name in expected} == pytest.approx(expected, rel=1e-6)
+    assert not (tmp_path / "scored/checkpoints").exists()
+
+
+def test_pretrained_continues_from_the_weights_and_without_it_they_are_fresh(corpus, tmp_path):
+    main(corpus, tmp_path / "first", "--steps", 20)
+    for name, options in (("continued", ["--pretrained"]), ("fresh", [])):
+        main(corpus, tmp_path / name, "--model", tmp_path / "first/model", "--steps", 1, *options)
+    assert plain.logged(tmp_path / "fresh")[1] == plain.logged(tmp_path / "first")[1]
+    assert plain.logged(tmp_path / "continued")[1] < plain.logged(tmp_path / "first")[1] - 2
+
+
+@pytest.mark.parametrize(
+    ("config", "packing"),
+    [(models.gpt2().config, "apart"), (transformers.BloomConfig(hidden_size=16, n_layer=1, n_head=2), "none")],
+)
+def test_any_causal_architecture_trains_from_its_config(corpus, tmp_path, config, packing, capsys):
+    config.save_pretrained(tmp_path / "architecture")
+    main(corpus, tmp_path / "run", "--model", tmp_path / "architecture")
+    assert json.loads((tmp_path / "run/config.json").read_text())["packing"] == packing
+    assert ("cannot keep packed documents apart" in "".join(capsys.readouterr())) == (packing == "none")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "run/model").model_type == config.model_type
+
+
+def test_prepare_only_fills_the_cache_and_trains_nothing(corpus, tmp_path, capsys):
+    main(corpus, tmp_path / "run", "--prepare-only")
+    assert "Tokenising" in capsys.readouterr().out
+    assert not (tmp_path / "run").exists()
+    main(corpus, tmp_path / "run")
+    assert "Tokenising" not in capsys.readouterr().out
+
+
+def test_with_no_data_it_trains_on_the_standard_library_offline(tmp_path, capsys):
+    pretrain.main(pretrain.Settings(output_dir=tmp_path, stop_after=1))
+    assert "standard library" in capsys.readouterr().out
+    assert plain.logged(tmp_path)[1] == pytest.approx(math.log(4096), abs=0.2)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("model", "objective"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "causal"),
+        ("distilbert/distilgpt2", "causal"),
+        ("distilbert/distilbert-base-uncased", "mlm"),
+    ],
+)
+def test_continued_pretraining_improves_a_hub_model(corpus, tmp_path, model, objective):
+    common = {"model": model, "objective": objective, "data": [corpus], "max_length": 32, "batch_size": 4}
+    before = pretrain.main(pretrain.Settings(output_dir=tmp_path / "before", eval_only=True, **common))
+    after = pretrain.main(pretrain.Settings(output_dir=tmp_path / "after", pretrained=True, steps=4, **common))
+    assert after["eval_loss"] < before["eval_loss"]
+    assert transformers.AutoModel.from_pretrained(tmp_path / "after/model").dtype == torch.float32
+
+
+@pytest.mark.real_data
+def test_speeches_train_to_the_same_score_on_one_process_and_two(real_data, tmp_path):
+    scores = []
+    for processes in (1, 2):
+        folder = tmp_path / str(processes)
+        arguments = ["--data", real_data / "sotu", "--output-dir", folder, "--micro-batch-size", 4, "--log-every", 1]
+        finished = accelerate_launch("recipes/pretrain.py", *arguments, "--precision", "fp32", processes=processes)
+        assert finished.returncode == 0, finished.stderr
+        scores.append(json.loads((folder / "results.json").read_text())["eval_bits_per_byte"])
+        assert transformers.pipeline("text-generation", str(folder / "model"))("The state of the Union")
+    one, two = (list(plain.logged(tmp_path / name).values())[:20] for name in "12")
+    assert two == pytest.approx(one, abs=1e-5)
+    assert max(scores) < 1.9

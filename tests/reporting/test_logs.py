@@ -1,0 +1,31 @@
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import plain
+from tests.support.processes import launch, outcomes
+from tests.support.runs import train
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(tmp_path, processes):
+    """R15. Saved at step 4, killed at 6 in the middle of a line, resumed to 8."""
+    options, broken = {"steps": 8, "dropout": 0.2, "log_with": ["tensorboard"]}, tmp_path / "broken"
+    launch(processes, train, tmp_path / "unbroken", **options)
+    outcomes(processes, train, broken, kill_at=6, **options)
+    assert list(plain.logged(broken)) == [1, 2, 3, 4, 5, 6]
+    with (broken / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 7, "lo')
+    launch(processes, train, broken, **options)
+
+    events = EventAccumulator(str(broken / "trackers" / "broken")).Reload()
+    for name, steps in (("loss", [*range(1, 9)]), ("eval_loss", [5, 8])):
+        expected = plain.logged(tmp_path / "unbroken", name)
+        assert plain.logged(broken, name) == expected
+        assert [event.step for event in events.Scalars(name)] == steps
+        assert [event.value for event in events.Scalars(name)] == pytest.approx(list(expected.values()))
+
+
+def test_a_crash_before_the_first_save_starts_the_log_again(tmp_path):
+    outcomes(1, train, tmp_path, kill_at=3, steps=4)
+    train(tmp_path, steps=4)
+    assert list(plain.logged(tmp_path)) == [1, 2, 3, 4]
