@@ -36,5 +36,5 @@ def isolated(request, tmp_path_factory):
 @pytest.fixture
 def real_data():
     if "TOOLKIT_DATA" not in os.environ:
-        pytest.fail("Set TOOLKIT_DATA to the folder of public data; docs/testing.md says what it holds.")
+        pytest.fail("Set TOOLKIT_DATA to the folder of public data; docs/contributing.md says what it holds.")
     return Path(os.environ["TOOLKIT_DATA"])

@@ -220,5 +220,5 @@ def test_predictions_must_be_one_per_example():
     def loss_fn(_, ids):
         return tk.Loss(ids.float(), predictions={"flat": torch.zeros(7)})
 
-    with pytest.raises(tk.ToolkitError, match="'flat'.*2 examples"):
+    with pytest.raises(tk.ToolkitError, match=r"'flat'.*2 examples"):
         tk.evaluate(tk.create_accelerator("fp32"), nn.Identity(), DataLoader(range(2), 2), loss_fn)

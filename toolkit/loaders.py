@@ -7,7 +7,7 @@ the same after a resume and with any number of workers.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -66,9 +66,8 @@ class Dealer:
         if not isinstance(loader, DataLoader):
             raise ToolkitError(f"Expected a torch DataLoader, not a {type(loader).__name__}. Wrap the data in one.")
         self.accelerator, self.loader = accelerator, loader
-        self.dataset: Any = (
-            loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
-        )
+        dataset: Any = loader.dataset
+        self.dataset: Any = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
         self.streams = isinstance(self.dataset, IterableDataset)
         self.collates = loader.batch_sampler is not None
 
@@ -96,8 +95,7 @@ class Dealer:
 
     def layout(self) -> dict[str, int | None]:
         """What a position in this loader depends on, beside the process count."""
-        dataset: object = self.dataset
-        size = len(dataset) if isinstance(dataset, Sized) else None
+        size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         return {"batch size": self.batch_size, "number of examples": size}
 
     def draw_seed(self) -> int:

@@ -45,7 +45,7 @@ def test_data_is_known_by_its_content(tmp_path, container):
     rows = copy.deepcopy(TRAIN)
     assert start(rows).steps_done == 1
     rows[17]["input_ids"][1] ^= 1
-    with pytest.raises(tk.ToolkitError, match="training data .* has changed"):
+    with pytest.raises(tk.ToolkitError, match=r"training data .* has changed"):
         start(rows)
 
 
@@ -97,7 +97,7 @@ def test_a_branch_from_before_the_decay_equals_a_run_that_was_longer_from_the_st
 
 def test_a_branch_needs_a_checkpoint_of_the_same_model(tmp_path):
     train(tmp_path / "a", stop_after=2)
-    with pytest.raises(tk.ToolkitError, match="not a checkpoint. Name one, such as .*step-2"):
+    with pytest.raises(tk.ToolkitError, match=r"not a checkpoint. Name one, such as .*step-2"):
         train(tmp_path / "b", from_checkpoint=tmp_path / "a")
     with pytest.raises(tk.ToolkitError, match="holds another model"):
         train(tmp_path / "b", build=models.gpt2, from_checkpoint=tmp_path / "a/checkpoints/step-2")
@@ -120,7 +120,7 @@ def test_overwrite_starts_again_and_removes_only_what_the_toolkit_wrote(tmp_path
 def test_someone_elses_folder_is_refused(tmp_path, overwrite):
     models.llama().save_pretrained(tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(tk.ToolkitError, match="config.json that no Run wrote"):
+    with pytest.raises(tk.ToolkitError, match=r"config\.json that no Run wrote"):
         train(tmp_path, overwrite=overwrite)
     assert contents(tmp_path) == before
 
