@@ -11,6 +11,7 @@ from typing import Any, Literal
 from toolkit.errors import ToolkitError
 
 Kind = Literal["identity", "schedule", "free", "action"]
+DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|"}
 
 
 def setting(default: Any, help: str = "", *, kind: Kind | None = None, at_least: float | None = None) -> Any:
@@ -28,6 +29,28 @@ def setting(default: Any, help: str = "", *, kind: Kind | None = None, at_least:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+class InMemory(str):
+    """Data that was given as a Python object, `rows`. As a string it is a description, for messages and config.json."""
+
+    ENDING = ", given from Python>"
+    rows: Any
+
+    @classmethod
+    def of(cls, rows: Any) -> "InMemory":
+        sized = hasattr(rows, "__len__") and not isinstance(rows, Mapping)
+        given = cls(f"<{type(rows).__name__}{f' of {len(rows):,} rows' if sized else ''}{cls.ENDING}")
+        given.rows = rows
+        return given
+
+    def __eq__(self, other: object) -> bool:
+        return self.rows is other.rows if isinstance(other, InMemory) else str(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 @dataclass(kw_only=True)
@@ -109,16 +132,39 @@ class RecipeSettings(Settings):
     eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")  # noqa: RUF009
     text_column: str | None = setting(None, "The column that holds the text. Default: detected.")
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
+    delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
     cache_dir: str | None = setting(None, "Where prepared data is kept. Default: toolkit/ under HF_HOME.")
     max_length: int | None = setting(None, "Tokens per example.", kind="identity", at_least=4)
     prepare_only: bool = setting(False, "Fill the data cache and exit.", kind="action")
     eval_only: bool = setting(False, "Score --model with its weights, and train nothing.", kind="action")
 
     def __post_init__(self) -> None:
+        self.data, self.eval_data = _data_sources(self.data), _data_sources(self.eval_data)
         super().__post_init__()
+        if self.delimiter is not None:
+            self.delimiter = DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
+            if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
+                raise ToolkitError(f"--delimiter is one character other than a quote, or tab, not {self.delimiter!r}.")
         self.model = self.model.rstrip("/") or self.model
         if self.dropout is not None and self.dropout >= 1:
             raise ToolkitError(f"--dropout must be below 1, not {self.dropout}.")
+
+
+def _data_sources(value: Any) -> Any:
+    """Wraps each data set, DataFrame or list of records, and leaves names to `convert`."""
+
+    def is_record(item: Any) -> bool:
+        first = next(iter(item), None) if isinstance(item, list | tuple) else None
+        is_turn = isinstance(first, Mapping) and ("role" in first or "from" in first)
+        return type(item).__name__ != "DatasetDict" and (isinstance(item, Mapping) or is_turn or isinstance(first, int))
+
+    if isinstance(value, list | tuple) and not (value and is_record(value[0])):
+        return [InMemory.of(item) if _holds_rows(item) else item for item in value]
+    return InMemory.of(value) if _holds_rows(value) else value
+
+
+def _holds_rows(value: Any) -> bool:
+    return not isinstance(value, str | bytes) and (hasattr(value, "__iter__") or hasattr(value, "__len__"))
 
 
 def describe(cls: type[Settings]) -> dict[str, tuple[Any, dict[str, Any]]]:
@@ -134,7 +180,13 @@ def describe(cls: type[Settings]) -> dict[str, tuple[Any, dict[str, Any]]]:
 def values_of(settings: Settings, *kinds: Kind) -> dict[str, Any]:
     """The settings of the given kinds, as JSON would hold them."""
     chosen = {n: getattr(settings, n) for n, (_, about) in describe(type(settings)).items() if about["kind"] in kinds}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()}
+    return {name: _as_json(value) for name, value in chosen.items()}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return str(value) if isinstance(value, InMemory) else value
 
 
 def without_none(hint: Any) -> Any:
@@ -168,7 +220,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         return _number(value, wanted, name)
     if wanted is bool and not isinstance(value, bool):
         raise ToolkitError(f"{flag(name)} must be true or false, not {value!r}.")
-    if wanted is str:
+    if wanted is str and not isinstance(value, InMemory):
         if value is None or isinstance(value, bool | list | tuple | Mapping):
             raise ToolkitError(f"{flag(name)} must be a string, not {value!r}.")
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

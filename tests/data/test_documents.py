@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import toolkit as tk
-from toolkit.data import documents
 from toolkit.data.documents import Reader
+from toolkit.data.formats import json_values
+from toolkit.data.formats import text as text_format
 
 TEXT = "The café — “open”.\n\n\tSecond line \nno end"
 TEXTS = ["The café opened.\nTwo lines", "NA", "a\u2028b\x85c"]
@@ -71,7 +72,7 @@ def test_an_unknown_encoding_and_cut_utf16_are_refused(read):
 
 
 def test_a_huge_text_file_is_cut_at_line_ends_and_loses_nothing(read, monkeypatch):
-    monkeypatch.setattr(documents, "LONGEST_TEXT_DOCUMENT", 10)
+    monkeypatch.setattr(text_format, "LONGEST_PIECE", 10)
     pieces = ["abc\ndef\n", "ghi\n", "0123456789", "012\nend"]
     assert read("a.txt", "".join(pieces)) == pieces
     assert list(read.events.values()) == [3]
@@ -162,7 +163,7 @@ def test_ready_ids_are_read_without_their_padding(read):
         ('\n[\n{"text": "a"},\n{"text": oops}\n]', "line 4: not valid JSON"),
         ('{"text": "a"}\n{"txet": "b"}\n', "line 2: no 'text'"),
         ('{"text": "a"}\n{"text": 7}\n', "line 2: expected text or a list of token ids, but found 7"),
-        ('[{"text": "a"}, {"text": ["b"]}]', "record 2: expected text"),
+        ('[{"text": "a"}, {"text": ["b"]}]', "line 1, record 2: expected text"),
         ('{"input_ids": [1.5, 2]}', "line 1: expected text"),
         ('{"input_ids": [1, 2, 3], "attention_mask": [1, 1]}', "line 1: the attention_mask"),
         ("[1, 2]\n[3, null]\n", "line 2: expected text"),
@@ -176,7 +177,7 @@ def test_a_broken_record_is_refused_with_its_file_and_line(read, content, messag
 
 
 def test_an_oversized_record_is_refused(read, monkeypatch):
-    monkeypatch.setattr(documents, "LONGEST_RECORD", 40)
+    monkeypatch.setattr(json_values, "LONGEST_VALUE", 40)
     with pytest.raises(tk.ToolkitError, match="line 1: over 40 characters"):
         read("a.jsonl", json.dumps({"text": "a" * 50}))
     with pytest.raises(tk.ToolkitError, match="Save it as JSON lines"):

@@ -67,15 +67,15 @@ def test_a_file_whose_name_looks_like_a_pattern_or_a_home_is_that_file(tmp_path,
         ("~nobody-at-all/a", "no file or folder"),
         ("*.none", "no file or folder"),
         ("", "empty string"),
-        ("a.csv", "is a table"),
+        ("a.xls", "Save it as .xlsx or .csv"),
         ("a.bin", "NUL bytes"),
-        ("empty", "has no text, JSON or Parquet files"),
+        ("empty", "has no data files"),
         ("pipe", "read more than once"),
         ("someone/corpus", "no local file or folder, and could not be loaded as a data set"),
     ],
 )
 def test_a_source_that_cannot_be_read_is_refused_with_the_cause(spec, message):
-    write({"a.csv": "text\na", "a.bin": "\0\0\0\0abc"})
+    write({"a.xls": "old", "a.bin": "\0\0\0\0abc"})
     os.mkdir("empty")
     os.mkfifo("pipe")
     with pytest.raises(tk.ToolkitError, match=message):

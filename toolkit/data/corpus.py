@@ -10,11 +10,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from toolkit.console import note
-from toolkit.data.cache import cache_root, content_key
+from toolkit.data.cache import cache_root
 from toolkit.data.documents import Document, Reader
-from toolkit.data.sources import Source, find_sources, standard_library
-from toolkit.data.text_files import format_suffix
+from toolkit.data.sources import Named, find_sources, short_names, source_key, standard_library, without_scored
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.settings import RecipeSettings
@@ -40,44 +38,27 @@ def load_corpora(settings: RecipeSettings) -> tuple[Corpus, dict[str, Corpus]]:
 
     With no `data`, it is Python's standard library. With no `eval_data`, a part is held out.
     """
-    reader, root = Reader(settings.text_column, settings.encoding), cache_root(settings.cache_dir)
-    scored = {spec: find_sources(spec, evaluation=True) for spec in settings.eval_data}
+    reader, root = Reader(settings.text_column, settings.encoding, settings.delimiter), cache_root(settings.cache_dir)
+    specs = list(dict.fromkeys(settings.eval_data))
+    scored = [[(spec, source) for source in find_sources(spec, evaluation=True)] for spec in specs]
     sources = [(spec, source) for spec in settings.data for source in find_sources(spec)]
     sources = sources or [("", path) for path in standard_library()]
-
-    def identity(source: Source) -> object:
-        return source.resolve() if isinstance(source, Path) else source._fingerprint
-
-    excluded = {identity(source) for found in scored.values() for source in found}
-    kept = [(spec, source) for spec, source in sources if identity(source) not in excluded]
-    if len(kept) < len(sources) and not settings.eval_only:
-        if not kept:
-            raise ToolkitError("--eval-data names everything in --data. Drop --eval-data to have a part held out.")
-        note(f"files left out of training because --eval-data names them: {len(sources) - len(kept)}.")
+    kept = without_scored(sources, [item for found in scored for item in found], settings.eval_only)
     train = _corpus(", ".join(settings.data) or "Python's standard library", kept, reader, root)
     if not scored:
         train, held_out = hold_out(train)
         return train, {"": held_out}
-    corpora = [_corpus(spec, [(spec, source) for source in found], reader, root) for spec, found in scored.items()]
-    return train, dict(zip(_short_names(list(scored)), corpora, strict=True))
+    corpora = [_corpus(spec, found, reader, root) for spec, found in zip(specs, scored, strict=True)]
+    return train, dict(zip(short_names(specs), corpora, strict=True))
 
 
-def _corpus(name: str, sources: list[tuple[str, Source]], reader: Reader, root: Path) -> Corpus:
+def _corpus(name: str, sources: list[Named], reader: Reader, root: Path) -> Corpus:
     def read(events: Counter[str]) -> Iterator[Document]:
         for spec, source in sources:
             yield from reader.read(source, spec, events)
 
-    keys = [(format_suffix(s), content_key(root, s)) if isinstance(s, Path) else s._fingerprint for _, s in sources]
-    return Corpus(name, fingerprint(keys, reader.column, reader.encoding), root, read)
-
-
-def _short_names(specs: list[str]) -> list[str]:
-    if len(specs) == 1:
-        return [""]
-    stems = ["".join(c if c.isalnum() else "_" for c in Path(spec).name.split(".")[0]).strip("_") for spec in specs]
-    if all(stems) and len(set(stems)) == len(stems):
-        return stems
-    return [f"{stem or 'set'}_{number}" for number, stem in enumerate(stems, 1)]
+    keys = [source_key(root, named) for named in sources]
+    return Corpus(name, fingerprint(keys, reader.column, reader.encoding, reader.delimiter), root, read)
 
 
 def content_hash(document: Document) -> int:

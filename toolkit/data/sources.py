@@ -1,21 +1,30 @@
-"""What a `--data` value names: files, folders, globs or a Hub data set."""
+"""What a `--data` value names: files, folders, globs, a Hub data set, or rows given from Python."""
 
 import glob
 import os
 import re
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from toolkit.console import note
-from toolkit.data.documents import RECORD_SUFFIXES
-from toolkit.data.text_files import OPENERS, format_suffix, is_binary
+from toolkit.data.cache import content_key
+from toolkit.data.formats.arrow import is_dataset
+from toolkit.data.formats.memory import memory_key
+from toolkit.data.formats.rows import CONLL_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from toolkit.data.text_files import DESCRIPTIONS, OPENERS, format_suffix, is_binary, zip_members
 from toolkit.errors import ToolkitError
+from toolkit.settings import InMemory
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+FILE_SUFFIXES = (".txt", ".md", *RECORD_SUFFIXES, *CONLL_SUFFIXES, *OTHER_SPREADSHEETS, *OPENERS)
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|devel|eval", "test": "test|testing"}
 HUB_NAME = re.compile(r"(?P<name>[^:@]+)(:(?P<config>[^:@]+))?(@(?P<split>.+))?")
 
-Source = Any  # a file's Path, or a datasets.Dataset
+Source = Any  # a file's Path, a datasets.Dataset, a DataFrame, a dict of columns or a list of records
+Named = tuple[str, Source]  # with the value of --data or --eval-data that named it
 
 
 def standard_library() -> list[Path]:
@@ -32,29 +41,122 @@ def standard_library() -> list[Path]:
 
 
 def find_sources(spec: str, *, evaluation: bool = False) -> list[Source]:
-    """A local path wins over a Hub id. `name:config@split` picks a part of a data set."""
+    """The sources of documents that `spec` names."""
+    found = locate(spec, tables=False)
+    return [pick_split(spec, found, evaluation)] if isinstance(found, dict) else found
+
+
+def locate(spec: str, *, tables: bool) -> list[Source] | dict[str, Source]:
+    """The sources that `spec` names or, for a data set with splits of which it names none, those by name.
+
+    A local path wins over a Hub id. `name:config@split` picks a part of a data set. Unless `tables` are what is
+    wanted, a few of them in a folder of other files are left out.
+    """
+    if isinstance(spec, InMemory):
+        return _given(spec)
     path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
     if path.is_file():
         if problem := _why_unreadable(path):
-            raise ToolkitError(f"{path} is {problem}. Use text files, JSON lines or Parquet.")
+            raise ToolkitError(f"{path} is {problem}.")
         return [path]
     if path.is_dir():
-        return [_load_dataset(spec, evaluation)] if _saved_to_disk(path) else _choose(spec, _walk(path))
+        return _load_dataset(spec) if _saved_to_disk(path) else _choose(spec, _walk(path), tables)
     if path.exists():
         raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
-        return _choose(spec, list(dict.fromkeys(file for m in matches for file in (_walk(m) if m.is_dir() else [m]))))
+        files = dict.fromkeys(file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
+        return _choose(spec, list(files), tables)
+    if spec.endswith(InMemory.ENDING):
+        raise ToolkitError(f"{spec} stands for data that was never in a file. Give it again, or name a file.")
 
     parts = HUB_NAME.fullmatch(spec)
     name = parts["name"] if parts else spec
-    is_file_name = Path(name).suffix.lower() in (".txt", ".md", *RECORD_SUFFIXES, *TABLE_SUFFIXES, *OPENERS)
     if not os.path.isdir(os.path.expanduser(name)) and (
-        is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        Path(name).suffix.lower() in FILE_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     ):
         raise ToolkitError(f"There is no file or folder {spec}.")
-    return [_load_dataset(spec, evaluation)]
+    return _load_dataset(spec)
+
+
+def pick_split(spec: str, splits: Mapping[str, Source], evaluation: bool) -> Source:
+    for wanted in (*VALIDATION_SPLITS, "test") if evaluation else ("train",):
+        if wanted in splits:
+            return splits[wanted]
+    first = next(iter(splits))
+    example = f"data[{first!r}]" if isinstance(spec, InMemory) else f"{spec}@{first}"
+    raise ToolkitError(f"{spec} has the splits {', '.join(splits)}. Name one, as in {example}.")
+
+
+def split_of(name: str) -> str | None:
+    """The split that the name of a file or folder tells. In `train_dev.csv`, none."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    found = [s for s, word in SPLIT_WORDS.items() if re.search(f"(?<![a-z])({word})(set|data)?(?![a-z])", words)]
+    return found[0] if len(found) == 1 else None
+
+
+def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """A folder's files by the split that their paths tell, without those that tell none. Empty if it has no splits."""
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        if split := next(filter(None, map(split_of, file.relative_to(folder).parts)), None):
+            splits.setdefault(split, []).append(file)
+    # One story called night_train.txt does not make a split.
+    named = any(re.match(r"train(ing)?\b", str(file.relative_to(folder)), re.I) for file in splits.get("train", []))
+    return splits if named or ("train" in splits and len(splits) > 1) else {}
+
+
+def without_scored(sources: list[Named], scored: list[Named], eval_only: bool) -> list[Named]:
+    """Nothing is both trained on and scored."""
+
+    def identity(source: Source) -> object:
+        return (
+            source.resolve() if isinstance(source, Path) else source._fingerprint if is_dataset(source) else id(source)
+        )
+
+    excluded = {identity(source) for _, source in scored}
+    kept = [(spec, source) for spec, source in sources if identity(source) not in excluded]
+    if len(kept) < len(sources) and not eval_only:
+        if not kept:
+            raise ToolkitError("--eval-data names everything in --data. Drop --eval-data to have a part held out.")
+        note(f"files left out of training because --eval-data names them: {len(sources) - len(kept)}.")
+    return kept
+
+
+def source_key(cache: Path, named: Named) -> object:
+    """Changes with the content, and not with the path or date."""
+    spec, source = named
+    if isinstance(source, Path):
+        return format_suffix(source), content_key(cache, source)
+    return source._fingerprint if is_dataset(source) else memory_key(source, spec)
+
+
+def short_names(specs: list[str]) -> list[str]:
+    """Distinct names for evaluation sets, fit to be part of a metric's name."""
+    if len(specs) == 1:
+        return [""]
+    names = ["" if InMemory.ENDING in spec else Path(spec).name.split(".")[0] for spec in specs]
+    stems = ["".join(c if c.isalnum() else "_" for c in name).strip("_") for name in names]
+    if all(stems) and len(set(stems)) == len(stems):
+        return stems
+    return [f"{stem or 'set'}_{number}" for number, stem in enumerate(stems, 1)]
+
+
+def some_names(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def _given(spec: InMemory) -> list[Source] | dict[str, Source]:
+    rows = spec.rows
+    if isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values()))):
+        found: list[Source] | dict[str, Source] = dict(rows)
+    else:
+        found = [rows]
+    for part in found.values() if isinstance(found, dict) else found:
+        if not hasattr(part, "__len__"):
+            raise ToolkitError(f"{spec} is a stream, and the data is read more than once. Give a Dataset or a list.")
+    return found
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -70,23 +172,38 @@ def _walk(folder: Path) -> list[Path]:
 def _why_unreadable(path: Path) -> str | None:
     if not path.is_file():
         return "a broken link, or not a regular file"
-    if format_suffix(path) in TABLE_SUFFIXES:
-        return "a table, which is not read as text"
-    binary = format_suffix(path) != ".parquet" and is_binary(path)
-    return "not a text file: it holds NUL bytes, or is a PDF" if binary else None
+    suffix = format_suffix(path)
+    if suffix == ".zip":
+        members = zip_members(path)
+        return f"an archive of {some_names(members)}. Unpack it" if members else "an empty or broken zip archive"
+    if suffix in OTHER_SPREADSHEETS:
+        return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
+    if suffix not in (".parquet", *WORKBOOK_SUFFIXES) and is_binary(path):
+        return "not a text file: it holds NUL bytes, or is a PDF. Give it the suffix of its format, or save it as text"
+    return None
 
 
-def _choose(spec: str, files: list[Path]) -> list[Path]:
-    """Leave out what is not text and, next to data files, a data set's description."""
-    has_records = any(format_suffix(file) in RECORD_SUFFIXES for file in files)
-    descriptions = ("readme", "license", "licence", "dataset_info", "dataset_infos") if has_records else ()
-    chosen = [file for file in files if file.stem.lower() not in descriptions and not _why_unreadable(file)]
+def _choose(spec: str, files: list[Path], tables: bool) -> list[Path]:
+    """Leave out what is not data and, next to data files, a data set's description."""
+    chosen = [
+        file for file in files if not file.name.startswith("~$") and not _why_unreadable(file)
+    ]  # ~$: Excel's lock
+    data = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
+    extras = {file for file in data if file.suffix.lower() == ".zip" or (not tables and _is_table(file))}
+    if len(extras) <= len(data) / 2:  # an index of the texts, or the archive that they came in
+        chosen = [file for file in chosen if file not in extras]
+    if (tables and data) or any(format_suffix(file) in RECORD_SUFFIXES for file in chosen):
+        chosen = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
     if not chosen:
-        raise ToolkitError(f"{spec} has no text, JSON or Parquet files.")
-    if skipped := sorted(set(files) - set(chosen)):
-        examples = ", ".join(file.name for file in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
-        note(f"{spec}: files left out as not text, tables or descriptions: {len(skipped)} ({examples}).")
+        raise ToolkitError(f"{spec} has no data files: text, JSON, Parquet, CSV or xlsx.")
+    if skipped := [file.name for file in sorted(set(files) - set(chosen))]:
+        kinds = "not data, archives or descriptions" if tables else "not text, tables or descriptions"
+        note(f"{spec}: files left out as {kinds}: {len(skipped)} ({some_names(skipped)}).")
     return chosen
+
+
+def _is_table(path: Path) -> bool:
+    return format_suffix(path) in TABLE_SUFFIXES
 
 
 def _saved_to_disk(path: Path) -> bool:
@@ -95,7 +212,7 @@ def _saved_to_disk(path: Path) -> bool:
     )
 
 
-def _load_dataset(spec: str, evaluation: bool) -> Any:
+def _load_dataset(spec: str) -> list[Source] | dict[str, Source]:
     import datasets  # slow to import, and not needed for local files
 
     parts = None if Path(spec).expanduser().is_dir() else HUB_NAME.fullmatch(spec)
@@ -113,8 +230,9 @@ def _load_dataset(spec: str, evaluation: bool) -> Any:
     if not isinstance(loaded, dict):
         if split and _saved_to_disk(path):
             raise ToolkitError(f"{name} was saved without splits. Leave out @{split}.")
-        return loaded
-    for wanted in [split] if split else ["validation", "valid", "dev", "test"] if evaluation else ["train"]:
-        if wanted in loaded:
-            return loaded[wanted]
+        return [loaded]
+    if not split:
+        return dict(loaded)
+    if split in loaded:
+        return [loaded[split]]
     raise ToolkitError(f"{spec} has the splits {', '.join(loaded)}. Name one, as in {name}@{next(iter(loaded))}.")

@@ -6,13 +6,19 @@ import gzip
 import io
 import lzma
 import re
+import shutil
+import tempfile
+import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from toolkit.data.records import LONGEST_TEXT
 from toolkit.errors import ToolkitError
 
 OPENERS: dict[str, Callable[..., Any]] = {
@@ -20,6 +26,7 @@ OPENERS: dict[str, Callable[..., Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": lambda path, _mode: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
+    ".zip": lambda path, _mode: _open_member(path),
 }
 BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
@@ -28,17 +35,55 @@ BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 ]
-UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error)
+UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def format_suffix(path: Path) -> str:
-    """`.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
+    """`.jsonl` for `a.jsonl`, for `a.JSONL.gz`, and for a zip archive that holds such a file."""
+    if path.suffix.lower() == ".zip":
+        members = zip_members(path)
+        return Path(members[0]).suffix.lower() if len(members) == 1 else ".zip"
     return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
+
+
+def zip_members(path: Path) -> list[str]:
+    """The data files in an archive; none if it is broken."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
+    except UNREADABLE:
+        return []
+    return [name for name in names if Path(name).stem.lower() not in DESCRIPTIONS] or names
+
+
+def _open_member(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # the file stays open until the member is closed
+            return archive.open(zip_members(path)[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise ToolkitError(f"Could not read {path}: it is encrypted, or packed in a rare way. Unpack it.") from error
 
 
 def open_bytes(path: Path) -> Any:
     return OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[Any]:
+    """For formats that are read from their end: a compressed file is unpacked into a temporary one."""
+    if path.suffix.lower() not in OPENERS:
+        with path.open("rb") as file:
+            yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        try:
+            with open_bytes(path) as packed:
+                shutil.copyfileobj(packed, copy)
+        except UNREADABLE as error:
+            raise ToolkitError(f"Could not read {path}: {error}.") from error
+        yield copy
 
 
 def is_binary(path: Path) -> bool:
@@ -50,15 +95,25 @@ def is_binary(path: Path) -> bool:
     return head.startswith(b"%PDF") or (b"\0" in head and _wide_encoding(head) is None)
 
 
-def read_lines(path: Path, encoding: str | None, longest: int, tell: Callable[[str], None]) -> Iterator[str]:
-    """Lines that end in "\\n" whatever the file used; one over `longest` characters comes in pieces."""
+def whole_lines(path: Path, encoding: str | None, events: Counter[str], newline: str | None = None) -> Iterator[str]:
+    """As `read_lines`, but a line that is too long is refused."""
+    for number, line in enumerate(read_lines(path, encoding, LONGEST_TEXT + 2, events, newline), 1):
+        if len(line) > LONGEST_TEXT:
+            raise ToolkitError(f"{path}, line {number}: over {LONGEST_TEXT:,} characters. Split or remove it.")
+        yield line
+
+
+def read_lines(
+    path: Path, encoding: str | None, longest: int, events: Counter[str], newline: str | None = None
+) -> Iterator[str]:
+    """Lines that end in "\\n" whatever the file used, or only at `newline`. One over `longest` comes in pieces."""
     try:
         chosen = codecs.lookup(encoding).name if encoding else _detect_encoding(path)
         if chosen == "cp1252" and not encoding:
-            tell("files read as Windows-1252, since they are not UTF-8 (--encoding overrides that)")
+            events["files read as Windows-1252, since they are not UTF-8 (--encoding overrides that)"] += 1
         # Escaping, and looking for the escapes, finds the line of a bad byte; a strict decoder reads ahead of it.
         errors = "strict" if chosen.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        with io.TextIOWrapper(open_bytes(path), chosen, errors) as file:
+        with io.TextIOWrapper(open_bytes(path), chosen, errors, newline) as file:
             number = 1
             for line in iter(lambda: file.readline(longest), ""):
                 if not line.isascii() and ESCAPED_BYTE.search(line):

@@ -1,0 +1,87 @@
+"""Rows stored by column: Parquet files, and `datasets` data sets."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from toolkit.data.records import Row
+from toolkit.data.text_files import open_seekable
+from toolkit.errors import ToolkitError, first_line
+
+ROWS_PER_BATCH = 256
+
+Choose = Callable[[list[Any], list[str], str], list[str]]  # (first row if any, all columns, where) -> those to read
+
+
+def is_dataset(source: Any) -> bool:
+    return hasattr(type(source), "select_columns")
+
+
+def parquet_rows(path: Path, choose: Choose | None) -> Iterator[Row]:
+    try:
+        with open_seekable(path) as stream:
+            file = pq.ParquetFile(stream)
+            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            if choose:
+                first: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(batch_size=1)), [])
+                columns = choose(first, columns, str(path))
+            rows = chain.from_iterable(
+                batch.to_pylist() for batch in file.iter_batches(ROWS_PER_BATCH, columns=columns)
+            )
+            yield from _numbered(rows, str(path), _saved_features(file.schema_arrow, columns))
+    except (pa.ArrowException, OSError) as error:
+        raise ToolkitError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def dataset_rows(dataset: Any, name: str, events: Counter[str], choose: Choose | None) -> Iterator[Row]:
+    dataset = dataset.with_format(None)
+    if choose:
+        columns = choose(dataset.select(range(min(1, len(dataset)))).to_list(), dataset.column_names, name)
+    else:
+        media = [n for n, kind in dataset.features.items() if type(kind).__name__ in ("Image", "Audio", "Video", "Pdf")]
+        events.update(f"columns of media left out ({column!r})" for column in media)
+        columns = [column for column in dataset.column_names if column not in media]
+    dataset = dataset.select_columns(columns)
+    batches = (zip(*(batch[column] for column in columns), strict=True) for batch in dataset.iter(ROWS_PER_BATCH))
+    rows = (dict(zip(columns, cells, strict=True)) for cells in chain.from_iterable(batches))
+    return _numbered(rows, name, dataset.features)
+
+
+def _saved_features(schema: pa.Schema, columns: list[str]) -> dict[str, Any]:
+    """A file that `datasets` wrote carries its class names."""
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return {}
+    from datasets import Features  # slow to import
+
+    return {name: feature for name, feature in Features.from_arrow_schema(schema).items() if name in columns}
+
+
+def _numbered(rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any]) -> Iterator[Row]:
+    classes = {column: names for column, feature in features.items() if (names := _class_names(feature))}
+    for number, row in enumerate(rows, 1):
+        where = f"{name}, row {number}"
+        for column, names in classes.items():
+            row[column] = _named(row[column], names, where)
+        yield where, row
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a `ClassLabel`, or of lists of them."""
+    while isinstance(feature, list) or hasattr(feature, "feature"):
+        feature = feature[0] if isinstance(feature, list) else feature.feature
+    return getattr(feature, "names", None)
+
+
+def _named(label: Any, names: list[str], where: str) -> Any:
+    if isinstance(label, list):
+        return [_named(item, names, where) for item in label]
+    if label is None or label < 0:  # how a test split withholds its labels
+        return None
+    if label >= len(names):
+        raise ToolkitError(f"{where}: class number {label}, but only {len(names)} classes have names. Mend it.")
+    return names[label]

@@ -1,0 +1,147 @@
+"""CoNLL columns: a word and its tags on each line, and a blank line after each sentence."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from toolkit.data.records import Record
+from toolkit.data.text_files import format_suffix, whole_lines
+from toolkit.errors import ToolkitError
+
+SAMPLED_LINES = 500
+MOST_WORDS = 100_000
+WORD_NAME = re.compile(r"words?|tokens?|form|text", re.IGNORECASE)
+TAG_NAME = re.compile(r"(\w+[_ -])?(tags?|labels?)|ner|ne|bio|iob2?|entity", re.IGNORECASE)
+SENTENCE_NAME = re.compile(r"sent(ence)?[_ -]?(#|id|idx|index|no|number)?", re.IGNORECASE)
+METADATA = re.compile(r"#\s*[\w.:-]+ +=( |$)|# +(newdoc|newpar|id \S+)(\s|$)")
+SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str  # a space stands for any run of spaces and tabs
+    width: int
+    word: int = 0
+    tag: int = -1
+    sentence: int | None = None  # a column of sentence numbers, in place of blank lines
+    header: list[str] | None = None
+    conllu: bool = False
+
+
+def is_word_per_line(path: Path, encoding: str | None, delimiter: str | None) -> bool:
+    """Whether a CSV or TSV is CoNLL, and not a table with a sentence in each row."""
+    lines = _sample(path, encoding)
+    layout = _layout(path, lines, delimiter)
+    rows = [cells for line in lines if len(cells := _split(line, layout.delimiter)) == layout.width]
+    tags = [cells[layout.tag] for cells in rows if cells != layout.header]
+    return sum(bool(re.search(r"\s|^\[.+\]$", tag)) for tag in tags) <= len(tags) / 4
+
+
+def conll_records(path: Path, encoding: str | None, delimiter: str | None, events: Counter[str]) -> Iterator[Record]:
+    layout = _layout(path, _sample(path, encoding), delimiter)
+    if layout.conllu or layout.word or layout.tag not in (-1, layout.width - 1):
+        events[f"files with words in column {layout.word + 1} and tags in column {layout.tag % layout.width + 1}"] += 1
+    rows: list[list[str]] = []
+    lines: list[int] = []
+    sentence = ""
+    for number, line in enumerate(whole_lines(path, encoding, events), 1):
+        cells = _split(line, layout.delimiter)
+        ends = not cells or cells[0].startswith("-DOCSTART-") or cells == layout.header
+        starts = not ends and layout.sentence is not None and cells[layout.sentence :][:1] not in ([""], [sentence], [])
+        if rows and (ends or starts):
+            yield _record(path, rows, lines, layout)
+            rows, lines = [], []
+        if ends:
+            continue
+        if starts:
+            sentence = cells[layout.sentence or 0]
+        if len(cells) == 1 and SPAN_TAG.fullmatch(line.split()[-1]):  # spaces typed in place of a tab
+            cells = _split(line, " ")
+        if not rows and _is_comment(line, cells, layout):
+            events["comment lines skipped"] += 1
+        elif layout.conllu and re.fullmatch(r"\d+[-.]\d+", cells[0]):
+            events["lines of contractions and empty nodes skipped"] += 1
+        elif len(cells) != layout.width or not cells[layout.tag]:
+            raise ToolkitError(f"{path}, line {number}: {_misfit(cells, layout)}")
+        elif not cells[layout.word]:
+            events["words left out because they are blank"] += 1
+        elif len(rows) >= MOST_WORDS:
+            raise ToolkitError(
+                f"{path}, line {lines[0]}: a sentence of over {MOST_WORDS:,} words. Put a blank line after each one."
+            )
+        else:
+            rows.append(cells)
+            lines.append(number)
+    if rows:
+        yield _record(path, rows, lines, layout)
+
+
+def _record(path: Path, rows: list[list[str]], lines: list[int], layout: _Layout) -> Record:
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    values = {"tokens": list(columns[layout.word]), "tags": list(columns[layout.tag])}
+    return Record(values | {str(n): column for n, column in enumerate(columns, 1)}, f"{path}, line {lines[0]}", lines)
+
+
+def _misfit(cells: list[str], layout: _Layout) -> str:
+    if len(cells) > layout.width:
+        return f"{len(cells)} columns, but most lines have {layout.width}. Give each word a line of its own."
+    if len(cells) > 1 and len(cells) != layout.width:
+        return f"{len(cells)} columns, but most lines have {layout.width}, so a tag is missing. Add it."
+    return f"the word {cells[min(layout.word, len(cells) - 1)][:40]!r} has no tag. Add one, or remove the line."
+
+
+def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
+    """`#` and `#topic` are words too, where the line has a word's columns."""
+    if not line.startswith("#"):
+        return False
+    if layout.conllu or METADATA.match(line):
+        return True
+    return len(cells) != layout.width and (" " in line.strip() or "=" in line or not line.strip("#\n"))
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    """The cells, less blank ones at the end. Other whitespace than spaces and tabs may be part of a word."""
+    if not line.strip():
+        return []
+    if delimiter == " ":
+        return re.split(r"[ \t]+", line.strip(" \t\n"))
+    cells = line.rstrip("\n").split(delimiter)
+    if '"' in line:
+        if delimiter == "\t":  # a quote is a word, unless it is doubled inside others
+            cells = [c[1:-1].replace('""', '"') if re.fullmatch(r'".*"".*"|"[,;]"', c) else c for c in cells]
+        elif line.count('"') % 2 == 0:
+            cells = next(csv.reader([line], delimiter=delimiter))
+    elif delimiter != "\t" and cells[:2] == ["", ""] and any(cells):  # the word is the delimiter itself
+        cells[:2] = [delimiter]
+    cells = [cell.strip(" ") for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _sample(path: Path, encoding: str | None) -> list[str]:
+    lines = (line for line in whole_lines(path, encoding, Counter()) if line.strip())
+    return list(islice((line for line in lines if not line.startswith(("#", "-DOCSTART-"))), SAMPLED_LINES))
+
+
+def _layout(path: Path, lines: list[str], given: str | None) -> _Layout:
+    marks = "\t,; " if format_suffix(path) == ".csv" else "\t ,;"
+    delimiter = given or next((m for m in marks if sum(m in line.strip("\n ") for line in lines) > len(lines) / 2), " ")
+    rows = [cells for line in lines if (cells := _split(line, delimiter))]
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    width = max(widths, key=widths.__getitem__, default=2)
+    rows = [cells for cells in rows if len(cells) == width]
+    if rows and (word := _find(WORD_NAME, rows[0])) is not None and (tag := _find(TAG_NAME, rows[0])) is not None:
+        return _Layout(delimiter, width, word, tag, _find(SENTENCE_NAME, rows[0]), header=rows[0])
+    numbered = width > 2 and rows[0][0] in ("0", "1", "1-2") and all(re.fullmatch(r"[\d.-]+", r[0]) for r in rows)
+    if numbered and (width == 10 or format_suffix(path) == ".conllu") and width > 3:
+        return _Layout(delimiter, width, word=1, tag=3, conllu=True)
+    return _Layout(delimiter, width, word=int(numbered))
+
+
+def _find(name: re.Pattern[str], header: list[str]) -> int | None:
+    return max((index for index, cell in enumerate(header) if name.fullmatch(cell)), default=None)

@@ -1,0 +1,203 @@
+"""CSV and TSV. Every cell stays text."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+
+from toolkit.data.formats.header import SAMPLED_ROWS, filled, find_header, has_usual_name, name_columns
+from toolkit.data.records import LONGEST_TEXT, Row
+from toolkit.data.text_files import format_suffix, whole_lines
+from toolkit.errors import ToolkitError
+
+DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
+ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file and one way of splitting it."""
+
+    path: Path
+    encoding: str | None
+    delimiter: str = ONE_COLUMN
+    quoted: bool = True
+    padded: bool = False  # with spaces after each delimiter
+    skipped: int = 0  # lines above the header
+
+    def lines(self, events: Counter[str] | None = None) -> Iterator[str]:
+        return islice(
+            whole_lines(self.path, self.encoding, Counter() if events is None else events), self.skipped, None
+        )
+
+    def rows(self, events: Counter[str] | None = None, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Each row, with the line on which it starts."""
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_TEXT))
+        reader = csv.reader(
+            self.lines(events),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.padded,
+            strict=strict,
+        )
+        line = self.skipped + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = self.skipped + reader.line_num + 1
+        except csv.Error as error:
+            problem = f"is not closed within {LONGEST_TEXT:,} characters" if "limit" in str(error) else "is not closed"
+            if "expected after" in str(error):
+                problem += " at the end of its field"
+            raise ToolkitError(
+                f'{self.path}, line {line}: a quote {problem}. Close it, and double any quote inside the text ("").'
+            ) from error
+
+    def sample(self) -> list[tuple[int, list[str]]]:
+        """The first rows, as far as they can be read this way."""
+        rows, size = [], 0
+        try:
+            for row in islice(self.rows(strict=False), SAMPLED_ROWS):
+                rows.append(row)
+                if (size := size + sum(map(len, row[1]))) > LONGEST_TEXT:
+                    break
+        except ToolkitError as error:
+            if not rows or not isinstance(error.__cause__, csv.Error):
+                raise
+        return rows
+
+
+def delimited_rows(path: Path, encoding: str | None, delimiter: str | None, events: Counter[str]) -> Iterator[Row]:
+    file = _with_delimiter(_File(path, encoding), delimiter, events)
+    if file.delimiter == "\t":  # a stray quote must not hide the header
+        file = replace(file, quoted=any(QUOTED.match(line.lstrip()) for line in islice(file.lines(), 12)))
+    sample = file.sample()
+    at = find_header([cells for _, cells in sample])
+    if at is None:
+        if any(filled(cells) for _, cells in file.rows()):
+            raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
+        return
+    titles = [cells for _, cells in sample[:at]]
+    file = replace(file, skipped=sample[at][0] - 1, quoted=True)
+    if file.delimiter == "\t" or (file.delimiter == ONE_COLUMN and format_suffix(path) != ".csv"):
+        file = _with_quoting(file, events)
+    file, trimmed = _with_padding(file, events)
+
+    rows = file.rows(events)
+    first = list(islice(rows, 1)) + file.sample()[1:]
+    header = first[0][1]
+    columns = name_columns(list(chain(titles, (cells for _, cells in first))), at, events)
+    named, width, name = max(columns.values(), default=0) + 1, len(header), str(path)
+    unnamed = [index for index in range(min(columns.values(), default=0), named) if index not in columns.values()]
+    for line, cells in rows:
+        if not any(map(str.strip, cells)):
+            events["blank rows skipped"] += 1
+        elif cells == header and width > 1:
+            events["repeats of the header skipped"] += 1
+        elif len(cells) != named and (len(cells) < named or filled(cells[named:])):
+            raise ToolkitError(f"{path}, line {line}: {_misfit(cells, named, file.delimiter)}")
+        else:
+            if unnamed and filled([cells[index] for index in unnamed]):
+                events["rows with a value in a column that has no name, which is left out"] += 1
+            if trimmed:
+                cells = [cell.rstrip(" ") for cell in cells]
+            yield f"{name}, line {line}", {column: cells[index] for column, index in columns.items()}
+
+
+def _misfit(cells: list[str], width: int, delimiter: str) -> str:
+    problem = f"{len(cells)} field{'s' * (len(cells) > 1)}, but the header has {width}."
+    if len(cells) < width:
+        return f"{problem} Add what is missing, or quote text that holds a line break."
+    return f"{problem} Quote text that holds a {DELIMITERS.get(delimiter, repr(delimiter))}."
+
+
+def _with_delimiter(file: _File, given: str | None, events: Counter[str]) -> _File:
+    """The delimiter that is given, or that Excel's `sep=` line names, or that splits the header and the rows alike."""
+    if named := re.fullmatch(r'"?sep=([^"\n])"?[,;\t ]*\n?', next(file.lines(), ""), re.IGNORECASE):
+        return replace(file, delimiter=given or named[1], skipped=1)
+    if given:
+        return replace(file, delimiter=given)
+    usual = {".csv": ",", ".tsv": "\t"}.get(format_suffix(file.path))
+    fits = {mark: fit for mark in DELIMITERS if (fit := _fit(replace(file, delimiter=mark, padded=True)))}
+    best = [mark for mark in fits if fits[mark] == max(fits.values())]
+    if len(best) > 1 and not usual == "\t" in best:
+        marks = " or at each ".join(DELIMITERS[mark] for mark in best)
+        raise ToolkitError(f"{file.path} could be split at each {marks}. Say which with --delimiter.")
+    if not best:
+        return file
+    chosen = usual if usual in best else best[0]
+    if chosen != usual:
+        events[f"files split at each {DELIMITERS[chosen]} (--delimiter overrides that)"] += 1
+    return replace(file, delimiter=chosen)
+
+
+def _fit(file: _File) -> tuple[bool, bool, int, float] | None:
+    """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
+    fits = []
+    for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
+        rows = [cells for _, cells in way.sample()]
+        at = find_header(rows)
+        if at is not None and len(rows[at]) > 1:
+            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if filled(row)] or [True]
+            share = sum(agree) / len(agree)
+            if share >= 0.5 or at == 0 or has_usual_name(rows[at]):
+                fits.append((has_usual_name(rows[at]), share >= 0.5, -at, share))
+    return max(fits, default=None)
+
+
+def _with_quoting(file: _File, events: Counter[str]) -> _File:
+    """Excel and pandas quote a TSV as they do a CSV. Most other programs write quote marks as they come."""
+    if not any(line.startswith('"') or '\t"' in line for line in file.lines()):
+        return file
+    bare = replace(file, quoted=False)
+    as_quoted, as_bare = _first_broken_line(file), _first_broken_line(bare)
+    if as_quoted > as_bare or (as_quoted == as_bare and _was_quoted(bare)):
+        events["files in which quote marks around a field are read as quoting, as Excel writes it"] += 1
+        return file
+    events["files in which quote marks are read as part of the text"] += 1
+    return bare
+
+
+def _first_broken_line(file: _File) -> float:
+    line, header = 0, None
+    try:
+        for line, cells in file.rows():
+            header = header or cells
+            if (
+                len(cells) != len(header)
+                and filled(cells)
+                and (len(cells) < len(header) or filled(cells[len(header) :]))
+            ):
+                return line
+    except ToolkitError:
+        return line + 1
+    return math.inf
+
+
+def _was_quoted(bare: _File) -> bool:
+    """For a file that can be read both ways: whether its quote marks are where a quoting program would put them."""
+    needed = True
+    for line, cells in bare.rows():
+        for cell in cells:
+            if QUOTED.fullmatch(cell):
+                if line == bare.skipped + 1 or '""' in cell[1:-1]:
+                    return True
+                needed &= "," in cell or ";" in cell  # Excel quotes these in a TSV too
+            elif '"' in cell:
+                needed = False
+    return needed or bare.delimiter == ONE_COLUMN
+
+
+def _with_padding(file: _File, events: Counter[str]) -> tuple[_File, bool]:
+    """Spaces belong to the delimiter if the header and the first rows all have them. Also: do some come before it?"""
+    rows = [cells for _, cells in file.sample() if filled(cells)]
+    rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
+    if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
+        return file, False
+    events["files in which the spaces around each delimiter are dropped"] += 1
+    return replace(file, padded=True), all(cell.endswith(" ") for cells in rows for cell in cells[:-1] if cell)

@@ -1,0 +1,85 @@
+"""Finds a table's header among its first rows, and names its columns. Serves delimited files and workbooks."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+SAMPLED_ROWS = 200
+MOST_TITLE_ROWS = 10
+USUAL_NAME = re.compile(
+    r"id|(text|sentence|label|token|tag|word|message|conversation)s?_?\d?|content|document|body|code|category|class"
+    r"|score|prompt|completion|instruction|input|output|question|answer|response|source|target|chosen|rejected"
+    r"|review|sentiment|premise|hypothesis|summary",
+    re.IGNORECASE,
+)
+
+Cells = Sequence[Any]
+
+
+def cell_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip().strip("\ufeff\u200b")
+
+
+def filled(row: Cells) -> list[str]:
+    return [text for cell in row if (text := cell_text(cell))]
+
+
+def has_usual_name(row: Cells) -> bool:
+    return any(map(USUAL_NAME.fullmatch, filled(row)))
+
+
+def looks_like_names(row: Cells) -> bool:
+    """Names are short, are not sentences, and begin with no digit."""
+    return all(len(name) <= 60 and name[-1] not in ".!" and not name[0].isdigit() for name in filled(row))
+
+
+def find_header(rows: Sequence[Cells]) -> int | None:
+    """The index of the header: the first row that is not blank, unless what comes first is plainly a title."""
+    used = [index for index, row in enumerate(rows) if filled(row)][: MOST_TITLE_ROWS + 1]
+    if not used or has_usual_name(rows[used[0]]):
+        return next(iter(used), None)
+    for count, index in enumerate(used[1:], 1):
+        row, above = rows[index], [rows[earlier] for earlier in used[:count]]
+        if not looks_like_names(row):
+            continue
+        widest = max(len(filled(title)) for title in above)
+        set_apart = index - used[count - 1] > 1 and used[count - 1] - used[0] == count - 1
+        if has_usual_name(row) and (widest < len(filled(row)) or set_apart):
+            return index
+        if (widest == 1 or set_apart) and widest < len(filled(row)):
+            return index
+    return used[0]
+
+
+def name_columns(rows: Sequence[Cells], at: int, events: Counter[str]) -> dict[str, int]:
+    """Each column's name and index, for the header `rows[at]`. Row numbers and empty columns are left out."""
+    if titles := sum(bool(filled(row)) for row in rows[:at]):
+        events["title lines skipped above the header"] += titles
+    if not has_usual_name(rows[at]) and not looks_like_names(rows[at]):
+        events[f"first rows taken as the header although they look like data ({filled(rows[at])[0][:30]!r})"] += 1
+    names = [cell_text(cell) for cell in rows[at]]
+    while not names[-1]:
+        names.pop()
+
+    def sample(index: int) -> list[str]:
+        return [cell_text(row[index]) if index < len(row) else "" for row in rows[at + 1 :]]
+
+    columns: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name):
+            if not (values := filled(sample(index))):
+                continue
+            if not columns and all(map(str.isdigit, values)):
+                events["unnamed columns of row numbers left out"] += 1
+                continue
+            name = name or f"column {index + 1}"
+        elif names.count(name) > 1:
+            # Where they differ, none keeps the plain name, so that none is chosen by accident.
+            same = all(sample(other) == sample(index) for other in range(len(names)) if names[other] == name)
+            if not same or name in columns:
+                renamed = f"{name} ({names[: index + 1].count(name)})"
+                events[f"columns named {renamed!r}, since the header has {name!r} more than once"] += 1
+                name = renamed
+        columns[name] = index
+    return columns

@@ -1,0 +1,142 @@
+"""JSON lines, one array, or indented objects one after another, whatever the suffix says."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from toolkit.data.records import DEEPEST_NESTING, Row, is_message
+from toolkit.data.text_files import format_suffix, read_lines
+from toolkit.errors import ToolkitError, first_line
+
+LONGEST_VALUE = 1 << 28  # characters in one line, or in a file that is one value
+WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "samples", "results", "dataset", "train")
+TEXT_NAMES = ("text", "sentence", "prompt", "question", "instruction", "source")
+DECODER = json.JSONDecoder(strict=False)
+SPACE = re.compile(r"\s*")
+
+
+def holds_json(path: Path, encoding: str | None) -> bool:
+    """For a file whose name does not say."""
+    lines = (line for line in read_lines(path, encoding, 4096, Counter()) if line.strip())
+    return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', "".join(islice(lines, 4))))
+
+
+def json_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[Row]:
+    rows = _values(path, enumerate(read_lines(path, encoding, LONGEST_VALUE, events), 1))
+    first = list(islice(rows, 2))
+    if len(first) == 1 and isinstance(first[0][1], dict) and (inside := _unwrapped(first[0][1], events)):
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(inside, 1))
+    else:
+        yield from chain(first, rows)
+
+
+def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
+    first, name = True, str(path)
+    for number, line in lines:
+        if not line.strip():
+            continue
+        if first and _opens_long_value(line.strip(), path):
+            yield from _long_values(path, _joined(path, chain(["\n" * (number - 1), line], (r for _, r in lines))))
+            return
+        first = False
+        if len(line) >= LONGEST_VALUE:
+            raise ToolkitError(f"{path}, line {number}: over {LONGEST_VALUE:,} characters. Split the record.")
+        try:
+            yield f"{name}, line {number}", DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise _invalid(path, number, error) from error
+
+
+def _opens_long_value(line: str, path: Path) -> bool:
+    """In a file named as JSON lines, a first record that breaks off is a broken one."""
+    if line.startswith("["):
+        return not (line.endswith("]") and _is_one_record(line, 0))
+    unfinished = line.startswith("{") and not line.endswith("}") and format_suffix(path) == ".json"
+    return line == "{" or unfinished
+
+
+def _is_one_record(text: str, start: int) -> bool:
+    """Whether the array at `start` is a row of token ids or a conversation, and not a list of records."""
+    try:
+        item, _ = DECODER.raw_decode(text, _skip_space(text, start + 1))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(item, int) or is_message(item)
+
+
+def _joined(path: Path, lines: Iterable[str]) -> str:
+    pieces, size = [], 0
+    for line in lines:
+        pieces.append(line)
+        size += len(line)
+        if size >= LONGEST_VALUE:
+            raise ToolkitError(f"{path} is one JSON value of over {LONGEST_VALUE:,} characters. Save it as JSON lines.")
+    return "".join(pieces)
+
+
+def _long_values(path: Path, text: str) -> Iterator[Row]:
+    """An array's items are decoded one by one, which gives the line of each."""
+    line, counted, number, in_array, name = 1, 0, 0, False, str(path)
+    at = _skip_space(text, 0)
+    try:
+        while at < len(text) or in_array:
+            if text.startswith("]", at) and in_array:
+                in_array, at = False, _skip_space(text, at + 1)
+            elif text.startswith("[", at) and not in_array and not _is_one_record(text, at):
+                in_array, at = True, _skip_space(text, at + 1)
+            else:
+                breaks = text.count("\n", counted, at)
+                line, counted, number = line + breaks, at, number + 1
+                value, end = DECODER.raw_decode(text, at)
+                yield f"{name}, line {line}" + (f", record {number}" if number > 1 and not breaks else ""), value
+                at = _skip_space(text, end)
+                if in_array and text.startswith(",", at):
+                    at = _skip_space(text, at + 1)
+                elif in_array and not text.startswith("]", at):
+                    raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(path, getattr(error, "lineno", line), error) from error
+
+
+def _skip_space(text: str, at: int) -> int:
+    return SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _invalid(path: Path, line: int, error: BaseException) -> ToolkitError:
+    too_deep = isinstance(error, RecursionError)
+    reason = f"nested more than {DEEPEST_NESTING} levels deep" if too_deep else getattr(error, "msg", first_line(error))
+    return ToolkitError(f"{path}, line {line}: not valid JSON ({reason}). Mend or remove it.")
+
+
+def _unwrapped(whole: dict[str, Any], events: Counter[str]) -> list[Any] | None:
+    """The rows inside a file's only object, where that object cannot be a record itself."""
+    values, columns, cells = list(whole.values()), whole.get("columns"), whole.get("data")
+    texts = [value for name, value in whole.items() if name.strip().lower() in TEXT_NAMES]
+    lists = [name for name, value in whole.items() if _all(value, dict) and not is_message(value[0])]
+
+    if (
+        _all(columns, str | int)
+        and _all(cells, list)
+        and {len(row) for row in whole["data"]} == {len(whole["columns"])}
+    ):
+        return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]  # pandas: orient="split"
+    if _all(values, dict) and all(map(str.isdigit, whole)):  # orient="index"
+        return values
+    if _all(values, dict) and all(v.keys() == values[0].keys() for v in values) and all(map(str.isdigit, values[0])):
+        return [{name: column[index] for name, column in whole.items()} for index in values[0]]  # pandas' default
+    if texts and _all(texts[0], str) and _all(values, list) and len(set(map(len, values))) == 1:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
+    wrappers = lists if len(whole) == 1 else [name for name in lists if name.lower() in WRAPPERS]
+    if len(wrappers) == 1 and not any(isinstance(whole.get(name), str) for name in TEXT_NAMES[:-1]):
+        others = ", ".join(repr(name) for name in whole if name != wrappers[0])
+        events[f"files read from the list under {wrappers[0]!r}" + (f", without {others}" if others else "")] += 1
+        return whole[wrappers[0]]
+    return None
+
+
+def _all(items: Any, kind: Any) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)

@@ -1,0 +1,55 @@
+"""Plain text: a file in bounded pieces, or two files whose lines belong together."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from toolkit.data.records import Row
+from toolkit.data.text_files import read_lines, whole_lines
+from toolkit.errors import ToolkitError
+
+LONGEST_PIECE = 1_000_000  # characters; bounds the memory that one huge text file takes
+
+
+def text_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[Row]:
+    lines: list[str] = []
+    size = 0
+    for line in read_lines(path, encoding, LONGEST_PIECE, events):
+        if size + len(line) > LONGEST_PIECE:
+            events[f"cuts made in text files, to keep documents within {LONGEST_PIECE:,} characters"] += 1
+            yield str(path), "".join(lines)
+            lines, size = [], 0
+        lines.append(line)
+        size += len(line)
+    yield str(path), "".join(lines)
+
+
+def paired_rows(source: Path, target: Path, encoding: str | None, events: Counter[str]) -> Iterator[Row]:
+    """The line counts are compared first, so that no row is given from files that are out of step."""
+    (sources, last_source), (targets, last_target) = _count(source, encoding), _count(target, encoding)
+    if max(last_source, last_target) > min(sources, targets) or (sources != targets and last_source != last_target):
+        raise ToolkitError(
+            f"{source} has {sources:,} lines, but {target} has {targets:,}. Line n of one must belong to line n of the"
+            " other: find where they part."
+        )
+    pairs = zip_longest(_lines(source, encoding, events), _lines(target, encoding, events), fillvalue="")
+    for number, (left, right) in enumerate(pairs, 1):
+        if left.strip() or right.strip():
+            yield f"{source} and {target}, line {number}", {"source": left, "target": right}
+        else:
+            events["blank rows skipped"] += 1
+
+
+def _count(path: Path, encoding: str | None) -> tuple[int, int]:
+    """The number of lines, and that of the last with text."""
+    number = last = 0
+    for number, line in enumerate(_lines(path, encoding, Counter()), 1):
+        last = number if line.strip() else last
+    return number, last
+
+
+def _lines(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[str]:
+    """A stray carriage return is text, as it is to `wc -l`, unless the file has no other line ends."""
+    has_line_feed = next(read_lines(path, encoding, LONGEST_PIECE, Counter(), newline="\n"), "").endswith("\n")
+    return (line.rstrip("\r\n") for line in whole_lines(path, encoding, events, "\n" if has_line_feed else None))

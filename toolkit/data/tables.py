@@ -1,0 +1,198 @@
+"""The records of `--data` and `--eval-data`, for recipes that learn from examples."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from toolkit.console import note
+from toolkit.data.cache import cache_root
+from toolkit.data.formats.conll import conll_records, is_word_per_line
+from toolkit.data.formats.json_values import holds_json, json_rows
+from toolkit.data.formats.rows import CONLL_SUFFIXES, DELIMITED_SUFFIXES, RECORD_SUFFIXES, read_rows
+from toolkit.data.formats.text import paired_rows, text_rows
+from toolkit.data.records import Record, as_record
+from toolkit.data.sources import (
+    VALIDATION_SPLITS,
+    Named,
+    Source,
+    by_split,
+    locate,
+    pick_split,
+    short_names,
+    some_names,
+    source_key,
+    split_of,
+    without_scored,
+)
+from toolkit.data.text_files import OPENERS, format_suffix
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+from toolkit.settings import RecipeSettings
+
+Plain = Literal["documents", "table", "conll", "pairs"]
+SIDES = {".src": ".tgt", ".source": ".target"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """One file, pair of aligned files, or data set. `read(events)` streams its records, as often as it is called, and
+    counts in `events` what it drops, alters or guesses. `key` changes with the content and the reading options."""
+
+    name: str
+    key: str
+    read: Callable[[Counter[str]], Iterator[Record]]
+
+
+def load_tables(settings: RecipeSettings, plain: Plain) -> tuple[list[Table], dict[str, list[Table]]]:
+    """The training tables, and the evaluation sets by short name (a lone one's is ""). Either may be empty.
+
+    `plain` says what a file holds when its suffix does not. With no `eval_data`, a folder or data set in `data`
+    supplies its own evaluation split, if it has one.
+    """
+    train: list[Named] = []
+    scored = [_find(spec, evaluation=True)[0] for spec in settings.eval_data]
+    for spec in settings.data:
+        found, own = _find(spec, evaluation=False)
+        train += found
+        if own and not settings.eval_data:
+            names = some_names([Path(_name(item)).name for item in own])
+            note(f"{spec}: scoring on {names} (--eval-data overrides that).")
+            scored.append(own)
+    train = without_scored(train, [item for found in scored for item in found], settings.eval_only)
+    splits = {split_of(source.name) for _, source in train if isinstance(source, Path)}
+    if "train" in splits and splits & {"validation", "test"}:
+        note("--data names a validation or test file beside a training one, and all are trained on.")
+
+    maker = _Maker(settings, plain)
+    tables = maker.tables(train)
+    sets: list[tuple[str, list[Table]]] = []
+    waiting: list[Named] = []
+    for found in scored:  # the two files of a pair come as two values of --eval-data
+        if len(scored) > 1 and len(found) == 1 and maker.is_side(found[0][1]):
+            waiting += found
+            if len(waiting) < 2:
+                continue
+            found, waiting = waiting, []
+        sets.append((found[0][0], maker.tables(found)))
+    if waiting:
+        sets.append((waiting[0][0], maker.tables(waiting)))
+    return tables, dict(zip(short_names([spec for spec, _ in sets]), (found for _, found in sets), strict=True))
+
+
+def _find(spec: str, evaluation: bool) -> tuple[list[Named], list[Named]]:
+    """The sources that `spec` names for this use, and those that it offers for evaluation beside them."""
+    found = locate(spec, tables=True)
+    if isinstance(found, dict):
+        own = [(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
+        return [(spec, pick_split(spec, found, evaluation))], own[:1]
+    folder = Path(os.path.expanduser(spec))
+    splits = by_split(folder, found) if isinstance(found[0], Path) and os.path.isdir(folder) else {}
+    if not splits:
+        return [(spec, source) for source in found], []
+    scored = splits.get("validation") or splits.get("test") or []
+    chosen = scored if evaluation else splits["train"]
+    if not chosen:
+        raise ToolkitError(f"--eval-data {spec} has training files, and no validation or test file. Name the file.")
+    if len(chosen) < len(found):
+        use, names = "scoring" if evaluation else "training", some_names([file.name for file in chosen])
+        note(f"{spec}: its files are named by split, so {use} is on {names} alone.")
+    return [(spec, file) for file in chosen], [(spec, file) for file in scored]
+
+
+def _name(item: Named) -> str:
+    return str(item[1] if isinstance(item[1], Path) else item[0])
+
+
+class _Maker:
+    """Makes tables of sources, and sees to it that all pairs of files run in one direction."""
+
+    def __init__(self, settings: RecipeSettings, plain: Plain) -> None:
+        self.plain, self.encoding, self.delimiter = plain, settings.encoding, settings.delimiter
+        self.root = cache_root(settings.cache_dir)
+        self.directions: set[tuple[str, str]] = set()
+
+    def tables(self, sources: list[Named]) -> list[Table]:
+        sides = [item for item in sources if self.is_side(item[1])]
+        if len(sides) < 2:
+            return [self._single(item) for item in sources]
+        others = [self._single(item) for item in sources if not self.is_side(item[1])]
+        return others + [self._pair(*pair) for pair in _in_pairs(sides)]
+
+    def is_side(self, source: Source) -> bool:
+        return self.plain == "pairs" and isinstance(source, Path) and self._kind(source) == "pairs"
+
+    def _kind(self, path: Path) -> str:
+        suffix = format_suffix(path)
+        if self.plain == "conll" and suffix in DELIMITED_SUFFIXES:
+            return "conll" if is_word_per_line(path, self.encoding, self.delimiter) else suffix
+        if suffix in CONLL_SUFFIXES:
+            return "conll"
+        if suffix in RECORD_SUFFIXES:
+            return suffix
+        return "json" if self.plain != "documents" and holds_json(path, self.encoding) else self.plain
+
+    def _single(self, item: Named) -> Table:
+        name, source = _name(item), item[1]
+        kind = self._kind(source) if isinstance(source, Path) else ""
+
+        def read(events: Counter[str]) -> Iterator[Record]:
+            if kind == "conll":
+                yield from conll_records(source, self.encoding, self.delimiter, events)
+                return
+            if kind in ("documents", "json"):
+                rows = (text_rows if kind == "documents" else json_rows)(source, self.encoding, events)
+            else:
+                rows = read_rows(source, name, self.encoding, self.delimiter, events)
+            for row in rows:
+                record = as_record(row, events)
+                if kind == "pairs" and len(record.values) < 2:
+                    raise ToolkitError(
+                        f"{name} has one text on each line. Name the source file and then the target file."
+                    )
+                yield record
+
+        return Table(name, fingerprint(source_key(self.root, item), kind, self.encoding, self.delimiter), read)
+
+    def _pair(self, source: Path, target: Path) -> Table:
+        direction = format_suffix(source), format_suffix(target)
+        if direction[0] != direction[1] and direction[::-1] in self.directions:
+            raise ToolkitError(
+                f"{source} and {target} are in the other order than an earlier pair. Put the source first."
+            )
+        self.directions.add(direction)
+        note(f"{source} is the source, and {target} the target.")
+
+        def read(events: Counter[str]) -> Iterator[Record]:
+            return (as_record(row, events) for row in paired_rows(source, target, self.encoding, events))
+
+        keys = [source_key(self.root, (str(path), path)) for path in (source, target)]
+        return Table(f"{source} and {target}", fingerprint(keys, "aligned", self.encoding), read)
+
+
+def _in_pairs(sides: list[Named]) -> list[tuple[Path, Path]]:
+    """By the order in which they were named or, from a folder or a pattern, by suffixes such as .src and .tgt."""
+    files = [file for _, file in sides]
+    if len(files) % 2:
+        raise ToolkitError(f"{len(files)} text files cannot be paired. Name each source file and then its target file.")
+    if several := [spec for spec, count in Counter(spec for spec, _ in sides).items() if count > 1]:
+        files.sort()
+        if any(SIDES.get(format_suffix(a)) != format_suffix(b) or _stem(a) != _stem(b) for a, b in _twos(files)):
+            raise ToolkitError(
+                f"{several[0]} does not tell which file is the source and which the target. Name them in that order, as"
+                f" in {files[0]} {files[1]}."
+            )
+    alike = {format_suffix(a) for a, b in _twos(files) if format_suffix(a) == format_suffix(b) and _stem(a) != _stem(b)}
+    if len(alike) > 1:
+        raise ToolkitError(f"{files[0]} and {files[1]} are not a pair. Name each source file and then its target file.")
+    return _twos(files)
+
+
+def _twos(files: list[Path]) -> list[tuple[Path, Path]]:
+    return list(zip(files[::2], files[1::2], strict=True))
+
+
+def _stem(path: Path) -> Path:
+    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).with_suffix("")
