@@ -1,8 +1,10 @@
 """What the user sees: lines and progress, printed once however many processes run."""
 
 import os
+import re
 import sys
 import time
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -16,26 +18,35 @@ def is_main_process() -> bool:
 
 def say(line: str) -> None:
     if is_main_process():
-        tqdm.write(line, file=sys.stdout)
+        tqdm.write(printable(line), file=sys.stdout)
         sys.stdout.flush()
 
 
 def note(line: str) -> None:
     """Tell the user about something dropped, skipped or not honoured."""
     if is_main_process():
-        tqdm.write(f"Note: {line}", file=sys.stderr)
+        tqdm.write(f"Note: {printable(line)}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A user's or a model's text, with nothing left in it that a terminal would act on."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 class ProgressBar:
-    """A bar with an ETA on a terminal or in a notebook, and a plain line every few seconds in a log file."""
+    """A bar with an ETA on a terminal or in a notebook, and a plain line every few seconds in a log file.
 
-    def __init__(self, label: str, unit: str, total: int | None = None, done: int = 0) -> None:
+    A `brief` bar shows only once its work has proved slow, and is cleared afterwards.
+    """
+
+    def __init__(self, label: str, unit: str, total: int | None = None, done: int = 0, *, brief: bool = False) -> None:
         self.label, self.total, self.done = label, total, done
         self._first = done
         self._started = self._printed = time.monotonic()
         self._bar = None
         if is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, dynamic_ncols=True, smoothing=0.05)
+            style: dict[str, Any] = {"dynamic_ncols": True, "smoothing": 0.05, "leave": not brief, "delay": 2 * brief}
+            self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, **style)
 
     def advance(self, amount: int = 1, status: str = "", *, always: bool = False) -> None:
         self.done += amount

@@ -1,6 +1,6 @@
 """Digests of content, which ignore where and when it was stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,12 @@ def fingerprint(*values: Any) -> str:
     digest = xxhash.xxh3_128()
     _feed(digest, values, depth=0)
     return digest.hexdigest()
+
+
+def weights_sketch(weights: Iterable[torch.Tensor]) -> str:
+    """Tells two models apart by a sample of each tensor. It is quick at any size, and the same in bf16 and fp32."""
+    samples = (weight.data.flatten()[:: weight.numel() // 1024 | 1] for weight in weights)
+    return fingerprint([sample.bfloat16() if sample.is_floating_point() else sample for sample in samples])
 
 
 def file_fingerprint(path: Path) -> str:

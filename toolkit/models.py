@@ -39,7 +39,7 @@ def load_tokenizer(settings: RecipeSettings) -> Any | None:
         if settings.model in PRESETS or (path.exists() and not has_files):
             return None
         name, revision = settings.model, settings.revision
-    with _loading("--tokenizer" if settings.tokenizer else "--model", name) as source:
+    with loading("--tokenizer" if settings.tokenizer else "--model", name) as source:
         # For a few architectures, AutoTokenizer would put its own splitting rules in place of those that were saved.
         generic = get_tokenizer_config(source, revision=revision).get("tokenizer_class") == "TokenizersBackend"
         loader = transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer
@@ -57,41 +57,45 @@ def load_model(settings: RecipeSettings, tokenizer: Any, *, masked: bool = False
             raise ToolkitError(f"--model {settings.model} is a preset, with no weights. Name a Hub id or a folder.")
         config = _preset_config(PRESETS[settings.model], masked, settings.max_length)
     else:
-        with _loading("--model", settings.model) as source:
+        with loading("--model", settings.model) as source:
             config = transformers.AutoConfig.from_pretrained(source, revision=settings.revision)
     if type(config) not in auto._model_mapping:
         way_out = "For a decoder, use --objective causal." if masked else "For an encoder, use --objective mlm."
         raise ToolkitError(f"{config.model_type} has no {'masked' if masked else 'causal'} language model. {way_out}")
     text = config.get_text_config()
     options = {"dtype": torch.float32, "attn_implementation": settings.attention}
-    with _loading("--model", settings.model):
-        _set_dropout(text, settings.dropout)
+    with loading("--model", settings.model):
+        set_dropout(text, settings.dropout)
         if not pretrained:
             _fit_vocabulary(text, tokenizer, masked)
         with torch.device("meta"), seeded(0):
             outline = auto.from_config(copy.deepcopy(config), **options)
     if settings.model not in PRESETS and tokenizer.name_or_path != config.name_or_path:
         _tell_if_replaced(tokenizer, config)
-    if settings.max_length and (usable := _positions(outline)) and settings.max_length > usable:
+    if settings.max_length and (usable := usable_positions(outline)) and settings.max_length > usable:
         if pretrained:
             raise ToolkitError(
                 f"--max-length {settings.max_length} is more than the model's {usable} positions. Lower it."
             )
         text.max_position_embeddings += settings.max_length - usable
 
-    with seeded(derive_seed(settings.seed, "weights")), _loading("--model", settings.model) as source:
+    with seeded(derive_seed(settings.seed, "weights")), loading("--model", settings.model) as source:
         if not pretrained:
             return auto.from_config(config, **options)
         model = auto.from_pretrained(source, config=config, revision=settings.revision, **options)
-        if (added := _vocabulary_size(tokenizer) - model.get_input_embeddings().num_embeddings) > 0:
-            note(f"the tokenizer has {added:,} more tokens than the model, whose embeddings were extended.")
-            model.resize_token_embeddings(_vocabulary_size(tokenizer))
+        extend_embeddings(model, tokenizer)
         return model
+
+
+def extend_embeddings(model: Any, tokenizer: Any) -> None:
+    if (added := vocabulary_size(tokenizer) - model.get_input_embeddings().weight.shape[0]) > 0:
+        note(f"the tokenizer has {added:,} more tokens than the model, whose embeddings were extended.")
+        model.resize_token_embeddings(vocabulary_size(tokenizer))
 
 
 def default_max_length(model: Any, tokenizer: Any) -> int:
     """The longest row that the model and its tokenizer take, up to 1,024 tokens."""
-    return min(DEFAULT_LENGTH, _positions(model) or DEFAULT_LENGTH, tokenizer.model_max_length)
+    return min(DEFAULT_LENGTH, usable_positions(model) or DEFAULT_LENGTH, tokenizer.model_max_length)
 
 
 @contextmanager
@@ -111,7 +115,7 @@ def quiet_transformers() -> Iterator[None]:
         transformers.logging.set_tqdm_hook(previous)
 
 
-def _positions(model: Any) -> int | None:
+def usable_positions(model: Any) -> int | None:
     """The longest input that the model takes, if it has a limit."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is None or limit <= 0:
@@ -138,12 +142,12 @@ def _preset_config(preset: Preset, masked: bool, max_length: int | None) -> Any:
     return transformers.Qwen3Config(**shape, num_key_value_heads=heads, head_dim=preset.head_size)
 
 
-def _vocabulary_size(tokenizer: Any) -> int:
+def vocabulary_size(tokenizer: Any) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
-    config.vocab_size = _vocabulary_size(tokenizer)
+    config.vocab_size = vocabulary_size(tokenizer)
     roles = ["bos", "eos", "pad", *(role for role in ("cls", "sep") if hasattr(config, f"{role}_token_id"))]
     ids = {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
     if not masked and ids["pad"] in (ids["bos"], ids["eos"]):
@@ -159,7 +163,7 @@ def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
 
 def _tell_if_replaced(tokenizer: Any, config: Any) -> None:
     """Try what loading the export will do."""
-    with tempfile.TemporaryDirectory() as folder, _loading("--tokenizer", folder):
+    with tempfile.TemporaryDirectory() as folder, loading("--tokenizer", folder):
         tokenizer.save_pretrained(folder)
         reloaded = transformers.AutoTokenizer.from_pretrained(folder, config=config)
     if type(reloaded) is not type(tokenizer) and splitting_rules(reloaded) != splitting_rules(tokenizer):
@@ -170,7 +174,7 @@ def _tell_if_replaced(tokenizer: Any, config: Any) -> None:
         )
 
 
-def _set_dropout(config: Any, rate: float | None) -> None:
+def set_dropout(config: Any, rate: float | None) -> None:
     if rate is None:
         return
     entries = config.to_dict()
@@ -182,7 +186,7 @@ def _set_dropout(config: Any, rate: float | None) -> None:
 
 
 @contextmanager
-def _loading(flag: str, name: str) -> Iterator[str]:
+def loading(flag: str, name: str) -> Iterator[str]:
     """Yields the name as transformers wants it, and turns its errors into ours."""
     path = Path(name).expanduser()
     if (path / "model" / "config.json").exists() and (path / "metrics.jsonl").exists():

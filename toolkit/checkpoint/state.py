@@ -2,7 +2,8 @@
 
 Modules and optimizers become tensors keyed by parameter name: `model/lm_head.weight` and
 `optimizer/model/lm_head.weight/exp_avg`. Whatever else has a `state_dict` goes into `state.pt`, and into
-`state-RANK.pt` on a rank whose state differs from the main process's.
+`state-RANK.pt` on a rank whose state differs from the main process's. The frozen base under a peft adapter is left
+out, and known by a digest.
 """
 
 import io
@@ -17,12 +18,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from toolkit.adapters import frozen_base
 from toolkit.checkpoint.tensors import describe_tensors, read_tensors, write_tensors
 from toolkit.errors import ToolkitError
-from toolkit.fingerprint import fingerprint
+from toolkit.fingerprint import fingerprint, weights_sketch
 from toolkit.ranks import on_all, patient_group
 from toolkit.wrappers import plain_name, unwrap, unwrap_optimizer, unwrap_scheduler
 
+BASE = "(frozen base)"
 # Enough to rebuild numeric arrays and scalars, which schedulers and metrics often hold.
 NUMPY_GLOBALS: list[Any] = [
     np.ndarray,
@@ -92,14 +95,20 @@ class State:
         rest = rest or _deserialise(folder / "state.pt")
         self._check_modules(folder, describe_tensors(folder))
         for name, module in self.modules.items():
-            entries = module.state_dict(keep_vars=True)
+            entries, base = _entries(module)
+            if rest[name].get(BASE) != _base_digest(base):
+                raise ToolkitError(
+                    f"{folder} holds an adapter for other frozen weights than this model's. Load the base model that "
+                    "it was trained on (--model, --revision), and seed any frozen part that starts at random."
+                )
             read_tensors(folder, _module_tensors(name, entries))
             # For modules whose state_dict holds copies, or things other than tensors.
-            module.load_state_dict({key: rest[name].get(plain_name(key), value) for key, value in entries.items()})
+            loaded = {key: rest[name].get(plain_name(key), value) for key, value in entries.items()}
+            module.load_state_dict(loaded, **{"strict": False} if base else {})
 
     def _check_modules(self, folder: Path, stored: dict[str, Tensor]) -> None:
         for name, module in self.modules.items():
-            now = {key: list(t.shape) for key, t in _module_tensors(name, module.state_dict(keep_vars=True)).items()}
+            now = {key: list(t.shape) for key, t in _module_tensors(name, _entries(module)[0]).items()}
             then = {key: list(t.shape) for key, t in stored.items() if key.startswith(f"{name}/")}
             for key in sorted(now.keys() | then.keys()):
                 if now.get(key) != then.get(key):
@@ -123,9 +132,10 @@ class State:
         tensors: dict[str, Tensor] = {}
         rest: dict[str, Any] = {}
         for name, module in self.modules.items():
-            entries = module.state_dict(keep_vars=True)
+            entries, base = _entries(module)
             tensors |= _module_tensors(name, entries)
             rest[name] = {plain_name(key): value for key, value in entries.items() if not isinstance(value, Tensor)}
+            rest[name] |= {BASE: _base_digest(base)} if base else {}
         names = self._parameter_names()
         for name, optimizer in self.optimizers.items():
             saved, values = optimizer.state_dict(), {}
@@ -140,6 +150,18 @@ class State:
             extra = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
             rest[name] = {"class": type(optimizer).__name__, "groups": groups, "values": values, "extra": extra}
         return tensors, rest
+
+
+def _entries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The module's state in two parts: what is saved, and any frozen base."""
+    entries = module.state_dict(keep_vars=True)
+    base = frozen_base(module, entries)
+    return {key: value for key, value in entries.items() if key not in base}, base
+
+
+def _base_digest(base: dict[str, Tensor]) -> str | None:
+    # peft keeps the original of a head that it trains a copy of. That may be random, and is never used.
+    return weights_sketch(value for key, value in base.items() if "original_module" not in key) if base else None
 
 
 def _module_tensors(name: str, entries: dict[str, Any]) -> dict[str, Tensor]:

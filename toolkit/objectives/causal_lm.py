@@ -43,7 +43,9 @@ class CausalLM(Objective):
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         if "shift_labels" not in batch:
             raise ToolkitError("CausalLM scores batches of its own. Give the DataLoader collate_fn=objective.collate.")
-        output = forward(model, batch["input_ids"], batch.get("position_ids"))
+        return self._loss(model, forward(model, batch["input_ids"], batch.get("position_ids")), batch)
+
+    def _loss(self, model: Any, output: Any, batch: Mapping[str, Tensor]) -> Loss:
         sums, counts = token_losses(getattr(output, "logits", output), batch["shift_labels"])
         # A row's bytes are a share of its documents', which is exact only over a whole set.
         terms = (

@@ -54,5 +54,13 @@ class Objective:
         """Further evaluation scores, from a whole set's means and predictions."""
         return {}
 
+    def details(self, predictions: Any) -> dict[str, Any]:
+        """Further entries for `results.json`, such as scores by class, from the final evaluation's predictions."""
+        return {}
+
+    def describe(self, example: Any, prediction: Any) -> dict[str, Any] | None:
+        """The example's line in `predictions.jsonl`. Where predictions are a dict, `prediction` has its keys."""
+        return None
+
     def check(self, model: nn.Module, data: Any) -> None:
         """Before training: raise `ToolkitError` if this model cannot be trained rightly on this data."""

@@ -28,7 +28,7 @@ def score_model(
     settings: Settings,
     *,
     accelerator: Accelerator | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Score one set, or a dict of them, as a `Run` would at its end, and write `results.json`."""
     accelerator, objective, sets = accelerator_for(settings, accelerator), as_objective(objective), named_sets(data)
     if not sets:
@@ -46,7 +46,9 @@ def score_model(
     settings.precision = precision_of(accelerator)
     module = prepare(accelerator, model, objective, settings, first)
     on_main(accelerator, lambda: folder.open(settings))
-    scores = score_sets(accelerator, module, Batcher.create(accelerator, objective, settings), sets, limit=None)
-    on_main(accelerator, lambda: folder.write_results(scores, accelerator, settings))
-    say(format_scores(scores))
-    return scores
+    evaluation = score_sets(accelerator, module, Batcher.create(accelerator, objective, settings), sets, limit=None)
+    results = evaluation.scores | on_main(accelerator, lambda: evaluation.details(objective))
+    on_main(accelerator, lambda: folder.write_predictions(evaluation.lines(objective, sets)))
+    on_main(accelerator, lambda: folder.write_results(results, accelerator, settings))
+    say(format_scores(evaluation.scores))
+    return results

@@ -59,7 +59,9 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         raise ToolkitError(
             "The model has been through accelerator.prepare. A Run prepares it itself: pass a plain one."
         )
-    upcast_weights(model, frozen=precision_of(accelerator) == "fp32").to(accelerator.device)
+    upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
+    if not getattr(model, "is_quantized", False):  # its loader has placed it, and some kinds cannot be moved
+        model.to(accelerator.device)
     with accelerator.autocast():
         objective.check(model, data)
     if settings.gradient_checkpointing:

@@ -32,7 +32,7 @@ from toolkit.training.export import export_model
 from toolkit.training.optim import Optimization
 from toolkit.training.prepared import accelerator_for, as_objective, call, prepare
 from toolkit.training.run_folder import RunFolder
-from toolkit.training.validation import Best, named_sets, score_sets, watched_score
+from toolkit.training.validation import Best, Evaluation, named_sets, score_sets, watched_score
 from toolkit.window import Window, read_windows
 
 JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save")
@@ -103,13 +103,13 @@ class Run:
         self._record, self._best = _Record(), Best()
         self._saved_step: int | None = None
         self._stopping = False
-        self._final: tuple[str, dict[str, float]] | None = None  # weights that were scored in full, and their scores
+        self._final: tuple[str, Evaluation] | None = None  # weights that were scored in full, and their scores
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
         start = self._restore(newest)
         if valid is not None:
             self._watch(valid)
             if settings.best_metric != Settings.best_metric:  # find a wrong name now, not hours in
-                watched_score(self._score(self._valid_sets, limit=64), settings)
+                watched_score(self._score(self._valid_sets, limit=64).scores, settings)
 
         # Everything has been checked. Only now does the folder change.
         on_main(accelerator, lambda: self._folder.open(settings))
@@ -205,12 +205,17 @@ class Run:
             self.export()
         return self.results
 
-    def export(self) -> Path:
-        """Write the model as it stands, and its tokenizer, to `model/`. After the loop, that is what was scored."""
+    def export(self, *, merge: bool = False) -> Path:
+        """Write the model as it stands, and its tokenizer, to `model/`. After the loop, that is what was scored.
+
+        Of a peft model, the adapter is written or, if `merge`, the whole model with the adapter merged in.
+        """
         self._meet("run.export")
         path = on_main(
             self.accelerator,
-            lambda: self._folder.write_model(lambda draft: export_model(self.model, self.tokenizer, draft)),
+            lambda: self._folder.write_model(
+                lambda draft: export_model(self.model, self.tokenizer, draft, merge=merge)
+            ),
         )
         say(f"Exported the model to {path}")
         return path
@@ -236,13 +241,14 @@ class Run:
             self._watch(data)
         watched = data is None or data is self._valid
         limit = None if self.results else self.settings.eval_limit
-        scores = self._score(self._valid_sets if watched else named_sets(data), limit)
+        evaluation = self._score(self._valid_sets if watched else named_sets(data), limit)
+        scores = evaluation.scores
         if watched and not self.results and self._best.last_evaluated != self.steps_done:
             self._best.observe(self.steps_done, scores, self.settings)
             self._optimization.after_evaluation(watched_score(scores, self.settings))
             self._reporter.evaluation(self.steps_done, scores)
             if self.finished and all(len(part) <= (limit or math.inf) for part in self._valid_sets.values()):
-                self._final = self._weights_print(), scores
+                self._final = self._weights_print(), evaluation
             # A checkpoint of this step now lacks the evaluation. Before the loop, no later moment can save a best.
             was_saved, self._saved_step = self._saved_step == self.steps_done, None
             if was_saved or not self._reporter.is_training:
@@ -307,7 +313,7 @@ class Run:
                 self._record.pinned.append(self._best.step)
             self._best = Best(basis)
 
-    def _score(self, sets: dict[str, Any], limit: int | None) -> dict[str, float]:
+    def _score(self, sets: dict[str, Any], limit: int | None) -> Evaluation:
         with self._reporter.paused():
             return score_sets(self.accelerator, self._module, self._batcher, sets, limit)
 
@@ -338,7 +344,7 @@ class Run:
     def _end(self) -> None:
         if self.results:
             return
-        scores: dict[str, float] = {}
+        scores: dict[str, Any] = {}
         if self.finished and self._valid is not None and self._best.last_evaluated != self.steps_done:
             self._evaluate()
         self._save_if_needed()
@@ -359,8 +365,12 @@ class Run:
             say(f"Going back to the best weights, of step {scored_step}")
         if self._valid is not None:
             known = self._final is not None and self._final[0] == self._weights_print()
-            scores = self._final[1] if self._final and known else self._score(self._valid_sets, limit=None)
-            say(f"Final  {format_scores(scores)}")
+            final = self._final[1] if self._final and known else self._score(self._valid_sets, limit=None)
+            say(f"Final  {format_scores(final.scores)}")
+            on_main(
+                self.accelerator, lambda: self._folder.write_predictions(final.lines(self.objective, self._valid_sets))
+            )
+            scores = final.scores | on_main(self.accelerator, lambda: final.details(self.objective))
         if self._record.skipped:
             note("steps skipped: " + ", ".join(f"{count} ({why})" for why, count in self._record.skipped.items()) + ".")
         self.results = scores | {

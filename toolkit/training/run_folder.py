@@ -3,7 +3,7 @@
 import json
 import platform
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from toolkit.errors import ToolkitError
 from toolkit.settings import Settings, values_of
 
 MARKER = ".toolkit-run.json"
-FILES = ("results.json", "metrics.jsonl", "config.json")
-LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers")
+FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json")
+LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 
 
 class RunFolder:
@@ -70,8 +70,13 @@ class RunFolder:
         about = {"layout": layout, "versions": {"python": platform.python_version()} | versions}
         atomic.write_json(self.path / "results.json", results | about)
 
+    def write_predictions(self, lines: Iterable[dict[str, Any]]) -> None:
+        if text := "".join(atomic.strict_json(line) + "\n" for line in lines):
+            atomic.write_text(self.path / "predictions.jsonl", text)
+
     def drop_results(self) -> None:
-        (self.path / "results.json").unlink(missing_ok=True)
+        for name in ("results.json", "predictions.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
 
     def write_model(self, write: Callable[[Path], None]) -> Path:
         """Replace `model/` with what `write` puts in a draft, carrying over any file that the user added."""

@@ -1,17 +1,22 @@
 """Scoring named evaluation sets, and following the best score."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
 
+from toolkit.console import ProgressBar
 from toolkit.errors import ToolkitError
 from toolkit.evaluation import gather_totals
-from toolkit.loss import Scores, Totals
+from toolkit.loss import Loss, Scores, Totals
 from toolkit.objectives.objective import Objective
+from toolkit.ranks import on_main
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher, require_examples
 from toolkit.training.prepared import call
@@ -27,20 +32,61 @@ def named_sets(data: Any) -> dict[str, Any]:
     return sets
 
 
+@dataclass
+class Evaluation:
+    """`scores` has `eval_<metric>` over all the sets' examples together, and `eval_<name>_<metric>` for each named
+    set. `predictions` has each set's, in its order, or None."""
+
+    scores: dict[str, float]
+    predictions: dict[str, Any]
+
+    def details(self, objective: Objective) -> dict[str, Any]:
+        pooled = reduce(_join, self.predictions.values(), None)
+        return {} if pooled is None else objective.details(pooled)
+
+    def lines(self, objective: Objective, sets: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The lines of `predictions.jsonl`, for an evaluation of the whole of `sets`."""
+        for name, predictions in self.predictions.items():
+            for place in range(0 if predictions is None else len(sets[name])):
+                if isinstance(predictions, dict):
+                    prediction = {key: column[place] for key, column in predictions.items()}
+                else:
+                    prediction = predictions[place]
+                if (line := objective.describe(sets[name][place], prediction)) is None:
+                    break
+                yield ({"set": name} if name else {}) | line
+
+
 def score_sets(
     accelerator: Accelerator, module: nn.Module, batcher: Batcher, sets: dict[str, Any], limit: int | None
-) -> dict[str, float]:
-    """`eval_<metric>` over all the sets' examples together, and `eval_<name>_<metric>` for each named set."""
-    pooled, everything = Totals(), None
-    apart: dict[str, float] = {}
+) -> Evaluation:
+    pooled, predictions, scores = Totals(), {}, {}
     for name, data in sets.items():
-        totals, predictions = gather_totals(accelerator, module, batcher.evaluation(data, limit), call)
-        if name:
-            apart |= _flatten(f"eval_{name}", totals.scores(predictions), batcher.objective)
+        totals, predictions[name] = score_set(accelerator, module, batcher, data, limit)
+        scores[f"eval_{name}"] = totals.scores(predictions[name])
         for key, pair in totals.pairs.items():
             pooled.add_pair(key, pair)
-        everything = _join(everything, predictions)
-    return _flatten("eval", pooled.scores(everything), batcher.objective) | apart
+    scores = {"eval": pooled.scores(reduce(_join, predictions.values(), None))} | scores
+    scores.pop("eval_", None)
+
+    def measure() -> dict[str, float]:  # on one process, so that all agree even where a metric draws at random
+        return reduce(or_, (_flatten(prefix, part, batcher.objective) for prefix, part in scores.items()))
+
+    return Evaluation(on_main(accelerator, measure), predictions)
+
+
+def score_set(
+    accelerator: Accelerator, module: nn.Module, batcher: Batcher, data: Any, limit: int | None = None
+) -> tuple[Totals, Any]:
+    total = min(len(data), limit or len(data))
+    with closing(ProgressBar("scoring", "example", total, brief=True)) as progress:
+
+        def counted(module: nn.Module, batch: Any) -> Loss:
+            loss = call(module, batch)
+            progress.advance(min(batcher.micro_batch_size * batcher.processes, total - progress.done))
+            return loss
+
+        return gather_totals(accelerator, module, batcher.evaluation(data, limit), counted)
 
 
 def _flatten(prefix: str, scores: Scores, objective: Objective) -> dict[str, float]:
