@@ -165,4 +165,4 @@ def test_speeches_train_to_the_same_score_on_one_process_and_two(real_data, tmp_
         assert transformers.pipeline("text-generation", str(folder / "model"))("The state of the Union")
     one, two = (list(plain.logged(tmp_path / name).values())[:20] for name in "12")
     assert two == pytest.approx(one, abs=1e-5)
-    assert max(scores) < 1.9
+    assert max(scores) < 1.6
