@@ -11,17 +11,41 @@ if TYPE_CHECKING:
     from toolkit.command_line import parse_settings, run_command
     from toolkit.data.bpe import train_bpe
     from toolkit.data.corpus import load_corpora
+    from toolkit.data.encoders.classification import ClassificationEncoder
+    from toolkit.data.encoders.encoder import Encoded, Encoder
+    from toolkit.data.encoders.preferences import PreferenceEncoder
+    from toolkit.data.encoders.replies import ReplyEncoder
+    from toolkit.data.encoders.seq2seq import Seq2SeqEncoder
+    from toolkit.data.encoders.tagging import TaggingEncoder
+    from toolkit.data.examples import load_examples
     from toolkit.data.packing import CausalRows, MaskedRows
+    from toolkit.data.preview import preview
     from toolkit.data.tokens import tokenize
     from toolkit.errors import ToolkitError
     from toolkit.evaluation import evaluate
+    from toolkit.finetuning.generation import configure_seq2seq, stop_generation_at
+    from toolkit.finetuning.pretrained import Pretrained
+    from toolkit.finetuning.reference import with_reference
+    from toolkit.finetuning.settings import (
+        ClassifySettings,
+        FinetuneSettings,
+        PreferenceSettings,
+        ReplySettings,
+        Seq2SeqSettings,
+        TagSettings,
+    )
     from toolkit.gradients import Update, backward, update
     from toolkit.loaders import windows
     from toolkit.loss import Loss, Scores
     from toolkit.models import default_max_length, load_model, load_tokenizer
     from toolkit.objectives.causal_lm import CausalLM
+    from toolkit.objectives.classification import Classification
     from toolkit.objectives.masked_lm import MaskedLM
     from toolkit.objectives.objective import Objective
+    from toolkit.objectives.preference import DPO
+    from toolkit.objectives.replies import Replies
+    from toolkit.objectives.seq2seq import Seq2Seq
+    from toolkit.objectives.tagging import Tagging
     from toolkit.precision import full_precision, upcast_weights
     from toolkit.presets import PRESETS
     from toolkit.ranks import main_first
@@ -36,17 +60,41 @@ _MODULES = {
     "command_line": ["parse_settings", "run_command"],
     "data.bpe": ["train_bpe"],
     "data.corpus": ["load_corpora"],
+    "data.encoders.classification": ["ClassificationEncoder"],
+    "data.encoders.encoder": ["Encoded", "Encoder"],
+    "data.encoders.preferences": ["PreferenceEncoder"],
+    "data.encoders.replies": ["ReplyEncoder"],
+    "data.encoders.seq2seq": ["Seq2SeqEncoder"],
+    "data.encoders.tagging": ["TaggingEncoder"],
+    "data.examples": ["load_examples"],
     "data.packing": ["CausalRows", "MaskedRows"],
+    "data.preview": ["preview"],
     "data.tokens": ["tokenize"],
     "errors": ["ToolkitError"],
     "evaluation": ["evaluate"],
+    "finetuning.generation": ["configure_seq2seq", "stop_generation_at"],
+    "finetuning.pretrained": ["Pretrained"],
+    "finetuning.reference": ["with_reference"],
+    "finetuning.settings": [
+        "ClassifySettings",
+        "FinetuneSettings",
+        "PreferenceSettings",
+        "ReplySettings",
+        "Seq2SeqSettings",
+        "TagSettings",
+    ],
     "gradients": ["Update", "backward", "update"],
     "loaders": ["windows"],
     "loss": ["Loss", "Scores"],
     "models": ["default_max_length", "load_model", "load_tokenizer"],
     "objectives.causal_lm": ["CausalLM"],
+    "objectives.classification": ["Classification"],
     "objectives.masked_lm": ["MaskedLM"],
     "objectives.objective": ["Objective"],
+    "objectives.preference": ["DPO"],
+    "objectives.replies": ["Replies"],
+    "objectives.seq2seq": ["Seq2Seq"],
+    "objectives.tagging": ["Tagging"],
     "precision": ["full_precision", "upcast_weights"],
     "presets": ["PRESETS"],
     "ranks": ["main_first"],
@@ -58,40 +106,64 @@ _MODULES = {
 }
 
 __all__ = [
+    "DPO",
     "PRESETS",
     "CausalLM",
     "CausalRows",
+    "Classification",
+    "ClassificationEncoder",
+    "ClassifySettings",
+    "Encoded",
+    "Encoder",
+    "FinetuneSettings",
     "Loss",
     "MaskedLM",
     "MaskedRows",
     "Objective",
+    "PreferenceEncoder",
+    "PreferenceSettings",
+    "Pretrained",
     "Progress",
     "RecipeSettings",
+    "Replies",
+    "ReplyEncoder",
+    "ReplySettings",
     "Run",
     "Scores",
+    "Seq2Seq",
+    "Seq2SeqEncoder",
+    "Seq2SeqSettings",
     "Settings",
+    "TagSettings",
+    "Tagging",
+    "TaggingEncoder",
     "ToolkitError",
     "Update",
     "backward",
     "compare_runs",
+    "configure_seq2seq",
     "create_accelerator",
     "default_max_length",
     "evaluate",
     "full_precision",
     "load_corpora",
+    "load_examples",
     "load_model",
     "load_tokenizer",
     "main_first",
     "parse_settings",
+    "preview",
     "resume",
     "run_command",
     "score_model",
     "setting",
+    "stop_generation_at",
     "tokenize",
     "train_bpe",
     "upcast_weights",
     "update",
     "windows",
+    "with_reference",
 ]
 
 

@@ -25,7 +25,7 @@ TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 DEFAULT_LENGTH = 1024
 
 
-def load_tokenizer(settings: RecipeSettings) -> Any | None:
+def load_tokenizer(settings: RecipeSettings, *, flag: str = "--tokenizer") -> Any | None:
     """`--tokenizer`, else that of the checkpoint branched from, else the model's. None if the model has none."""
     name, revision = settings.tokenizer, None
     if name is None and settings.from_checkpoint:
@@ -39,7 +39,7 @@ def load_tokenizer(settings: RecipeSettings) -> Any | None:
         if settings.model in PRESETS or (path.exists() and not has_files):
             return None
         name, revision = settings.model, settings.revision
-    with loading("--tokenizer" if settings.tokenizer else "--model", name) as source:
+    with loading(flag if settings.tokenizer else "--model", name) as source:
         # For a few architectures, AutoTokenizer would put its own splitting rules in place of those that were saved.
         generic = get_tokenizer_config(source, revision=revision).get("tokenizer_class") == "TokenizersBackend"
         loader = transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer
@@ -189,7 +189,7 @@ def set_dropout(config: Any, rate: float | None) -> None:
 def loading(flag: str, name: str) -> Iterator[str]:
     """Yields the name as transformers wants it, and turns its errors into ours."""
     path = Path(name).expanduser()
-    if (path / "model" / "config.json").exists() and (path / "metrics.jsonl").exists():
+    if any((path / "model").glob("*config.json")) and (path / "metrics.jsonl").exists():
         raise ToolkitError(f"{flag} {name} is a run folder. Its model is in {path / 'model'}.")
     try:
         with quiet_transformers():

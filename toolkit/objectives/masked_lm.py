@@ -9,7 +9,7 @@ from torch import Tensor
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import IGNORED, pad, perplexity, token_losses, unpadded
+from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses, unpadded
 
 
 class _Masked(dict[str, Tensor]):
@@ -49,11 +49,8 @@ class MaskedLM(Objective):
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
         # A Run has masked them already. As a DataLoader's collate_fn, this draws from torch's generator.
         rows = [e if isinstance(e, _Masked) else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
-        return {
-            "input_ids": pad((row["input_ids"] for row in rows), self.pad_id),
-            "attention_mask": pad(([1] * len(row["input_ids"]) for row in rows), 0),
-            "labels": pad((row["labels"] for row in rows), IGNORED),
-        }
+        labels = pad((row["labels"] for row in rows), IGNORED)
+        return padded_inputs([row["input_ids"] for row in rows], self.pad_id) | {"labels": labels}
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits

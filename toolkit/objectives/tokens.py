@@ -35,6 +35,10 @@ def pad(rows: Iterable[Any], value: int) -> Tensor:
     return pad_sequence([_integers(row) for row in rows], batch_first=True, padding_value=value)
 
 
+def padded_inputs(rows: list[Any], pad_id: int) -> dict[str, Tensor]:
+    return {"input_ids": pad(rows, pad_id), "attention_mask": pad(([1] * len(row) for row in rows), 0)}
+
+
 def _integers(values: Any) -> Tensor:
     return values.long() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.long)
 

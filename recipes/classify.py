@@ -1,0 +1,55 @@
+"""Fine-tune a classifier of texts or pairs of texts: one label, several labels, or a number.
+
+    accelerate launch recipes/classify.py --data reviews.csv
+
+Add --preview to see the examples as the model will. Running the same command again resumes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import toolkit as tk
+
+
+@dataclass(kw_only=True)
+class Settings(tk.ClassifySettings):
+    model: str = "distilbert/distilbert-base-uncased"
+    output_dir: str = "runs/classify"
+
+    def defaults(self) -> dict[str, Any]:
+        return {"learning_rate": 5e-4 if self.lora_rank else 5e-5, "epochs": 3}
+
+
+def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
+    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
+    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
+
+    with tk.main_first(accelerator):  # the other processes then find everything in the cache
+        base = tk.Pretrained(settings, "classification", model, tokenizer)
+        settings, tokenizer = base.settings, base.tokenizer
+        encoder = tk.ClassificationEncoder(tokenizer, settings, known=base.labels)
+        train, valid = tk.load_examples(encoder)
+        if settings.preview:
+            tk.preview(encoder, train, valid)
+        if settings.preview or settings.prepare_only:
+            return {}
+        model = base.load(accelerator, encoder.labels, encoder.task)
+
+    objective = tk.Classification(tokenizer, encoder.labels, encoder.task, settings.metric)
+    if settings.eval_only:
+        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+
+    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
+    for batch in run:
+        run.step(batch)
+        if run.every(settings.eval_every):
+            run.evaluate()
+        if run.every(settings.save_every):
+            run.save()
+    if run.finished:
+        run.export(merge=settings.merge_adapter)
+    return run.results
+
+
+if __name__ == "__main__":
+    tk.run_command(main, Settings)

@@ -1,0 +1,64 @@
+"""Fine-tune a language model on conversations, on prompts with completions, or on plain text.
+
+    accelerate launch recipes/finetune.py --data chats.jsonl
+    accelerate launch recipes/finetune.py --data chats.jsonl --model Qwen/Qwen3-0.6B --lora-rank 16
+
+Add --preview to see the examples as the model will. Running the same command again resumes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import toolkit as tk
+
+
+@dataclass(kw_only=True)
+class Settings(tk.ReplySettings):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    output_dir: str = "runs/finetune"
+    batch_size: int = 16
+    eval_every: int = 100
+    eval_limit: int | None = 256
+    save_every: int = 100
+
+    def defaults(self) -> dict[str, Any]:
+        return {"learning_rate": 2e-4 if self.lora_rank else 2e-5, "epochs": 1}
+
+
+def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
+    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
+    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
+
+    with tk.main_first(accelerator):  # the other processes then find everything in the cache
+        base = tk.Pretrained(settings, "causal", model, tokenizer)
+        settings, tokenizer = base.settings, base.tokenizer
+        encoder = tk.ReplyEncoder(tokenizer, settings)
+        train, valid = tk.load_examples(encoder)
+        if settings.preview:
+            tk.preview(encoder, train, valid)
+        if settings.preview or settings.prepare_only:
+            return {}
+        model = base.load(accelerator)
+
+    tk.stop_generation_at(model, encoder.stop_ids)
+    objective = tk.Replies(tokenizer, encoder.stop_ids, settings.max_new_tokens, settings.metric)
+    if settings.eval_only:
+        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+
+    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
+    for batch in run:
+        run.step(batch)
+        if run.every(settings.eval_every):
+            run.evaluate()
+        if run.every(settings.save_every):
+            run.save()
+    if run.finished:
+        run.export(merge=settings.merge_adapter)
+        if accelerator.is_main_process:
+            with accelerator.autocast():
+                objective.print_samples(model, next(iter(valid.values())), settings.samples)
+    return run.results
+
+
+if __name__ == "__main__":
+    tk.run_command(main, Settings)

@@ -1,0 +1,120 @@
+"""Tiny pretrained models in folders, and made-up records, for each fine-tuning recipe."""
+
+import json
+import random
+
+import transformers
+from tokenizers import processors
+
+import toolkit as tk
+from recipes import classify, finetune, preference, seq2seq, tag
+from tests.support.models import SHAPE, build
+from tests.support.text import BOS, EOS, PAD, byte_tokenizer, prose
+
+RECIPES = {module.__name__.rpartition(".")[2]: module for module in (finetune, classify, tag, seq2seq, preference)}
+# No generation markers, and a newline after the end of each turn.
+TURNS = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+IDS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD, "vocab_size": 262}
+
+
+def tokenizer(single="<s> $A", pair="<s> $A </s> $B:1 </s>:1", template=None, **roles):
+    """Ids are bytes of UTF-8, with `<turn>` as 260 and `<end>` as 261."""
+    made = byte_tokenizer(**roles)
+    made.add_tokens(["<turn>", "<end>"], special_tokens=True)
+    special = [("<s>", BOS), ("</s>", EOS)]
+    made.backend_tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
+    made.chat_template = template
+    return made
+
+
+def chat_tokenizer(template=TURNS):
+    return tokenizer(template=template, pad_token="</s>")
+
+
+def decoder(**options):
+    config = transformers.LlamaConfig(**SHAPE | IDS | {"pad_token_id": None} | options)
+    return build(transformers.LlamaForCausalLM, config)
+
+
+def encoder(cls=transformers.DistilBertForMaskedLM, **options):
+    shape = {"dim": 16, "hidden_dim": 32, "n_layers": 2, "n_heads": 2, "initializer_range": 0.2}
+    return build(cls, transformers.DistilBertConfig(**shape | IDS | options))
+
+
+def encoder_decoder():
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": PAD}
+    return build(transformers.T5ForConditionalGeneration, transformers.T5Config(**shape | IDS))
+
+
+def save_model(name, folder, model=None):
+    """The folder, holding a model and tokenizer that suit the recipe `name`."""
+    if name in ("classify", "tag"):
+        parts = model or encoder(), tokenizer("<s> $A </s>")
+    elif name == "seq2seq":
+        parts = model or encoder_decoder(), tokenizer("$A </s>")
+    else:
+        parts = model or decoder(), chat_tokenizer()
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
+
+
+def records(name, count, seed=0):
+    """Of uneven length."""
+    draw = random.Random(seed)
+
+    def text(most=4):
+        return prose(draw.randint(1, most), draw.random())
+
+    def record(number):
+        if name == "finetune":
+            roles = ["user", "assistant"] * draw.randint(1, 2)
+            return {"messages": [{"role": role, "content": text(2)} for role in roles]}
+        if name == "classify":
+            return {"text": text(), "label": ["no", "maybe", "yes"][number % 3]}
+        if name == "tag":
+            words = f"{text(8)} {text(1)}".split()
+            return {"tokens": words, "tags": [["O", "B-X", "I-X"][len(word) % 3] for word in words]}
+        if name == "seq2seq":
+            return {"source": text(), "target": text(3)}
+        return {"prompt": text(), "chosen": text(), "rejected": text() + "!"}
+
+    return [record(number) for number in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def workplace(name, folder):
+    """Settings, as a dict, for a short run of the recipe on files in `folder`."""
+    values = {"model": save_model(name, folder / "base"), "precision": "fp32", "learning_rate": 3e-3, "log_every": 1}
+    values |= {"data": write_jsonl(folder / "train.jsonl", records(name, 17))}
+    values |= {"eval_data": write_jsonl(folder / "valid.jsonl", records(name, 7, seed=1))}
+    values |= {"steps": 6, "batch_size": 5, "micro_batch_size": 2, "output_dir": folder / "run"}
+    own = {"finetune": {"max_new_tokens": 8, "samples": 1}, "seq2seq": {"max_new_tokens": 8}, "tag": {"max_length": 32}}
+    return values | own.get(name, {})
+
+
+def run(name, values, **changes):
+    return RECIPES[name].main(RECIPES[name].Settings(**values | changes))
+
+
+def encode(kind, tokenizer, data, known=None, **changes):
+    """The encoder, and the examples that it makes of `data`: a file, or a list of records."""
+    classes = {tk.ReplyEncoder: tk.ReplySettings, tk.PreferenceEncoder: tk.PreferenceSettings}
+    classes |= {tk.ClassificationEncoder: tk.ClassifySettings, tk.TaggingEncoder: tk.TagSettings}
+    settings = classes.get(kind, tk.Seq2SeqSettings)(**{"data": data, "max_length": 512} | changes)
+    made = kind(tokenizer, settings, *([known] if known else []))
+    if not settings.eval_data:
+        settings.data, settings.eval_data, settings.preview = [], settings.data, True  # holds nothing out
+    train, valid = tk.load_examples(made)
+    return made, list(valid[""]) if train is None else (list(train), list(valid[""]))

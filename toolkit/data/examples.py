@@ -1,0 +1,153 @@
+"""Records, encoded once into a memory-mapped cache, and split into what is trained on and what is scored."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from toolkit import atomic
+from toolkit.console import ProgressBar, note, say
+from toolkit.data.cache import cache_root, cached
+from toolkit.data.columns import Columns, Row
+from toolkit.data.encoders.encoder import Encoder
+from toolkit.data.tables import Table, load_tables
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 2000
+ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("tokens", "<i8"), ("group", "<i8")])
+
+
+class Examples:
+    """An indexed data set of dicts. Each has the `index` of its record among those read, counted from 0."""
+
+    def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
+        self.folder, self.chosen = folder, chosen
+        self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+        self._lines = np.memmap(folder / "examples.jsonl", np.uint8, "r")
+        entries = np.memmap(folder / "entries.bin", ENTRY, "r")
+        self.entries = entries if chosen is None else entries[chosen]
+        self.fingerprint = fingerprint(self.info["fingerprint"], chosen)
+        self.token_count = int(self.entries["tokens"].sum())
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, place: int) -> dict[str, Any]:
+        entry = self.entries[place]
+        return json.loads(self._lines[entry["start"] : entry["end"]].tobytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Examples, (self.folder, self.chosen)  # a loader's worker maps the files; it is not sent a copy
+
+
+def load_examples(encoder: Encoder) -> tuple[Examples | None, dict[str, Examples]]:
+    """The training examples, and the evaluation sets by name (a lone one's is ""), for the encoder's settings.
+
+    Every record has been checked when this returns. With no evaluation data, a part is held out. There are no training
+    examples only under `eval_only` or `preview`.
+    """
+    settings = encoder.settings
+    if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
+        raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
+    root = cache_root(settings.cache_dir)
+    tables, scored = load_tables(settings, encoder.plain)
+    encoder.adopt(_survey(encoder, tables or [table for part in scored.values() for table in part], root))
+    train = _encode(encoder, tables, root) if tables and not (settings.eval_only and scored) else None
+    if train is not None and not scored:
+        train, held_out = _hold_out(train)
+        say(f"Held out {len(held_out):,} of {len(train) + len(held_out):,} examples to score on.")
+        return train, {"": held_out}
+    valid = {name: _encode(encoder, part, root) for name, part in scored.items()}
+    if train is not None:
+        seen = sum(np.isin(part.entries["group"], train.entries["group"]).sum() for part in valid.values())
+        if seen:
+            note(f"evaluation examples whose input is also in the training data: {seen:,}.")
+    return train, valid
+
+
+def _rows(encoder: Encoder, tables: list[Table], events: Counter[str], layouts: list[str]) -> Iterator[Row]:
+    """Columns are detected anew in each table, and each new way of reading them is added to `layouts`."""
+    for table in tables:
+        columns = None
+        for record in table.read(events):
+            if columns is None:
+                columns = {part: name for part, name in encoder.detect(Columns(record)).items() if name is not None}
+                layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
+                layouts += [layout] * (layout not in layouts)
+            yield Row(record, columns)
+        if columns is None:
+            raise ToolkitError(f"{table.name} holds no records.")
+
+
+def _survey(encoder: Encoder, tables: list[Table], root: Path) -> Any:
+    def build(folder: Path) -> None:
+        atomic.write_json(folder / "facts.json", encoder.survey(_rows(encoder, tables, Counter(), [])))
+
+    folder = cached(root, "survey", fingerprint(encoder.key(), [table.key for table in tables]), build)
+    return json.loads((folder / "facts.json").read_text(encoding="utf-8"))
+
+
+def _encode(encoder: Encoder, tables: list[Table], root: Path) -> Examples:
+    name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
+    key = fingerprint(encoder.key(), [table.key for table in tables])
+    examples = Examples(cached(root, "examples", key, lambda folder: _build(encoder, tables, name, folder)))
+    info = examples.info
+    say(f"Read {name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
+    for event, count in info["events"].items():
+        first = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
+        note(f"{name}: {event}: {count:,}{first}.")
+    return examples
+
+
+def _build(encoder: Encoder, tables: list[Table], name: str, folder: Path) -> None:
+    events: Counter[str] = Counter()
+    firsts: dict[str, str] = {}
+    layouts: list[str] = []
+    keepers: dict[str, int] = {}  # for each label, the group that is last to be held out
+    digest, records, dropped = xxhash.xxh3_128(), 0, 0
+    with (
+        closing(ProgressBar(f"Tokenising {name}: records", "record", brief=True)) as progress,
+        (folder / "examples.jsonl").open("wb") as lines,
+        (folder / "entries.bin").open("wb") as entries,
+    ):
+
+        def tell(event: str) -> None:
+            events[event] += 1
+            firsts.setdefault(event, Path(row.record.where).name)
+
+        for row in _rows(encoder, tables, events, layouts):
+            before = lines.tell()
+            for example, group, labels in encoder.encode(row, tell):
+                line = json.dumps({"index": records} | example, separators=(",", ":")).encode() + b"\n"
+                hashed = xxhash.xxh3_64_intdigest(json.dumps(group).encode()) >> 1
+                array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), hashed]).tofile(entries)
+                lines.write(line)
+                digest.update(line)
+                keepers |= {label: max(hashed, keepers.get(label, 0)) for label in labels}
+            records, dropped = records + 1, dropped + (lines.tell() == before)
+            progress.advance()
+    if dropped == records:
+        reasons = "; ".join(f"{event}: {count:,}" for event, count in events.items())
+        raise ToolkitError(f"Nothing is left of the {records:,} records of {name}. {reasons[:1].upper()}{reasons[1:]}.")
+    info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": layouts}
+    atomic.write_json(folder / "info.json", info | {"events": events, "firsts": firsts, "keep": [*keepers.values()]})
+
+
+def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
+    """By a hash of the input, so that neither seed nor order matters, and equal inputs fall on one side."""
+    groups = examples.entries["group"]
+    distinct, sizes = np.unique(groups, return_counts=True)
+    target = min(max(1, round(HELD_OUT_SHARE * len(groups))), MOST_HELD_OUT)
+    free = ~np.isin(distinct, examples.info["keep"]) & (sizes <= 2 * target) & (sizes < len(groups))
+    if not free.any():
+        raise ToolkitError("--data has too few distinct examples to hold some out. Give more, or --eval-data.")
+    held = np.isin(groups, distinct[free][: np.searchsorted(sizes[free].cumsum(), target) + 1])
+    return Examples(examples.folder, np.flatnonzero(~held)), Examples(examples.folder, np.flatnonzero(held))

@@ -1,0 +1,31 @@
+"""Examples as the model will see them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from toolkit.console import printable, say
+from toolkit.data.encoders.encoder import Encoder
+from toolkit.data.examples import Examples
+from toolkit.data.order import spread
+
+SHOWN = 3
+
+
+def preview(encoder: Encoder, train: Examples | None, valid: Mapping[str, Examples]) -> None:
+    """Print a few examples with what is trained on in ⟦brackets⟧, and each set's lengths and losses."""
+    sets = {} if train is None else {"Training": train}
+    sets |= {f"Evaluation {name}".strip(): examples for name, examples in valid.items()}
+    first = next(iter(sets.values()))
+    for place in spread(len(first), SHOWN):
+        example = first[place]
+        say(f"\nRecord {example['index']}, {encoder.length(example):,} tokens. Trained on: ⟦what is in brackets⟧")
+        say(printable(encoder.show(example)))
+    say("")
+    for name, examples in sets.items():
+        marks = np.percentile(examples.entries["tokens"], [50, 90, 99, 100], method="inverted_cdf")
+        lengths = "median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(*map(int, marks))
+        say(f"{name}: {len(examples):,} examples. Tokens: {lengths}.")
+        if train is None or examples is train or examples.folder != train.folder:
+            cut = examples.info["events"].get(encoder.cut_event, 0)
+            say(f"  Of {examples.info['records']:,} records read: {cut:,} cut, {examples.info['dropped']:,} dropped.")

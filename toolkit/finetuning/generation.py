@@ -1,0 +1,33 @@
+"""Generation settings live in the model's `generation_config`, so that its export generates as evaluation did."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import transformers
+
+from toolkit.finetuning.settings import Seq2SeqSettings
+
+TOKENS = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids"]
+TOKENS += ["forced_bos_token_id", "forced_eos_token_id"]
+
+
+def stop_generation_at(model: Any, stop_ids: Sequence[int]) -> None:
+    own = model.generation_config.eos_token_id
+    ids = list(dict.fromkeys([*stop_ids, *(own if isinstance(own, list) else [] if own is None else [own])]))
+    model.generation_config.eos_token_id = ids if len(ids) > 1 else ids[0]
+
+
+def configure_seq2seq(model: Any, settings: Seq2SeqSettings, language_id: int | None = None) -> None:
+    """Keep the model's special tokens, and drop the lengths and penalties that suited its earlier task.
+
+    `language_id` is the token that a multilingual model's targets begin with.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    options = {name: getattr(base.generation_config, name, None) for name in TOKENS}
+    options |= {} if language_id is None else {"forced_bos_token_id": language_id}
+    length = settings.max_new_tokens or settings.max_target_length or settings.max_length
+    base.generation_config = transformers.GenerationConfig(
+        **options, max_new_tokens=length, num_beams=settings.num_beams
+    )
+    if getattr(base.config, "task_specific_params", None):
+        base.config.task_specific_params = None  # a pipeline would apply their prefix and lengths

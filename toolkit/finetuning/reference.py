@@ -1,0 +1,87 @@
+"""The reference model's scores for DPO. They are computed once, so training holds no second model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from toolkit.console import say
+from toolkit.data.cache import cache_root, cached
+from toolkit.fingerprint import fingerprint, weights_sketch
+from toolkit.loss import Loss
+from toolkit.objectives.preference import DPO
+from toolkit.precision import precision_of, upcast_weights
+from toolkit.ranks import on_main
+from toolkit.settings import RecipeSettings
+from toolkit.training.batches import CPU_TOKENS_PER_PASS, GPU_TOKENS_PER_PASS, Batcher, typical_length
+from toolkit.training.identity import data_fingerprint
+from toolkit.training.prepared import LossModule
+from toolkit.training.validation import score_set
+
+
+@dataclass
+class WithReference:
+    """Pairs, each with `reference`: the log-probabilities of its chosen and its rejected reply."""
+
+    pairs: Any
+    scores: list[list[float]]
+    fingerprint: str  # of the pairs and the model; not of the scores, whose rounding depends on the hardware
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, place: int) -> dict[str, Any]:
+        return self.pairs[place] | {"reference": self.scores[place]}
+
+
+def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> WithReference:
+    """Score `pairs` with `model` as it is now, or find the scores in the cache. Call it on every process."""
+    precision, root = precision_of(accelerator), cache_root(settings.cache_dir)
+    upcast_weights(model, frozen=precision == "fp32")
+    data, weights = on_main(accelerator, lambda: (data_fingerprint(pairs), fingerprint(model.state_dict())))
+    key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type)
+    folder = on_main(accelerator, lambda: _look_up(root, key))
+    if folder is None:
+        say(f"Scoring {len(pairs):,} pairs with the reference model")
+        scores = _score(accelerator, model, pairs)
+
+        def build(draft: Path) -> None:
+            (draft / "scores.json").write_text(json.dumps(scores))
+
+        folder = on_main(accelerator, lambda: cached(root, "reference", key, build))
+    saved = on_main(accelerator, lambda: json.loads((folder / "scores.json").read_text()))
+    return WithReference(pairs, saved, fingerprint(data, weights_sketch(model.parameters())))
+
+
+def _look_up(root: Path, key: str) -> Path | None:
+    def decline(draft: Path) -> None:
+        raise LookupError  # the main process cannot build the entry alone
+
+    with suppress(LookupError):
+        return cached(root, "reference", key, decline)
+    return None
+
+
+class _LogProbabilities(DPO):
+    def __call__(self, model: Any, batch: Mapping[str, torch.Tensor]) -> Loss:
+        scores = self.log_probabilities(model, batch)
+        return Loss(-scores[:, 0], predictions=scores)
+
+
+def _score(accelerator: Accelerator, model: Any, pairs: Any) -> list[list[float]]:
+    """In micro-batches that the layout has no say in, since padding changes the rounding."""
+    objective = _LogProbabilities()
+    budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
+    size = max(1, int(budget / typical_length(pairs, objective)))
+    batcher = Batcher(objective, size, accelerator.process_index, accelerator.num_processes, 0, False)
+    placed = not getattr(model, "is_quantized", False)
+    module = accelerator.prepare_model(LossModule(model, objective), device_placement=placed, evaluation_mode=True)
+    try:
+        return [row.tolist() for row in score_set(accelerator, module, batcher, pairs)[1]]
+    finally:
+        accelerator._models.pop()  # or it would keep a separate reference model in memory

@@ -1,0 +1,1 @@
+"""Scores through the `evaluate` library, in memory."""

@@ -1,0 +1,65 @@
+"""Direct preference optimisation (Rafailov et al., 2023)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.errors import ToolkitError
+from toolkit.loss import Loss, Scores
+from toolkit.metrics.scorer import Scorer
+from toolkit.objectives.causal_lm import CausalLM
+from toolkit.objectives.decoders import forward
+from toolkit.objectives.objective import Objective
+from toolkit.objectives.tokens import token_losses
+
+SIDES = ("chosen", "rejected")
+
+
+class DPO(Objective):
+    """-log sigmoid of the margin between the chosen and the rejected reply's reward, for each pair.
+
+    A reward is `beta` times how much more likely the model finds the reply than its reference does, in nats. An example
+    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds.
+    `metrics` are further `evaluate` modules, which get 1 for each pair that is ranked right, else 0, against all 1s.
+    """
+
+    def __init__(self, beta: float = 0.1, metrics: Sequence[str] = ()) -> None:
+        self.beta, self.scorer = beta, Scorer(None, metrics)
+
+    def length(self, example: Any) -> int:
+        return sum(len(example[side]["input_ids"]) for side in SIDES)
+
+    def collate(self, examples: list[Any]) -> dict[str, Tensor]:
+        batch = CausalLM().collate([example[side] for example in examples for side in SIDES])
+        if "reference" in examples[0]:
+            batch["reference"] = torch.tensor([example["reference"] for example in examples])
+        return batch
+
+    def log_probabilities(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+        """[pair, 2]: of the whole chosen reply, and of the whole rejected one."""
+        output = forward(model, batch["input_ids"])
+        return -token_losses(getattr(output, "logits", output), batch["shift_labels"])[0].view(-1, 2)
+
+    def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
+        rewards = self.beta * (self.log_probabilities(model, batch) - batch["reference"])
+        margin = rewards[:, 0] - rewards[:, 1]
+        terms = {"reward_accuracy": margin > 0, "reward_margin": margin}
+        terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
+        return Loss(-F.logsigmoid(margin), terms=terms, predictions=rewards)
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        right = [int(chosen > rejected) for chosen, rejected in scores.predictions]
+        return self.scorer(right, [1] * len(right))
+
+    def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
+        chosen, rejected = prediction.tolist()
+        return {"index": example.get("index"), "chosen_reward": chosen, "rejected_reward": rejected}
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        if "reference" not in data[0]:
+            raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
+        CausalLM().check(model, [data[0]["chosen"]])
+        self.scorer.rehearse([1, 1])

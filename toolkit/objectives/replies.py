@@ -1,0 +1,97 @@
+"""Supervised fine-tuning: next-token prediction on the replies alone."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.console import say
+from toolkit.data.order import spread
+from toolkit.evaluation import evaluation_mode
+from toolkit.loss import Loss, Scores
+from toolkit.metrics.scorer import Scorer
+from toolkit.models import usable_positions
+from toolkit.objectives.causal_lm import CausalLM
+from toolkit.objectives.decoders import forward
+from toolkit.objectives.tokens import IGNORED, padded_inputs
+
+
+class Replies(CausalLM):
+    """`CausalLM` on examples with `labels`, which also reports token accuracy and can generate.
+
+    With `metrics`, which are `evaluate` modules, evaluation generates each example's last reply greedily, and gives
+    them that and the true reply as strings. Generation ends at one of `stop_ids`, or after `max_new_tokens`.
+    """
+
+    def __init__(
+        self, tokenizer: Any, stop_ids: Sequence[int], max_new_tokens: int = 256, metrics: Sequence[str] = ()
+    ) -> None:
+        self.tokenizer, self.stop_ids, self.max_new_tokens = tokenizer, list(stop_ids), max_new_tokens
+        self.scorer = Scorer(None, metrics)
+
+    def collate(self, examples: list[Any]) -> dict[str, Any]:
+        batch: dict[str, Any] = super().collate(examples)
+        if self.scorer.extra:
+            batch["prompts"], batch["replies"] = map(list, zip(*map(self._last_reply, examples), strict=True))
+        return batch
+
+    def __call__(self, model: Any, batch: Mapping[str, Any]) -> Loss:
+        output = forward(model, batch["input_ids"])
+        loss = self._loss(model, output, batch)
+        if model.training:
+            return loss
+        right = (output.logits.argmax(-1) == batch["shift_labels"]).sum(1)
+        predictions = {"sum": loss.sums, "count": loss.counts, "right": right}
+        if self.scorer.extra:
+            predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}
+        return loss._replace(terms={"token_accuracy": right}, predictions=predictions)
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        found = self.scorer(scores.predictions["text"], scores.predictions["reply"]) if self.scorer.extra else {}
+        return super().metrics(scores) | found
+
+    def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
+        total, count, right = (prediction[name].item() for name in ("sum", "count", "right"))
+        line = {"index": example.get("index"), "loss": total / count, "tokens": count, "token_accuracy": right / count}
+        return line | ({"reply": prediction["reply"], "prediction": prediction["text"]} if self.scorer.extra else {})
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        super().check(model, data)
+        self.scorer.rehearse([self._last_reply(data[place])[1] for place in spread(len(data), 8)])
+
+    def generate(self, model: Any, prompts: list[list[int]]) -> list[str]:
+        """Each prompt's greedy reply. How far one may run does not depend on the others in its batch."""
+        limit = usable_positions(model)
+        budgets = [
+            min(self.max_new_tokens, limit - len(prompt)) if limit else self.max_new_tokens for prompt in prompts
+        ]
+        texts = {}
+        for budget, group in groupby(sorted(range(len(prompts)), key=budgets.__getitem__), budgets.__getitem__):
+            places = list(group)
+            mirrored = padded_inputs([prompts[place][::-1] for place in places], self.stop_ids[0])
+            inputs = {name: tensor.flip(1).to(model.device) for name, tensor in mirrored.items()}  # padded on the left
+            ends = {"eos_token_id": self.stop_ids, "pad_token_id": self.stop_ids[0], "max_new_tokens": budget}
+            output = model.generate(**inputs, **ends, do_sample=False, num_beams=1, use_cache=True)
+            texts |= dict(zip(places, map(self._text, output[:, inputs["input_ids"].shape[1] :].tolist()), strict=True))
+        return [texts[place] for place in range(len(prompts))]
+
+    def print_samples(self, model: Any, data: Any, count: int) -> None:
+        """The model's replies to a few of the examples, beside the true ones."""
+        for place in spread(len(data), count):
+            prompt, reply = self._last_reply(data[place])
+            with evaluation_mode(model), torch.no_grad():
+                (text,) = self.generate(model, [prompt])
+            shown = self.tokenizer.decode(prompt)
+            say(f"\nPrompt:   {'...' * (len(shown) > 600)}{shown[-600:]}\nExpected: {reply[:600]}\nSample:   {text}")
+
+    def _last_reply(self, example: Any) -> tuple[list[int], str]:
+        """The ids before the example's last reply, and its text. In plain text, the second half stands in."""
+        ids, labels = example["input_ids"], example["labels"]
+        start = max((place + 1 for place, label in enumerate(labels) if label == IGNORED), default=len(ids) // 2)
+        return ids[:start], self._text(ids[start:])
+
+    def _text(self, ids: list[int]) -> str:
+        end = next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        return self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).strip()

@@ -1,0 +1,53 @@
+"""From a source text to a target, with an encoder-decoder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from toolkit.data.order import spread
+from toolkit.loss import Loss, Scores
+from toolkit.metrics.scorer import Scorer
+from toolkit.objectives.objective import Objective
+from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses
+
+
+class Seq2Seq(Objective):
+    """Cross-entropy of every target token. An example has `input_ids`, `labels`, and the `target` as text.
+
+    Evaluation also generates, by the model's `generation_config`, and scores that against the uncut target.
+    `metrics` are further `evaluate` modules, which get strings.
+    """
+
+    def __init__(self, tokenizer: Any, metrics: Sequence[str] = ()) -> None:
+        self.tokenizer, self.scorer = tokenizer, Scorer("Overlap", metrics)
+
+    def length(self, example: Any) -> int:
+        return len(example["input_ids"]) + len(example["labels"])
+
+    def collate(self, examples: list[Any]) -> dict[str, Any]:
+        batch = padded_inputs([example["input_ids"] for example in examples], self.tokenizer.pad_token_id)
+        labels = pad((example["labels"] for example in examples), IGNORED)
+        return batch | {"labels": labels, "targets": [example["target"] for example in examples]}
+
+    def __call__(self, model: Any, batch: Mapping[str, Any]) -> Loss:
+        inputs, labels = {name: batch[name] for name in ("input_ids", "attention_mask")}, batch["labels"]
+        # Architectures start the decoder in different ways, so the model does the shifting.
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        decoding = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
+        sums, counts = token_losses(model(**inputs, **decoding, use_cache=False).logits, labels)
+        if model.training:
+            return Loss(sums, counts)
+        texts = self.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
+        return Loss(sums, counts, predictions={"text": [text.strip() for text in texts], "target": batch["targets"]})
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        overlap = self.scorer(scores.predictions["text"], scores.predictions["target"])
+        return {"perplexity": perplexity(scores.loss)} | overlap
+
+    def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
+        line = {name: example[name] for name in ("index", "source", "target") if name in example}
+        return line | {"prediction": prediction["text"]}
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        self.scorer.rehearse([data[place]["target"] for place in spread(len(data), 8)])
