@@ -1,7 +1,10 @@
+import copy
+import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import toolkit as tk
@@ -25,6 +28,9 @@ from toolkit.settings import describe, values_of
         ("data", (Path("a"), "b"), ["a", "b"]),
         ("data", None, []),
         ("model", "folder/", "folder"),
+        ("delimiter", "TAB", "\t"),
+        ("delimiter", r"\t", "\t"),
+        ("delimiter", "\t", "\t"),
     ],
 )
 def test_a_value_is_brought_to_its_fields_type(name, given, expected):
@@ -52,6 +58,7 @@ def test_a_value_is_brought_to_its_fields_type(name, given, expected):
         ({"min_lr_ratio": 2}, "--min-lr-ratio"),
         ({"dropout": 1}, "--dropout must be below 1"),
         ({"output_dir": ""}, "--output-dir is empty"),
+        ({"delimiter": ";;"}, "--delimiter is one character"),
         ({"model": ["a"]}, "--model must be a string"),
     ],
 )
@@ -82,3 +89,16 @@ def test_a_new_default_keeps_the_fields_help_limit_and_kind():
 def test_what_applies_to_one_launch_is_an_action():
     expected = {"stop_after", "allow_change", "overwrite", "prepare_only", "eval_only"}
     assert values_of(tk.RecipeSettings(), "action").keys() == expected
+
+
+@pytest.mark.parametrize(
+    "rows", [[{"text": "a"}], [[{"role": "user", "content": "a"}]], pd.DataFrame({"text": ["a"]})], ids=range(3)
+)
+def test_data_given_from_python_survives_copies_and_is_saved_as_a_description(rows):
+    settings = tk.RecipeSettings(data=rows, eval_data=[rows, "a.csv"])
+    again = replace(replace(settings))
+    assert again == settings != replace(settings, data=copy.copy(rows))
+    assert [source.rows is rows for source in (*again.data, again.eval_data[0])] == [True, True]
+    assert len(pickle.loads(pickle.dumps(settings)).data[0].rows) == 1
+    (saved,) = values_of(settings, "free")["data"]
+    assert (type(saved), saved) == (str, f"<{type(rows).__name__} of 1 row, given from Python>")

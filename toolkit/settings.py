@@ -40,7 +40,8 @@ class InMemory(str):
     @classmethod
     def of(cls, rows: Any) -> "InMemory":
         sized = hasattr(rows, "__len__") and not isinstance(rows, Mapping)
-        given = cls(f"<{type(rows).__name__}{f' of {len(rows):,} rows' if sized else ''}{cls.ENDING}")
+        size = f" of {len(rows):,} row{'s' * (len(rows) != 1)}" if sized else ""
+        given = cls(f"<{type(rows).__name__}{size}{cls.ENDING}")
         given.rows = rows
         return given
 

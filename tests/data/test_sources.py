@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -146,3 +147,10 @@ def test_slices_of_one_split_have_their_own_keys():
     train, scored = tk.load_corpora(tk.RecipeSettings(data="set@train[:1]", eval_data="set@train[1:]"))
     assert train.key != scored[""].key
     assert [item.content for part in (train, scored[""]) for item in part.read(Counter())] == ["a", "b"]
+
+
+def test_a_folder_of_tables_is_read_and_the_archive_beside_its_files_is_not():
+    write({"d/a.csv": "text\na\n", "d/b.tsv": "id\ttext\n1\tb\n", "d/README.md": "r", "e/a.txt": "a"})
+    with zipfile.ZipFile("e/all.zip", "w") as archive:
+        archive.writestr("a.txt", "a")
+    assert (read("d"), read("e"), read("e/all.zip")) == (["a", "b"], ["a"], ["a"])

@@ -179,7 +179,7 @@ def _why_unreadable(path: Path) -> str | None:
     if suffix in OTHER_SPREADSHEETS:
         return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
     if suffix not in (".parquet", *WORKBOOK_SUFFIXES) and is_binary(path):
-        return "not a text file: it holds NUL bytes, or is a PDF. Give it the suffix of its format, or save it as text"
+        return "not a text file: it holds NUL bytes, or is a PDF. Save it as text, or give it the suffix of its format"
     return None
 
 

@@ -13,7 +13,7 @@ from toolkit.data.formats.conll import conll_records, is_word_per_line
 from toolkit.data.formats.json_values import holds_json, json_rows
 from toolkit.data.formats.rows import CONLL_SUFFIXES, DELIMITED_SUFFIXES, RECORD_SUFFIXES, read_rows
 from toolkit.data.formats.text import paired_rows, text_rows
-from toolkit.data.records import Record, as_record
+from toolkit.data.records import Record, Row, as_record
 from toolkit.data.sources import (
     VALIDATION_SPLITS,
     Named,
@@ -140,19 +140,12 @@ class _Maker:
 
         def read(events: Counter[str]) -> Iterator[Record]:
             if kind == "conll":
-                yield from conll_records(source, self.encoding, self.delimiter, events)
-                return
+                return conll_records(source, self.encoding, self.delimiter, events)
             if kind in ("documents", "json"):
                 rows = (text_rows if kind == "documents" else json_rows)(source, self.encoding, events)
             else:
                 rows = read_rows(source, name, self.encoding, self.delimiter, events)
-            for row in rows:
-                record = as_record(row, events)
-                if kind == "pairs" and len(record.values) < 2:
-                    raise ToolkitError(
-                        f"{name} has one text on each line. Name the source file and then the target file."
-                    )
-                yield record
+            return (as_record(row, events) for row in (_as_pairs(name, rows) if kind == "pairs" else rows))
 
         return Table(name, fingerprint(source_key(self.root, item), kind, self.encoding, self.delimiter), read)
 
@@ -170,6 +163,18 @@ class _Maker:
 
         keys = [source_key(self.root, (str(path), path)) for path in (source, target)]
         return Table(f"{source} and {target}", fingerprint(keys, "aligned", self.encoding), read)
+
+
+def _as_pairs(name: str, rows: Iterator[Row]) -> Iterator[Row]:
+    """A lone text file is more often one side of a pair than a table."""
+    way_out = "For aligned files, name the source file and then the target file."
+    try:
+        for where, row in rows:
+            if len(row) < 2:
+                raise ToolkitError(f"{name} has one text on each line, so it is not a table.")
+            yield where, row
+    except ToolkitError as error:
+        raise ToolkitError(f"{error} {way_out}") from error
 
 
 def _in_pairs(sides: list[Named]) -> list[tuple[Path, Path]]:

@@ -13,6 +13,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -140,6 +141,19 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _detect_encoding(path: Path) -> str:
+    """It takes a whole pass over a file of ASCII, and a table is opened many times, so a large file's is kept."""
+    status = path.stat()
+    if status.st_size < 1 << 20:
+        return _scan_encoding(path)
+    return _kept_encoding(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache
+def _kept_encoding(path: Path, *_stamp: int) -> str:
+    return _scan_encoding(path)
+
+
+def _scan_encoding(path: Path) -> str:
     """Decided by the first block that is not plain ASCII."""
     with open_bytes(path) as file:
         block = file.read(1 << 20)

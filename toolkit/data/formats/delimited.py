@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-from toolkit.data.formats.header import SAMPLED_ROWS, filled, find_header, has_usual_name, name_columns
+from toolkit.data.formats.header import SAMPLED_ROWS, filled, find_header, has_usual_name, is_data, name_columns
 from toolkit.data.records import LONGEST_TEXT, Row
 from toolkit.data.text_files import format_suffix, whole_lines
 from toolkit.errors import ToolkitError
@@ -74,8 +74,8 @@ class _File:
 
 def delimited_rows(path: Path, encoding: str | None, delimiter: str | None, events: Counter[str]) -> Iterator[Row]:
     file = _with_delimiter(_File(path, encoding), delimiter, events)
-    if file.delimiter == "\t":  # a stray quote must not hide the header
-        file = replace(file, quoted=any(QUOTED.match(line.lstrip()) for line in islice(file.lines(), 12)))
+    if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
+        file = replace(file, quoted=False)
     sample = file.sample()
     at = find_header([cells for _, cells in sample])
     if at is None:
@@ -88,16 +88,14 @@ def delimited_rows(path: Path, encoding: str | None, delimiter: str | None, even
         file = _with_quoting(file, events)
     file, trimmed = _with_padding(file, events)
 
-    rows = file.rows(events)
-    first = list(islice(rows, 1)) + file.sample()[1:]
-    header = first[0][1]
-    columns = name_columns(list(chain(titles, (cells for _, cells in first))), at, events)
-    named, width, name = max(columns.values(), default=0) + 1, len(header), str(path)
+    first = titles + [cells for _, cells in file.sample()]
+    columns, header = name_columns(first, at, events), None if is_data(first, at) else first[at]
+    named, name = max(columns.values(), default=0) + 1, str(path)
     unnamed = [index for index in range(min(columns.values(), default=0), named) if index not in columns.values()]
-    for line, cells in rows:
+    for line, cells in islice(file.rows(events), header is not None, None):
         if not any(map(str.strip, cells)):
             events["blank rows skipped"] += 1
-        elif cells == header and width > 1:
+        elif cells == header and len(cells) > 1:
             events["repeats of the header skipped"] += 1
         elif len(cells) != named and (len(cells) < named or filled(cells[named:])):
             raise ToolkitError(f"{path}, line {line}: {_misfit(cells, named, file.delimiter)}")
@@ -136,7 +134,7 @@ def _with_delimiter(file: _File, given: str | None, events: Counter[str]) -> _Fi
     return replace(file, delimiter=chosen)
 
 
-def _fit(file: _File) -> tuple[bool, bool, int, float] | None:
+def _fit(file: _File) -> tuple[float, ...] | None:
     """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
     fits = []
     for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
@@ -144,9 +142,10 @@ def _fit(file: _File) -> tuple[bool, bool, int, float] | None:
         at = find_header(rows)
         if at is not None and len(rows[at]) > 1:
             agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if filled(row)] or [True]
-            share = sum(agree) / len(agree)
-            if share >= 0.5 or at == 0 or has_usual_name(rows[at]):
-                fits.append((has_usual_name(rows[at]), share >= 0.5, -at, share))
+            share, usual = sum(agree) / len(agree), has_usual_name(rows[at])
+            if share >= 0.5 or at == 0 or usual:
+                needs_no_title = at == 0 and (usual or share == 1)
+                fits.append((needs_no_title, share >= 0.5, usual, -at, share))
     return max(fits, default=None)
 
 
@@ -181,8 +180,11 @@ def _first_broken_line(file: _File) -> float:
 
 def _was_quoted(bare: _File) -> bool:
     """For a file that can be read both ways: whether its quote marks are where a quoting program would put them."""
-    needed = True
+    needed, width = True, 0
     for line, cells in bare.rows():
+        width = width or len(cells)
+        if len(cells) > width and any(cell.startswith('"') for cell in cells):  # a quoted tab, then an empty field
+            return True
         for cell in cells:
             if QUOTED.fullmatch(cell):
                 if line == bare.skipped + 1 or '""' in cell[1:-1]:

@@ -41,21 +41,39 @@ def find_header(rows: Sequence[Cells]) -> int | None:
         return next(iter(used), None)
     for count, index in enumerate(used[1:], 1):
         row, above = rows[index], [rows[earlier] for earlier in used[:count]]
-        if not looks_like_names(row):
-            continue
         widest = max(len(filled(title)) for title in above)
+        narrower = widest < len(filled(row))
         set_apart = index - used[count - 1] > 1 and used[count - 1] - used[0] == count - 1
-        if has_usual_name(row) and (widest < len(filled(row)) or set_apart):
-            return index
-        if (widest == 1 or set_apart) and widest < len(filled(row)):
+        double_spaced = index + 1 not in used and looks_like_names(above[0])
+        if has_usual_name(row):
+            is_title = (narrower and (count == 1 or widest == 1 or set_apart)) or (set_apart and not double_spaced)
+        else:
+            is_title = narrower and (widest == 1 or set_apart)
+        if is_title and looks_like_names(row):
             return index
     return used[0]
 
 
+def is_data(rows: Sequence[Cells], at: int) -> bool:
+    """Whether the table that starts at `rows[at]` plainly has no header: it starts with sentences, with a decimal
+    number, or with a label that comes again below."""
+    first = filled(rows[at])
+    if has_usual_name(first) or first == [str(number) for number in range(len(first))]:  # pandas' default names
+        return False
+    sentences = all(text[-1] in ".!?" for text in first) and any(text[-1] != "?" for text in first)
+    below = Counter(cell for row in rows[at + 1 :] if row != rows[at] for cell in enumerate(map(cell_text, row)))
+    recurs = any(text and below[index, text] > 1 for index, text in enumerate(map(cell_text, rows[at])))
+    return sentences or recurs or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in first)
+
+
 def name_columns(rows: Sequence[Cells], at: int, events: Counter[str]) -> dict[str, int]:
-    """Each column's name and index, for the header `rows[at]`. Row numbers and empty columns are left out."""
+    """Each column's name and index, for the table that starts at `rows[at]`. Row numbers and empty columns are left
+    out. With no header, the names are 1, 2 and so on."""
     if titles := sum(bool(filled(row)) for row in rows[:at]):
         events["title lines skipped above the header"] += titles
+    if is_data(rows, at):
+        events["files with no header, whose columns are named by number"] += 1
+        return {str(index + 1): index for index in range(len(rows[at]))}
     if not has_usual_name(rows[at]) and not looks_like_names(rows[at]):
         events[f"first rows taken as the header although they look like data ({filled(rows[at])[0][:30]!r})"] += 1
     names = [cell_text(cell) for cell in rows[at]]

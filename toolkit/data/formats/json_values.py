@@ -116,7 +116,7 @@ def _unwrapped(whole: dict[str, Any], events: Counter[str]) -> list[Any] | None:
     """The rows inside a file's only object, where that object cannot be a record itself."""
     values, columns, cells = list(whole.values()), whole.get("columns"), whole.get("data")
     texts = [value for name, value in whole.items() if name.strip().lower() in TEXT_NAMES]
-    lists = [name for name, value in whole.items() if _all(value, dict) and not is_message(value[0])]
+    lists = [name for name, value in whole.items() if _all(value, dict) and not {"role", "from"} & value[0].keys()]
 
     if (
         _all(columns, str | int)

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from toolkit.data.formats.header import SAMPLED_ROWS, filled, find_header, has_usual_name, name_columns
+from toolkit.data.formats.header import SAMPLED_ROWS, filled, find_header, has_usual_name, is_data, name_columns
 from toolkit.data.records import Row, to_python
 from toolkit.data.text_files import open_seekable
 from toolkit.errors import ToolkitError, first_line
@@ -45,14 +45,15 @@ def _best_sheet(path: Path, sheets: list[Any], events: Counter[str]) -> Iterator
         events[f"sheets left out ({', '.join(others)}), since only {sheet.title!r} is read"] += len(others)
     columns = name_columns(sample, at, events)
     first, indices = min(columns.values(), default=0), set(columns.values())
-    for number, cells in enumerate(sheet.iter_rows(min_row=at + 2, values_only=True), at + 2):
+    header, start = (None, at + 1) if is_data(sample, at) else (sample[at], at + 2)
+    for number, cells in enumerate(sheet.iter_rows(min_row=start, values_only=True), start):
         where = f"{path}, row {number}"
         row = {name: _cell(cells[index]) if index < len(cells) else None for name, index in columns.items()}
         if filled([cell for index, cell in enumerate(cells) if index > first and index not in indices]):
             events["rows with a value in a column that has no name, which is left out"] += 1
         if not filled(cells):
             events["blank rows skipped"] += 1
-        elif cells == sample[at] and len(columns) > 1:
+        elif cells == header and len(columns) > 1:
             events["repeats of the header skipped"] += 1
         else:
             yield where, to_python(row, where, events)

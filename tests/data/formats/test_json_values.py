@@ -1,0 +1,97 @@
+import json
+
+import pandas as pd
+import pytest
+
+import toolkit as tk
+from toolkit.data import records
+
+ROWS = [{"text": "café", "label": 1}, {"text": "NA", "label": 0}]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_or_another_suffix_changes_nothing(read, name, encoding):
+    """D10."""
+    assert read(name, LINES.encode(encoding)) == read(name, json.dumps(ROWS, indent=1).encode(encoding)) == ROWS
+
+
+def test_a_text_file_of_json_stays_text_among_documents(read):
+    assert read("a.txt", LINES, "documents") == [{"text": LINES}]
+    assert read("a.txt", LINES, "conll") == read("a.txt", LINES, "pairs") == ROWS
+
+
+def test_an_arrays_records_are_placed_by_line(read):
+    read("a.json", "\n" + json.dumps(ROWS, indent=1))
+    assert read.places == ["a.json, line 3", "a.json, line 7"]
+    read("a.json", json.dumps(ROWS))
+    assert read.places == ["a.json, line 1", "a.json, line 1, record 2"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"data": ROWS},
+        {"reviews": ROWS},
+        {"version": 2, "authors": [{"name": "A"}], "examples": ROWS},
+        {"text": ["café", "NA"], "label": [1, 0]},
+        *(json.loads(pd.DataFrame(ROWS).to_json(orient=way)) for way in ("columns", "index", "split")),
+    ],
+)
+def test_rows_inside_one_object_are_found(read, whole, indent):
+    assert read("a.json", json.dumps(whole, indent=indent)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT},
+        {"messages": [turn | {"mood": "good"} for turn in CHAT]},
+        {"conversations": [{"from": "human", "value": "hi"}]},
+        {"tokens": ["a", "b"], "tags": ["O", "O"]},
+        {"text": "a", "items": [{"n": 1}]},
+        {"chosen": CHAT[0], "rejected": CHAT[1]},
+        {"translation": {"en": "a", "de": "b"}},
+    ],
+)
+def test_a_lone_record_is_not_taken_for_a_wrapper(read, record):
+    assert read("a.json", json.dumps(record)) == [record]
+
+
+def test_bare_strings_and_conversations_get_names(read):
+    assert read("a.json", '["a", "b"]') == [{"text": "a"}, {"text": "b"}]
+    assert read("a.jsonl", f"{json.dumps(CHAT)}\n" * 2) == [{"messages": CHAT}] * 2
+    assert read("a.json", json.dumps([CHAT, CHAT], indent=1)) == [{"messages": CHAT}] * 2
+    assert read("a.json", json.dumps(CHAT, indent=1)) == [{"messages": CHAT}]
+    table = [turn | {"label": 1} for turn in CHAT]
+    assert read("a.json", json.dumps(table)) == table
+
+
+def test_names_lose_their_spaces_and_odd_values_become_plain(read):
+    assert read("a.jsonl", r'{" text ": "a\ud83d", "label": NaN}') == [{"text": "a\ufffd", "label": None}]
+    assert "broken Unicode" in read.told
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"a": 1}\n{"a": 2}]', "line 3: not valid JSON"),
+        ('[\n{"a": 1},\n{"a": 2}', "line 3: not valid JSON"),
+        ('{"a": 1}\n7\n', "line 2: expected a record"),
+        ('{"a": 1, "a ": 2}', "line 1: .*differ only in spaces"),
+        pytest.param('{"a": ' + "[" * 150 + "]" * 150 + "}", "line 1: nested more than 100", id="deep"),
+        pytest.param('{"a": ' + "[" * 100_000 + "}", "line 1: .*nested more than 100", id="deeper than the stack"),
+    ],
+)
+def test_a_broken_record_is_refused_with_its_file_and_line(read, content, message):
+    with pytest.raises(tk.ToolkitError, match=f"a.json, {message}"):
+        read("a.json", content)
+
+
+def test_an_oversized_text_is_refused(read, monkeypatch):
+    monkeypatch.setattr(records, "LONGEST_TEXT", 3)
+    with pytest.raises(tk.ToolkitError, match="line 1: a text of over 3 characters"):
+        read("a.jsonl", LINES)
