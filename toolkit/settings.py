@@ -84,7 +84,7 @@ class Settings:
     workers: int = setting(0, "Processes that load and collate batches, per training process.", at_least=0)
 
     log_every: int = setting(10, "Steps between rows of metrics.jsonl.", at_least=1)
-    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb.")  # noqa: RUF009
+    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb.")
     eval_every: int = setting(500, "Steps between evaluations; 0 for only at the end.", at_least=0)
     eval_limit: int | None = setting(None, "Most examples of each set in a mid-run evaluation.", at_least=1)
     best_metric: str = setting("eval_loss", "The score that picks the best checkpoint.")
@@ -129,8 +129,8 @@ class RecipeSettings(Settings):
     tokenizer: str | None = setting(None, "Hub id or folder. Default: the model's.")
     dropout: float | None = setting(None, "Overrides every dropout rate of the model.", kind="identity", at_least=0)
     attention: str | None = setting(None, "Attention implementation, such as sdpa or eager.")
-    data: list[str] = setting([], "Files, folders, globs or Hub data sets.")  # noqa: RUF009
-    eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")  # noqa: RUF009
+    data: list[str] = setting([], "Files, folders, globs or Hub data sets.")
+    eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")
     text_column: str | None = setting(None, "The column that holds the text. Default: detected.")
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
