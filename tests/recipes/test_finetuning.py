@@ -145,6 +145,8 @@ def test_a_model_that_the_user_has_wrapped_is_taken_as_it_is(tmp_path):
     torch.testing.assert_close(logits("finetune", load("finetune", tmp_path / "run/model")), logits("finetune", model))
     with pytest.raises(tk.ToolkitError, match="has an adapter already"):
         tasks.finetune.main(tasks.finetune.Settings(**values | {"lora_rank": 4}), model)
+    with pytest.raises(tk.ToolkitError, match="without peft's wrapper"):
+        tasks.finetune.main(tasks.finetune.Settings(**values), base)
 
 
 def test_an_exported_adapter_is_the_start_and_the_reference_of_preference_tuning(tmp_path):
@@ -206,6 +208,20 @@ def test_a_copy_runs_on_two_processes_from_a_config_and_says_everything_once(tmp
     said = finished.stdout + finished.stderr
     assert [said.count(text) for text in ("with 3 labels", "random weights", "Final", "Warning")] == [1, 1, 1, 0]
     config = transformers.AutoConfig.from_pretrained(tmp_path / "run/model", subfolder="config")
-    classify = transformers.pipeline("text-classification", str(tmp_path / "run/model"), config=config, device="cpu")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model", config=config)
+    classify = transformers.pipeline("text-classification", model, tokenizer=str(tmp_path / "run/model"), device="cpu")
     for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl"):
-        assert classify(line["text"]) == [{"label": line["prediction"], "score": pytest.approx(line["probability"], abs=1e-5)}]
+        assert classify(line["text"]) == [
+            {"label": line["prediction"], "score": pytest.approx(line["probability"], abs=1e-5)}
+        ]
+
+
+@pytest.mark.hub
+@every_recipe
+def test_the_default_model_learns_and_its_export_loads(name, tmp_path):
+    rows = tasks.records(name, 8)
+    values = {"data": rows, "eval_data": rows[:4], "steps": 4, "output_dir": tmp_path, "eval_every": 1}
+    tasks.run(name, values, **{"max_new_tokens": 8} if name in ("finetune", "seq2seq") else {})
+    losses = plain.logged(tmp_path, "eval_loss")
+    assert losses[4] < losses[1]
+    assert logits(name, load(name, tmp_path / "model")).isfinite().all()

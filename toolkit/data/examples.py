@@ -121,7 +121,8 @@ def _build(encoder: Encoder, tables: list[Table], name: str, folder: Path) -> No
 
         def tell(event: str) -> None:
             events[event] += 1
-            firsts.setdefault(event, Path(row.record.where).name)
+            where = Path(row.record.where).name  # without the path, since the cache outlives a move
+            firsts.setdefault(event, where if len(tables) > 1 else where.rpartition(", ")[2])
 
         for row in _rows(encoder, tables, events, layouts):
             before = lines.tell()

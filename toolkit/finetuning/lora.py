@@ -10,7 +10,7 @@ from transformers.utils import find_adapter_config_file
 from toolkit.console import note
 from toolkit.errors import ToolkitError, first_line
 from toolkit.finetuning.settings import FinetuneSettings
-from toolkit.models import loading
+from toolkit.models import loading, vocabulary_size
 
 
 def find_adapter(settings: FinetuneSettings) -> Any:
@@ -47,9 +47,6 @@ def adapt(
     """The model with an adapter, beside which `new_modules` and the embeddings of `new_tokens` train in full."""
     import peft
 
-    if hasattr(model, "peft_config"):
-        _require_same(model, settings, new_tokens)
-        return model
     targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets
     config = peft.LoraConfig(
         task_type=task,
@@ -87,13 +84,17 @@ def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     return {name: tokens for name, layer in model.named_modules() if layer in tables} if tokens else None
 
 
-def _require_same(model: Any, settings: FinetuneSettings, new_tokens: list[int]) -> None:
+def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> None:
     """An adapter that is already there is kept as it is, so settings that describe another cannot be honoured."""
+    if not hasattr(model, "get_base_model") and not getattr(model, "_hf_peft_config_loaded", False):
+        raise ToolkitError(
+            "The model holds an adapter's layers from earlier, without peft's wrapper. Load it anew; the run resumes."
+        )
     config = next(iter(model.peft_config.values()))
     for name, own in (("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         if getattr(settings, f"lora_{name}") not in (None, value := getattr(config, own, None)):
             raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Keep to that.")
-    if new_tokens and max(new_tokens) >= model.config.get_text_config().vocab_size:
-        raise ToolkitError("The model has an adapter already, so tokens cannot be added. Merge it first.")
-    if settings.lora_targets or new_tokens:
-        note("the model has an adapter already, which decides what trains: not --lora-targets, nor new tokens.")
+    if vocabulary_size(tokenizer) > model.config.get_text_config().vocab_size:
+        raise ToolkitError("The tokenizer has more tokens than the model. Resize its embeddings before adapting it.")
+    if settings.lora_targets or settings.add_tokens:
+        note("the model has an adapter already, which decides what trains: not --lora-targets, nor --add-tokens.")

@@ -15,7 +15,7 @@ from torch import nn
 from toolkit.adapters import CONFIG_FOLDER
 from toolkit.console import note
 from toolkit.errors import ToolkitError
-from toolkit.finetuning import lora
+from toolkit.finetuning import heads, lora
 from toolkit.finetuning.settings import FinetuneSettings
 from toolkit.finetuning.tokenizer import prepare_tokenizer
 from toolkit.models import default_max_length, extend_embeddings, load_tokenizer, loading, set_dropout, usable_positions
@@ -30,7 +30,6 @@ HEADS = {  # the class's suffix in transformers, and the task's name in peft
     "classification": ("ForSequenceClassification", "SEQ_CLS"),
     "tagging": ("ForTokenClassification", "TOKEN_CLS"),
 }
-PROBLEMS = {"single_label": "single_label_classification", "multi_label": "multi_label_classification"}
 
 
 class Pretrained:
@@ -40,41 +39,30 @@ class Pretrained:
     """
 
     def __init__(self, settings: FinetuneSettings, head: Head, model: Any = None, tokenizer: Any = None) -> None:
-        self._given, (suffix, self._peft_task) = model, HEADS[head]
-        self._auto = getattr(transformers, f"AutoModel{suffix}")
-        if model is None:
-            self._adapter = lora.find_adapter(settings)
-            self._source = self._adapter.base_model_name_or_path if self._adapter else settings.model
-            self._revision = self._adapter.revision if self._adapter else settings.revision
-            self.config, outline = self._outline(settings, head)
-        else:
+        suffix, self._peft_task = HEADS[head]
+        self._auto, self._given = getattr(transformers, f"AutoModel{suffix}"), model
+        if model is not None:
             settings = replace(settings, model=getattr(model, "name_or_path", None) or type(model).__name__)
-            self.config, outline, self._revision = model.config, model, None
+        self._adapter = lora.find_adapter(settings) if model is None else None
+        self._source = self._adapter.base_model_name_or_path if self._adapter else settings.model
+        self._revision = self._adapter.revision if self._adapter else settings.revision
 
-        self.tokenizer = tokenizer or load_tokenizer(settings)
-        if self.tokenizer is None and model is None and self._adapter:
-            self.tokenizer = load_tokenizer(replace(settings, model=self._source, revision=self._revision))
-        if self.tokenizer is None:
-            raise ToolkitError(f"--model {settings.model} has no tokenizer. Name a saved model, or give --tokenizer.")
+        if model is None:
+            self.config, outline = self._outline(settings, head)
+            trained = any(name.endswith(suffix) for name in self.config.architectures or [])
+            self.labels = heads.known_labels(self.config, trained=True) if trained else None
+        else:
+            self.config, outline = model.config, model
+            self.labels = heads.known_labels(self.config, trained=False)
+
+        self.tokenizer: Any = self._load_tokenizer(settings) if tokenizer is None else tokenizer
         self._new_tokens = prepare_tokenizer(self.tokenizer, settings)
-
-        self.positions = usable_positions(outline)
-        self.settings: Any = replace(
-            settings, max_length=settings.max_length or default_max_length(outline, self.tokenizer)
-        )
-        for name in ("max_length", "max_target_length", "max_new_tokens" if head == "seq2seq" else ""):
-            if self.positions and (length := getattr(settings, name, None) or 0) > self.positions:
-                raise ToolkitError(
-                    f"{flag(name)} {length} is more than the model's {self.positions} positions. Lower it."
-                )
-        names = [self.config.id2label[number] for number in range(self.config.num_labels)]
-        trained = model is None and any(name.endswith(suffix) for name in self.config.architectures or [])
-        named = any(not name.startswith("LABEL_") for name in names)
-        self.labels = (
-            (names if named else list(map(str, range(len(names)))))
-            if trained or (named and model is not None)
-            else None
-        )
+        max_length = settings.max_length or default_max_length(outline, self.tokenizer)
+        self.settings: Any = replace(settings, max_length=max_length)
+        limit = usable_positions(outline)
+        for name in ["max_length", *(["max_target_length", "max_new_tokens"] if head == "seq2seq" else [])]:
+            if limit and (length := getattr(settings, name, None) or 0) > limit:
+                raise ToolkitError(f"{flag(name)} {length} is more than the model's {limit} positions. Lower it.")
 
     def load(self, accelerator: Accelerator, labels: Sequence[str] | None = None, task: str | None = None) -> Any:
         """The model, with a head for `labels`, embeddings for new tokens and, given a `lora_rank`, an adapter.
@@ -83,27 +71,24 @@ class Pretrained:
         """
         settings = self.settings
         with seeded(derive_seed(settings.seed, "weights")):
-            model, new_modules = self._take(labels) if self._given is not None else self._read(accelerator, labels)
-            config = model.config
+            model, in_full = self._read(accelerator, labels) if self._given is None else self._take(labels)
             if labels is not None:
-                config.id2label, config.label2id = dict(enumerate(labels)), {name: n for n, name in enumerate(labels)}
-                config.problem_type = PROBLEMS.get(task or "", task)
-                config.get_text_config().pad_token_id = (
-                    self.tokenizer.pad_token_id
-                )  # a decoder finds its last token by it
-            if not hasattr(model, "peft_config"):
+                heads.name_outputs(model.config, labels, task, self.tokenizer.pad_token_id)
+            if hasattr(model, "peft_config"):
+                lora.check_existing(model, settings, self.tokenizer)
+            else:
                 extend_embeddings(model, self.tokenizer)
-            if (settings.lora_rank and not settings.eval_only) or hasattr(model, "peft_config"):
-                model = lora.adapt(model, settings, self._peft_task, new_modules, self._new_tokens, self._revision)
+                if settings.lora_rank and not settings.eval_only:
+                    model = lora.adapt(model, settings, self._peft_task, in_full, self._new_tokens, self._revision)
         if settings.merge_adapter and not hasattr(model, "merge_and_unload") and not settings.eval_only:
             raise ToolkitError("--merge-adapter has no adapter to merge. Add --lora-rank.")
         return model
 
     def load_reference(self, accelerator: Accelerator) -> Any:
         """`settings.reference_model`, for the same tokens as this model."""
-        plain = {"revision": None, "tokenizer": None, "from_checkpoint": None, "merge_adapter": False}
-        plain |= {"lora_rank": None, "lora_alpha": None, "lora_targets": [], "lora_dropout": None}
-        other = Pretrained(replace(self.settings, model=self.settings.reference_model, **plain), "causal")
+        unset = dict.fromkeys(["revision", "tokenizer", "from_checkpoint", "lora_rank", "lora_alpha", "lora_dropout"])
+        own = {"model": self.settings.reference_model, "lora_targets": [], "merge_adapter": False}
+        other = Pretrained(replace(self.settings, **own, **unset), "causal")
         if other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ToolkitError("--reference-model has another vocabulary than --model. Use one that shares it.")
         return other.load(accelerator)
@@ -114,39 +99,39 @@ class Pretrained:
         with loading("--model", str(own) if self._adapter and own.is_dir() else self._source) as source:
             config = transformers.AutoConfig.from_pretrained(source, revision=self._revision)
             if type(config) not in self._auto._model_mapping:
-                raise ToolkitError(
-                    f"--model {settings.model} is a {config.model_type}, which has no {head} head. Use another."
-                )
+                raise ToolkitError(f"{settings.model} is a {config.model_type}, which has no {head} head. Use another.")
             set_dropout(config.get_text_config(), settings.dropout)
             with torch.device("meta"), seeded(0):
                 return config, self._auto.from_config(copy.deepcopy(config), attn_implementation=settings.attention)
+
+    def _load_tokenizer(self, settings: FinetuneSettings) -> Any:
+        for model, revision in ((settings.model, settings.revision), (self._source, self._revision)):
+            if (tokenizer := load_tokenizer(replace(settings, model=model, revision=revision))) is not None:
+                return tokenizer
+        raise ToolkitError(f"--model {settings.model} has no tokenizer. Name a saved model, or give --tokenizer.")
 
     def _take(self, labels: Sequence[str] | None) -> tuple[Any, list[str]]:
         model = self._given
         for name in ("dropout", "attention", "revision"):
             if getattr(self.settings, name):
                 raise ToolkitError(f"{flag(name)} applies as a model is loaded. Leave it out, and set it on yours.")
-        if self.settings.dropout == 0:
-            for module in model.modules():
-                if isinstance(module, nn.Dropout):
-                    module.p = 0.0
+        for module in model.modules() if self.settings.dropout == 0 else ():
+            for name, rate in vars(module).items():
+                if isinstance(rate, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
+                    setattr(module, name, 0.0)
         if labels is not None and len(labels) != model.config.num_labels:
             raise ToolkitError(
                 f"The model's head has {model.config.num_labels} outputs, and the data {len(labels)} labels. "
                 f"Load it with num_labels={len(labels)}."
             )
-        return model, [] if labels is None or hasattr(model, "peft_config") else list(_head_layers(model))
+        return model, [] if labels is None else list(heads.head_layers(model))
 
     def _read(self, accelerator: Accelerator, labels: Sequence[str] | None) -> tuple[Any, list[str]]:
         """The model, and the names of its layers that are to train in full beside an adapter."""
         settings, config = self.settings, copy.deepcopy(self.config)
-        renewed = labels is not None and not (
-            self.labels and (len(labels) == len(self.labels) == 1 or [*labels] == self.labels)
-        )
-        if renewed and self._adapter:
-            raise ToolkitError(
-                f"--model {settings.model} is an adapter for other labels. Start from its base, or merge it."
-            )
+        relabelled = labels is not None and not heads.same_labels(self.labels, labels)
+        if relabelled and self._adapter:
+            raise ToolkitError(f"{settings.model} is an adapter for other labels. Start from its base, or its merge.")
         if labels is not None:
             config.num_labels = len(labels)
         stays_half = settings.lora_rank and precision_of(accelerator) == "bf16" and config.dtype == torch.bfloat16
@@ -161,22 +146,17 @@ class Pretrained:
             extend_embeddings(model, self.tokenizer)
             return lora.load_adapter(model, settings), []
 
-        missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        new = {key.rpartition(".")[0] for key in missing}
-        head = _head_layers(model) if labels is not None else {}
-        if renewed and self.labels and (last := list(head)[-1]) not in new:  # as many outputs, with other meanings
+        absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        new = {key.rpartition(".")[0] for key in absent}
+        head = {} if labels is None else heads.head_layers(model)
+        if relabelled and (last := list(head)[-1]) not in new:  # as many outputs, with other meanings
             head[last].reset_parameters()
             new.add(last)
         if new:
-            why = "the data's labels are not the model's, so " if renewed and self.labels else ""
+            why = "the data's labels are not the model's, so " if relabelled and self.labels else ""
             shown = ", ".join(sorted(new)[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
             note(f"{why}these layers start from random weights: {shown}.")
         return model, sorted({*new, *head})
-
-
-def _head_layers(model: Any) -> dict[str, nn.Linear]:
-    body = set(model.base_model.modules())
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and layer not in body}
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """What fine-tuning adds to a tokenizer: tokens, a pad token and a chat template."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.console import note
 from toolkit.data.text_files import read_lines
 from toolkit.errors import ToolkitError
 from toolkit.finetuning.settings import FinetuneSettings
@@ -32,7 +32,7 @@ def _read_template(source: str, settings: FinetuneSettings) -> tuple[str, list[s
     """A template, and the special tokens that it uses if it comes from a model."""
     path = Path(source).expanduser()
     if path.is_file():
-        return "".join(read_lines(path, None, LONGEST_TEMPLATE_LINE, note)), []
+        return "".join(read_lines(path, None, LONGEST_TEMPLATE_LINE, Counter())), []
     if path.suffix in (".jinja", ".j2", ".txt"):
         raise ToolkitError(f"--chat-template {source} is no file. Name a Jinja file, or a model that has a template.")
     donor: Any = load_tokenizer(replace(settings, tokenizer=source), flag="--chat-template")

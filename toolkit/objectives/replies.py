@@ -67,7 +67,7 @@ class Replies(CausalLM):
         budgets = [
             min(self.max_new_tokens, limit - len(prompt)) if limit else self.max_new_tokens for prompt in prompts
         ]
-        texts = {}
+        texts: dict[int, str] = {}
         for budget, group in groupby(sorted(range(len(prompts)), key=budgets.__getitem__), budgets.__getitem__):
             places = list(group)
             mirrored = padded_inputs([prompts[place][::-1] for place in places], self.stop_ids[0])

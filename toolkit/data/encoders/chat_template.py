@@ -16,6 +16,7 @@ from toolkit.errors import ToolkitError, first_line
 
 QUESTION, REPLY, FOLLOW_UP = "Zq1", "Zq2", "Zq3"  # text that no template holds by itself
 TODAY = datetime(2025, 1, 1)  # some templates print the date, and examples must not change overnight
+DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 WAY_OUT = "Give another with --chat-template, or use prompt and completion columns."
 
 
@@ -24,8 +25,9 @@ class TemplateError(ToolkitError):
 
 
 def render(tokenizer: Any, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
-    options = {"tokenize": False, "add_generation_prompt": prompt, "strftime_now": TODAY.strftime}
     try:
+        template = DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
+        options = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
         return tokenizer.apply_chat_template(messages, tools=tools, **options)
     except Exception as error:  # a template is a program, and can raise anything
         raise TemplateError(f"the chat template failed: {first_line(error).rstrip('.')}.") from error
@@ -73,7 +75,8 @@ class ChatTemplate:
 
         That is one passage, unless the template rewrites earlier turns, as those that drop old reasoning do.
         """
-        text, replies = "", []
+        text = ""
+        replies: list[tuple[int, int]] = []
         for place in trained:
             whole = render(tokenizer, messages[: place + 1], tools).removesuffix(self.trailer).rstrip()
             prompt = self._prompt(tokenizer, messages[:place], tools)

@@ -46,8 +46,8 @@ class PreferenceEncoder(DialogueEncoder):
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         conversations = self.conversations(row)
-        texts = conversations or [row.text(side) for side in SIDES]
-        if texts[0] == texts[1] or not all(messages_of(row, side, "assistant") for side in SIDES):
+        one, other = (messages_of(row, side, "assistant") for side in SIDES)
+        if one == other or not one or not other:
             tell("pairs dropped because a reply is empty, or both are the same")
             return
         prompt, wholes = self._from_chat(row, conversations) if conversations else self._from_text(row)

@@ -8,6 +8,7 @@ from toolkit.data.encoders.conversations import Message, is_conversation, messag
 from toolkit.data.encoders.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder
 from toolkit.data.encoders.encoder import Encoded, Tell, decode
 from toolkit.data.encoders.passages import marked, truncated
+from toolkit.finetuning.settings import ReplySettings
 
 COMPLETION_NAMES = "completion", "output response answer reply", "target solution"
 
@@ -19,6 +20,7 @@ class ReplyEncoder(DialogueEncoder):
     """
 
     plain = "documents"
+    settings: ReplySettings
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings, values = self.settings, columns.first.values

@@ -1,0 +1,65 @@
+import random
+
+import pytest
+import transformers
+
+import toolkit as tk
+from tests.support import tasks
+from tests.support.text import BOS, EOS
+
+
+def encode(data, tokenizer=None, **changes):
+    return tasks.encode(tk.TaggingEncoder, tokenizer or tasks.tokenizer("<s> $A </s>"), data, **changes)[1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_word_is_scored_once_at_its_first_piece_in_a_window_that_fits(seed):
+    draw = random.Random(seed)
+    max_length = draw.randint(8, 40)
+    rows = [[chr(draw.randrange(97, 123)) * draw.randint(1, 5) for _ in range(draw.randint(2, 40))] for _ in range(20)]
+    found = encode(
+        [{"tokens": words, "tags": ["O", *["B-X"] * (len(words) - 1)]} for words in rows], max_length=max_length
+    )
+    for words, example in zip(rows, found, strict=True):
+        read = []
+        for window in example["windows"]:
+            ids = window["input_ids"]
+            assert (ids[0], ids[-1]) == (BOS, EOS)
+            assert len(ids) <= max_length
+            read += [bytes(ids[place:-1]).decode().split()[0] for place in window["places"]]
+            assert all(
+                ids[place] == 32 or place == 1 for place in window["places"]
+            )  # here a word begins with its space
+        assert read == words
+
+
+def test_a_window_gives_its_first_word_some_of_what_came_before():
+    (example,) = encode([{"tokens": list("abcdefghijklmnop"), "tags": ["O", "B-X"] * 8}], max_length=18)
+    assert [window["places"][0] for window in example["windows"]] == [1, 5, 5, 5][: len(example["windows"])]
+    assert len(example["windows"]) > 1
+
+
+def test_words_with_no_tokens_or_too_many_are_still_scored(capsys):
+    tokenizer = transformers.BertTokenizer(
+        {name: n for n, name in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##a"])}
+    )
+    (example,) = encode([{"tokens": ["a", "\u200b", "a" * 9], "tags": ["O", "B-X", "O"]}], tokenizer, max_length=6)
+    assert [[w["input_ids"][place] for place in w["places"]] for w in example["windows"]] == [[5], [1], [5]]
+    assert "words with no tokens" in capsys.readouterr().err
+
+
+def test_conll_lists_and_spaced_text_give_the_same_examples(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfAda NN B-PER\r\nran VB O\r\n \t\r\nNA NN o\r\n")
+    (tmp_path / "a.csv").write_text("Words,NER Tags\nAda ran,B-PER O\nNA,O\n")
+    expected = encode([{"tokens": ["Ada", "ran"], "tags": ["B-PER", "O"]}, {"tokens": ["NA"], "tags": ["O"]}])
+    assert encode(tmp_path / "a.txt") == encode(tmp_path / "a.csv") == expected
+    assert [example["tags"] for example in encode(tmp_path / "a.txt", label_column="2")] == [[0, 1], [0]]
+
+
+def test_an_unknown_tag_is_named_by_its_own_line(tmp_path):
+    (tmp_path / "train.conll").write_text("a\tO\nb\tB-X\n")
+    (tmp_path / "dev.conll").write_text("a\tO\n\nb\tO\nc\tB-Y\n")
+    with pytest.raises(tk.ToolkitError, match=r"dev\.conll, line 4: the training data has no label 'B-Y'"):
+        encode(tmp_path / "train.conll", eval_data=tmp_path / "dev.conll")
+    with pytest.raises(tk.ToolkitError, match="2 words, but 1 tags"):
+        encode([{"tokens": ["a", "b"], "tags": ["O"]}])
