@@ -337,3 +337,29 @@ def test_sparse_gradients_are_divided_and_clipped():
 def test_misuse_is_named(window, loss_fn, message):
     with pytest.raises(tk.ToolkitError, match=message):
         tk.backward(tk.create_accelerator("fp32"), nn.Linear(3, 1), window, loss_fn)
+
+
+def loose_gradients():
+    """Rank r has the example r + 1. `rare` and `table` meet only the second, and `never` neither."""
+    accelerator = tk.create_accelerator("fp32")
+    rank, table = accelerator.process_index, nn.Embedding(2, 1, sparse=True)
+    always, rare, never = (nn.Parameter(torch.tensor(3.0 + rank)) for _ in range(3))
+    model, _ = accelerator.prepare(nn.Linear(1, 1), torch.optim.SGD([always, rare, never, table.weight], 0.1))
+
+    def loss_fn(model, x):
+        return (model(x) + always**2 * x + (rare * x + table(torch.tensor(1)) if rank else 0))[:, 0]
+
+    tk.backward(accelerator, model, [torch.tensor([[rank + 1.0]])], loss_fn)
+    assert table.weight.grad.is_sparse
+    return always.grad.item(), rare.grad.item(), never.grad, table.weight.grad.to_dense().tolist()
+
+
+def test_weights_outside_ddp_start_equal_and_get_the_global_gradient():
+    assert launch(2, loose_gradients) == [(2 * 3 * 1.5, 1.0, None, [[0], [0.5]])] * 2
+
+
+def test_a_second_optimizer_gets_its_true_gradient_when_the_first_update_changes_the_scale():
+    accelerator, model = accelerator_with_scaler(growth_interval=1), nn.Linear(1, 1)
+    model, *optimizers = accelerator.prepare(model, *(torch.optim.SGD([weight], 0.1) for weight in model.parameters()))
+    scores = tk.backward(accelerator, model, [torch.tensor([[3.0]])], lambda model, x: model(x)[:, 0])
+    assert [tk.update(accelerator, optimizer, scores).grad_norm for optimizer in optimizers] == [3, 1]

@@ -9,7 +9,9 @@ from weakref import WeakSet
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import broadcast
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from toolkit.console import note
 from toolkit.errors import ToolkitError
@@ -22,6 +24,7 @@ from toolkit.window import Mark, Window
 from toolkit.wrappers import find_ddp, unwrap_optimizer, unwrap_scheduler
 
 _told_of_no_targets: WeakSet[Accelerator] = WeakSet()
+_made_equal = WeakTensorKeyDictionary()  # loose weights that have taken the main process's value
 
 
 def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], loss_fn: LossFunction) -> Scores:
@@ -40,7 +43,7 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
         raise ToolkitError("Each process would train its own model. Pass the model that accelerator.prepare returned.")
 
     # The count is known only after the last forward pass, so sums go backward and the gradients are divided.
-    totals, divisor = Totals(), None
+    totals, divisor, loose = Totals(), None, _loose_weights(accelerator, model)
     with _earlier_gradients_aside(accelerator, model) as weights:
         for index, (batch, mark) in enumerate(zip(window, marks, strict=True)):
             syncs = ddp is None or index == len(window) - 1
@@ -58,6 +61,7 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
                 with full_precision():
                     accelerator.backward(summed * accelerator.gradient_accumulation_steps)  # which it divides by
 
+        _average_gradients(accelerator, loose)
         names = sorted(totals.pairs)
         reduced = accelerator.reduce(torch.stack([totals.pairs[name] for name in names]))
         totals.pairs = dict(zip(names, reduced, strict=True))
@@ -115,9 +119,9 @@ def update(
             optimizer.step()
         else:
             scaler.step(optimizer)
-    if scaler is not None and weights:
-        scaler.update()
     optimizer.zero_grad()
+    if scaler is not None and weights:
+        _update_scale(accelerator)
     if scheduler is not None:
         unwrap_scheduler(scheduler).step()
     return Update(grad_norm, skipped)
@@ -131,6 +135,49 @@ def _marks(accelerator: Accelerator, window: Sequence[Any]) -> list[Mark]:
     if len(window) != len(window.marks):
         raise ToolkitError("Batches were added to the window or taken from it. Replace them in place only.")
     return window.marks
+
+
+def _weights(accelerator: Accelerator, *models: nn.Module) -> list[Tensor]:
+    """The weights of `models` and of everything prepared, in the same order on every rank."""
+    found = [weight for module in [*models, *accelerator._models] for weight in module.parameters()]
+    found += [w for optimizer in accelerator._optimizers for group in optimizer.param_groups for w in group["params"]]
+    return list(dict.fromkeys(found))
+
+
+def _loose_weights(accelerator: Accelerator, model: nn.Module) -> list[Tensor]:
+    """Weights that an optimizer trains outside DDP, such as a temperature. Like DDP's, they start from rank 0's."""
+    if accelerator.num_processes == 1:
+        return []
+    wrapped = {weight for module in [model, *accelerator._models] for weight in module.parameters()}
+    loose = [weight for weight in _weights(accelerator) if weight.requires_grad and weight not in wrapped]
+    for weight in loose:
+        if weight not in _made_equal:
+            _made_equal[weight] = True
+            weight.data.copy_(broadcast(weight.data.to(accelerator.device)))
+    return loose
+
+
+def _average_gradients(accelerator: Accelerator, weights: list[Tensor]) -> None:
+    """As DDP does: a rank with no gradient adds zeros, and a weight that no rank used is left with none."""
+    if not weights:
+        return
+    kinds = [[weight.grad is not None, weight.grad is not None and weight.grad.is_sparse] for weight in weights]
+    kinds = accelerator.reduce(torch.tensor(kinds, dtype=torch.int32, device=accelerator.device)).tolist()
+    for weight, (used, sparse) in zip(weights, kinds, strict=True):
+        if used:
+            mine = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            mean = accelerator.reduce(mine.to(accelerator.device)).to(weight.device) / accelerator.num_processes
+            weight.grad = mean.to_sparse(1) if sparse else mean
+
+
+def _update_scale(accelerator: Accelerator) -> None:
+    """Gradients that still wait for another optimizer move to the new scale, by which it will unscale them."""
+    before = accelerator.scaler.get_scale()
+    accelerator.scaler.update()
+    if (after := accelerator.scaler.get_scale()) != before:
+        for weight in _weights(accelerator):
+            if weight.grad is not None:
+                weight.grad.mul_(after / before)
 
 
 def _divide(accelerator: Accelerator, weights: list[Tensor], count: float) -> None:
@@ -151,9 +198,7 @@ def _divide(accelerator: Accelerator, weights: list[Tensor], count: float) -> No
 @contextmanager
 def _earlier_gradients_aside(accelerator: Accelerator, model: nn.Module) -> Iterator[list[Tensor]]:
     """Yield every weight that a loss may reach, with gradients from before kept out of the division."""
-    found = [weight for module in [model, *accelerator._models] for weight in module.parameters()]
-    found += [w for optimizer in accelerator._optimizers for group in optimizer.param_groups for w in group["params"]]
-    weights: list[Tensor] = list(dict.fromkeys(found))
+    weights = _weights(accelerator, model)
     earlier = {weight: weight.grad for weight in weights if weight.grad is not None}
     ddp = find_ddp(model)
     for weight, gradient in earlier.items():
