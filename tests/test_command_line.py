@@ -142,3 +142,13 @@ def test_help_is_answered_without_importing_torch():
 
 def test_a_mistake_ends_with_one_line_and_status_one_without_importing_torch():
     assert pretrain("--batch-size", "0") == (1, "", ["Error: --batch-size must be at least 1, not 0."])
+
+
+def test_the_advice_after_ctrl_c_does_not_lead_to_overwriting_the_work(monkeypatch, capsys):
+    def main(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "argv", ["recipe.py", "--overwrite"])
+    with pytest.raises(SystemExit):
+        tk.run_command(main, tk.Settings)
+    assert "The same command without --overwrite resumes" in capsys.readouterr().err

@@ -222,3 +222,16 @@ def test_predictions_must_be_one_per_example():
 
     with pytest.raises(tk.ToolkitError, match=r"'flat'.*2 examples"):
         tk.evaluate(tk.create_accelerator("fp32"), nn.Identity(), DataLoader(range(2), 2), loss_fn)
+
+
+def test_evaluating_the_training_loader_leaves_its_epoch_alone():
+    class Epochs(list):
+        def set_epoch(self, epoch):
+            self[:] = [torch.tensor(float(epoch))] * 2
+
+    accelerator, loader, seen = tk.create_accelerator("fp32"), DataLoader(Epochs([0, 0])), []
+    for _ in range(2):
+        for (batch,) in tk.windows(accelerator, loader):
+            seen.append(batch.item())
+            tk.evaluate(accelerator, nn.Identity(), loader, lambda _, batch: batch)
+    assert seen == [0, 0, 1, 1]

@@ -261,3 +261,18 @@ def test_a_scheduler_that_would_not_be_saved_is_refused(tmp_path):
     with pytest.raises(tk.ToolkitError, match="scheduler that would not be saved"):
         tk.resume(accelerator, tmp_path)
     assert tk.resume(accelerator, tmp_path, state={"scheduler": scheduler}).step == 0
+
+
+def test_saving_from_a_loop_that_progress_does_not_count_is_refused(tmp_path):
+    accelerator, model, optimizer, progress = start(tmp_path)
+    progress.save(1.0)
+    for window in tk.windows(accelerator, DataLoader(Noisy(2))):
+        tk.update(accelerator, optimizer, tk.backward(accelerator, model, window, loss_fn))
+    with pytest.raises(tk.ToolkitError, match=r"still step 0.*progress\.windows"):
+        progress.save(2.0)
+
+
+def test_a_tilde_in_the_folder_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert start("~/run")[-1].save() == tmp_path / "run/checkpoints/step-0"

@@ -1,3 +1,8 @@
+import contextlib
+import io
+import time
+from datetime import timedelta
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import toolkit as tk
 from tests.support.processes import launch, outcomes
+from toolkit import roll_call
 
 
 def loss_fn(model, batch):
@@ -38,3 +44,29 @@ def test_a_helper_called_on_one_rank_is_an_error_on_all_and_no_deadlock(tmp_path
 def test_the_way_out_that_the_error_names_works(tmp_path):
     """H2."""
     assert launch(2, loop, tmp_path, "evaluate", shared=True) == [[6], [6]]
+
+
+def export_alone(folder):
+    run = tk.Run(nn.Linear(1, 1), torch.ones(2, 1), loss_fn, tk.Settings(output_dir=folder, precision="fp32"))
+    if run.accelerator.is_main_process:
+        run.export()
+
+
+def test_a_call_after_the_other_ranks_have_ended_is_named(tmp_path):
+    failure, _ = outcomes(2, export_alone, tmp_path)
+    assert failure.kind == "ToolkitError"
+    assert "reached run.export, but another process has ended" in failure.message
+
+
+def come_late():
+    accelerator, roll_call.LONG_WAIT = tk.create_accelerator("fp32"), timedelta(seconds=0.1)
+    roll_call.roll_call(accelerator, "backward")
+    time.sleep(1 if accelerator.is_main_process else 0)
+    with contextlib.redirect_stderr(io.StringIO()) as told:
+        return roll_call.roll_call(accelerator, "run.save"), told.getvalue()
+
+
+def test_a_rank_that_waits_long_says_so_and_goes_on_waiting():
+    _, (calls, told) = launch(2, come_late)
+    assert calls == {"run.save"}
+    assert "process 1 is still waiting for the others in run.save" in told

@@ -22,15 +22,17 @@ S = TypeVar("S", bound=Settings)
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
     """Call `main` with the command line's settings. A user's mistake ends with one message and exit status 1."""
+    settings = None
     try:
-        main(parse_settings(cls, description=sys.modules[main.__module__].__doc__))
+        main(settings := parse_settings(cls, description=sys.modules[main.__module__].__doc__))
     except ToolkitError as error:
         if not is_main_process():
             time.sleep(5)  # if the main process has the same error, it speaks, and the launcher ends this one
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         if is_main_process():
-            print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+            without = " without --overwrite" if settings and settings.overwrite else ""
+            print(f"Interrupted. The same command{without} resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(130)
     finally:
         distributed = sys.modules.get("torch.distributed")

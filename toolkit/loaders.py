@@ -60,12 +60,15 @@ def join_windows(singles: Iterator[Window], accumulation: int) -> Iterator[Windo
 
 
 class Dealer:
-    """The parts of a loader, prepared or not. With `every_row`, it neither shuffles nor drops a short batch."""
+    """The parts of a loader, prepared or not.
+
+    With `every_row`, it neither shuffles nor drops a short batch, and leaves the epoch as training has set it.
+    """
 
     def __init__(self, accelerator: Accelerator, loader: Any, *, every_row: bool = False) -> None:
         if not isinstance(loader, DataLoader):
             raise ToolkitError(f"Expected a torch DataLoader, not a {type(loader).__name__}. Wrap the data in one.")
-        self.accelerator, self.loader = accelerator, loader
+        self.accelerator, self.loader, self.every_row = accelerator, loader, every_row
         dataset: Any = loader.dataset
         self.dataset: Any = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
         self.streams = isinstance(self.dataset, IterableDataset)
@@ -157,7 +160,7 @@ class Dealer:
     def _global_batches(self, seed: int, epoch: int) -> Iterator[Any]:
         """Every rank's batches: their indices or, for a stream, the batches themselves."""
         for part in [*self.samplers, self.dataset]:
-            if hasattr(part, "set_epoch"):
+            if hasattr(part, "set_epoch") and not self.every_row:
                 part.set_epoch(epoch)
             if isinstance(getattr(part, "generator", None), torch.Generator):
                 part.generator.manual_seed(derive_seed(seed, "order", epoch))

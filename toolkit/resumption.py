@@ -47,8 +47,9 @@ def resume(
             "The optimizer has a scheduler that would not be saved. Prepare it, or pass state={'scheduler': scheduler}."
         )
 
-    newest = on_main(accelerator, lambda: newest_checkpoint(Path(folder)))
-    checkpoints = Checkpoints(accelerator, Path(folder), newest.run_id if newest else None, keep_last, keep_every)
+    path = Path(folder).expanduser()
+    newest = on_main(accelerator, lambda: newest_checkpoint(path))
+    checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
     position = _Position()
     if newest is not None:
         if "loop" not in newest.info:
@@ -82,6 +83,7 @@ class Progress:
         self._accelerator, self._checkpoints, self._state, self._at = accelerator, checkpoints, state, position
         self._epochs_to_replay = position.epoch
         self._stepped = True
+        self._saved_step, self._trained_since_save = position.step, False
         for optimizer in state.optimizers.values():
             optimizer.register_step_post_hook(self._after_optimizer_step)
 
@@ -134,6 +136,11 @@ class Progress:
         updated = self._stepped or self._accelerator.optimizer_step_was_skipped
         if not updated and any(weight.grad is not None and weight.grad.any() for weight in weights):
             raise ToolkitError("This window's gradients are not applied yet. Save after optimizer.step().")
+        if self._trained_since_save and self.step == self._saved_step:
+            raise ToolkitError(
+                f"The weights have been updated, but the position is still step {self.step}, so each save would "
+                "replace the last. Take the batches from progress.windows(loader), which counts the steps."
+            )
         loop = asdict(self._at)
         if score is not None:
             score, best = on_main(self._accelerator, lambda: float(score or 0)), self._at.best_score
@@ -141,6 +148,7 @@ class Progress:
                 loop |= {"best_step": self.step, "best_score": score}
         path = self._checkpoints.save(self.step, self._state, {"loop": loop})
         self._at.best_step, self._at.best_score = loop["best_step"], loop["best_score"]
+        self._saved_step, self._trained_since_save = self.step, False
         self._checkpoints.rotate(keep=[self._at.best_step])
         return path
 
@@ -150,7 +158,7 @@ class Progress:
         return None if self._at.best_step is None else self._checkpoints.path(self._at.best_step)
 
     def _after_optimizer_step(self, *_: Any) -> None:
-        self._stepped = True
+        self._stepped = self._trained_since_save = True
 
 
 def _accelerator_objects(accelerator: Accelerator) -> dict[str, Any]:
