@@ -5,11 +5,13 @@ import shutil
 
 import datasets
 import pytest
+import torch
+from torch.optim import lr_scheduler
 
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import launch
-from tests.support.runs import TRAIN, VALID, checkpoints, settings, train
+from tests.support.runs import TRAIN, VALID, NumberedLM, checkpoints, settings, train
 
 
 def contents(folder):
@@ -136,3 +138,81 @@ def test_scoring_never_writes_over_a_runs_results(tmp_path):
     train(tmp_path, steps=1)
     with pytest.raises(tk.ToolkitError, match="holds a training run"):
         tk.score_model(models.llama(), VALID, tk.CausalLM(), settings(tmp_path))
+
+
+def test_the_advice_after_a_stop_does_not_lead_to_overwriting_the_work(tmp_path, capsys):
+    train(tmp_path, overwrite=True, stop_after=1)
+    assert "Run again without --stop-after and without --overwrite" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("source", [{"model": "model"}, {"tokenizer": "checkpoints/step-1"}])
+def test_overwrite_never_deletes_what_the_run_starts_from_and_is_not_advised_there(tmp_path, source):
+    def start(**changes):
+        paths = {name: tmp_path / place for name, place in source.items()}
+        tk.Run(models.llama(), TRAIN, tk.CausalLM(), tk.RecipeSettings(output_dir=tmp_path, **paths | changes))
+
+    tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=1)).fit()
+    before = contents(tmp_path)
+    with pytest.raises(tk.ToolkitError, match=f"--overwrite would delete --{next(iter(source))}"):
+        start(overwrite=True)
+    with pytest.raises(tk.ToolkitError, match="another --output-dir") as refusal:
+        start()
+    assert "--overwrite" not in str(refusal.value)
+    assert contents(tmp_path) == before
+
+
+def test_a_branch_resumes_only_from_its_own_source_wherever_that_now_is(tmp_path):
+    train(tmp_path / "a", stop_after=2, keep_every=1)
+    train(tmp_path / "b", stop_after=3, from_checkpoint=tmp_path / "a/checkpoints/step-1")
+    with pytest.raises(tk.ToolkitError, match=r"branched from another checkpoint \(at step 1\)"):
+        train(tmp_path / "b", from_checkpoint=tmp_path / "a/checkpoints/step-2")
+    moved = (tmp_path / "a/checkpoints/step-1").rename(tmp_path / "moved")
+    assert list(train(tmp_path / "b", stop_after=4, from_checkpoint=moved)[0]) == [4]
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(TRAIN[:20], 7), (TRAIN, 8)])
+def test_a_branch_sees_all_of_new_data_once_per_epoch_across_a_resume(tmp_path, rows, batch_size):
+    train(tmp_path / "a", stop_after=2)
+    seen, branch = [], {"from_checkpoint": tmp_path / "a/checkpoints/step-2", "batch_size": batch_size}
+    for stop_after in (3, None):
+        chosen = settings(tmp_path / "b", steps=None, epochs=1, stop_after=stop_after, **branch)
+        run = tk.Run(models.llama(), rows, NumberedLM(), chosen)
+        for window in run:
+            run.step(window)
+            seen += [i for batch in window for i in batch["ids"]]
+    assert (sorted(seen), run.steps_done) == (sorted(row["id"] for row in rows), 5)
+
+
+SCHEDULERS = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps),
+    "stairs": lambda optimizer, _: lr_scheduler.StepLR(optimizer, 2),
+}
+
+
+def with_own_optimizer(folder, scheduler=None, decay=0.0, steps=4, **changes):
+    model = models.llama()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=decay)
+    own = {"optimizer": optimizer, "scheduler": scheduler and SCHEDULERS[scheduler](optimizer, steps)}
+    return tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=steps, **changes), **own).fit()
+
+
+@pytest.mark.parametrize("scheduler", ["cosine", "one cycle"])
+def test_a_scheduler_that_would_keep_its_old_length_is_refused_and_the_way_out_works(tmp_path, scheduler):
+    with_own_optimizer(tmp_path, scheduler, stop_after=2)
+    with pytest.raises(tk.ToolkitError, match=r"length cannot change.*(T_max|total_steps).*leave out scheduler="):
+        with_own_optimizer(tmp_path, scheduler, steps=6, allow_change=True)
+    assert with_own_optimizer(tmp_path, steps=6, allow_change=True)["steps_trained"] == 6
+
+
+def test_a_scheduler_without_a_length_lets_the_run_grow(tmp_path):
+    with_own_optimizer(tmp_path, "stairs", stop_after=2)
+    assert with_own_optimizer(tmp_path, "stairs", steps=6, allow_change=True)["steps_trained"] == 6
+
+
+def test_optimizer_options_that_a_resume_sets_back_are_told(tmp_path, capsys):
+    for stop_after in (1, 2):
+        with_own_optimizer(tmp_path, "one cycle", stop_after=stop_after)
+    assert not capsys.readouterr().err
+    with_own_optimizer(tmp_path, "one cycle", decay=0.5)
+    assert "the optimizer goes on with its saved weight_decay," in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import safetensors.torch
@@ -308,13 +309,15 @@ def test_an_objective_may_call_parts_of_the_model_and_leave_others_unused(tmp_pa
         torch.testing.assert_close(weights, train_on_parts(tmp_path / "one"), rtol=0, atol=1e-6)
 
 
-def train_on_own_share(folder):
-    rank = tk.create_accelerator("fp32").process_index
-    tk.Run(models.llama(), TRAIN[rank:22:2], LM, settings(folder))
+def train_on_own_share(folder, which):
+    data = {"training": TRAIN, "evaluation": VALID, which: TRAIN[tk.create_accelerator("fp32").process_index : 22 : 2]}
+    tk.Run(models.llama(), data["training"], LM, settings(folder), valid=data["evaluation"])
 
 
-def test_data_that_differs_between_ranks_is_refused(tmp_path):
-    assert all("differs between processes" in failure.message for failure in outcomes(2, train_on_own_share, tmp_path))
+@pytest.mark.parametrize("which", ["training", "evaluation"])
+def test_data_that_differs_between_ranks_is_refused(tmp_path, which):
+    for failure in outcomes(2, train_on_own_share, tmp_path, which):
+        assert f"{which} data differs between processes" in failure.message
 
 
 @pytest.mark.parametrize(
@@ -326,6 +329,8 @@ def test_data_that_differs_between_ranks_is_refused(tmp_path):
         ({"objective": tk.CausalLM}, {}, "must be an instance"),
         ({"model": models.llama().requires_grad_(False)}, {}, "no trainable weights"),
         ({"state": {"counter": 3}}, {}, "state_dict"),
+        ({"model": nn.Embedding(9, 1, sparse=True), "objective": squared_error}, {}, "weight has sparse gradients"),
+        ({"objective": nn.PReLU()}, {}, "objective's weight 'weight' would never be trained"),
         ({}, {"patience": 2}, "need evaluation data"),
         ({"valid": VALID}, {"best_metric": "f1"}, "f1 is not among the scores"),
         ({}, {"log_with": ["tensorbored"]}, "tensorbored is unknown"),
@@ -342,3 +347,105 @@ def test_what_cannot_be_done_is_refused_before_anything_is_written(tmp_path, arg
 def test_a_batch_that_is_not_stepped_is_an_error(tmp_path):
     with pytest.raises(tk.ToolkitError, match="exactly once"):
         list(tk.Run(line(), POINTS, squared_error, settings(tmp_path)))
+
+
+def test_the_launchers_own_compilation_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "EAGER")
+    monkeypatch.delattr(torch, "compile")
+    with pytest.raises(tk.ToolkitError, match="use --compile"):
+        tk.Run(line(), POINTS, squared_error, settings(tmp_path))
+
+
+def test_a_warm_up_longer_than_the_run_is_told(tmp_path, capsys):
+    tk.Run(line(), POINTS, squared_error, settings(tmp_path, warmup=500))
+    assert "--warmup is 500 steps and the run 20" in capsys.readouterr().err
+
+
+def evaluate_slices(folder):
+    run = tk.Run(line(), POINTS, squared_error, settings(folder, steps=3))
+    for batch in run:
+        run.step(batch)
+        run.evaluate(list(POINTS)[:4])
+        run.evaluate(list(POINTS)[4:8])
+    return run.results
+
+
+def test_equal_data_is_the_watched_data_and_an_unnamed_other_set_is_told_once(tmp_path, capsys):
+    evaluate_slices(tmp_path)
+    assert list(plain.logged(tmp_path, "eval_loss")) == [1, 2, 3]
+    assert capsys.readouterr().err.count("did not log it") == 1
+
+
+def test_running_a_finished_run_again_keeps_the_scores_of_data_that_only_its_loop_names(tmp_path):
+    results, stored = evaluate_slices(tmp_path), (tmp_path / "results.json").read_text()
+    assert "eval_loss" in results
+    assert (evaluate_slices(tmp_path), (tmp_path / "results.json").read_text()) == (results, stored)
+
+
+def test_evaluations_around_the_loop_do_not_make_early_stopping_depend_on_interruptions(tmp_path):
+    for stop_after in (2, None):
+        chosen = settings(tmp_path, learning_rate=0, patience=3, stop_after=stop_after)
+        run = tk.Run(line(), POINTS, squared_error, chosen, valid=POINTS)
+        run.evaluate()
+        run.fit()
+        run.evaluate()
+    assert (run.steps_done, list(plain.logged(tmp_path, "eval_loss"))) == (15, [0, 5, 10, 15])
+
+
+def test_evaluations_before_and_after_the_loop_reach_the_trackers(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = tk.Run(line(), POINTS, squared_error, settings(tmp_path, steps=2, log_with=["tensorboard"]), valid=POINTS)
+    run.evaluate()
+    run.fit()
+    run.evaluate({"test": POINTS})
+    board = events.EventAccumulator(str(tmp_path / "trackers" / tmp_path.name)).Reload()
+    steps = {name: [row.step for row in board.Scalars(name)] for name in ("loss", "eval_loss", "eval_test_loss")}
+    assert steps == {"loss": [1, 2], "eval_loss": [0, 2], "eval_test_loss": [2]}
+
+
+def modules_in_eval_mode(folder, model, data, objective):
+    """Their names in each forward pass of a loop that calls `model.eval()`."""
+    found = set()
+
+    def loss_fn(model, batch):
+        found.add(tuple(name for name, module in model.named_modules() if not module.training))
+        return objective(model, batch)
+
+    chosen = settings(folder, steps=2, batch_size=4)
+    run = tk.Run(model, data, tk.Objective(loss_fn, objective.collate), chosen)
+    for batch in run:
+        run.step(batch)
+        model.eval()
+    return found
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_every_step_trains_with_dropout_even_if_the_model_came_in_eval_mode(tmp_path, adapter):
+    model = models.llama().eval()
+    if adapter:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1))
+    assert modules_in_eval_mode(tmp_path, model, TRAIN, LM) == {()}
+
+
+def test_only_a_batch_norm_that_was_frozen_on_purpose_stays_in_eval_mode(tmp_path):
+    frozen, pretrained = (nn.Sequential(nn.BatchNorm1d(3), nn.Dropout()).eval() for _ in range(2))
+    model = nn.Sequential(nn.BatchNorm1d(3).eval(), frozen.requires_grad_(False), pretrained, line())
+    assert modules_in_eval_mode(tmp_path, model, POINTS, tk.Objective(squared_error)) == {("0", "1.0")}
+
+
+def test_a_missing_best_checkpoint_is_noticed_on_resume_and_the_way_out_works(tmp_path):
+    train_on_scripted_scores(tmp_path, [1, 2, 2, 2], export="best", stop_after=3)
+    shutil.rmtree(tmp_path / "checkpoints/step-1")
+    with pytest.raises(tk.ToolkitError, match=r"step-1 is missing.*--export last"):
+        tk.Run(line(), POINTS, squared_error, settings(tmp_path, steps=4, export="best"), valid=POINTS)
+    assert train_on_scripted_scores(tmp_path, [1, 2, 2, 2], export="last")[1]["step"] == 4
+
+
+def test_a_damaged_best_checkpoint_is_never_exported(tmp_path):
+    run = tk.Run(line(), POINTS, squared_error, settings(tmp_path, learning_rate=0, export="best"), valid=POINTS)
+    run.evaluate()
+    file = next((tmp_path / "checkpoints/step-0").glob("*.distcp"))
+    file.write_bytes(file.read_bytes().replace(run.model.weight.detach().numpy().tobytes(), bytes(12)))
+    with pytest.raises(tk.ToolkitError, match="has changed since it was saved"):
+        run.fit()

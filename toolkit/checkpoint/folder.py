@@ -48,23 +48,25 @@ class Checkpoint:
             ) from error
 
     def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
-        """Check the files, each rank a share of them, and load `state` on every rank."""
+        """Check the files, and load `state` on every rank."""
         if self.processes != accelerator.num_processes and any(name.startswith("state-") for name in self.files):
             raise ToolkitError(
                 f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} "
                 f"holds separate state for each process. Resume on {self.processes}, or use another folder."
             )
-        on_all(accelerator, lambda: self._verify(_share(accelerator, self.files)))
+        self.verify(accelerator, f"Move {self.path} out of its folder to resume from the checkpoint before it.")
         on_all(accelerator, lambda: state.load(self.path, accelerator.process_index, optional=optional))
 
-    def _verify(self, names: list[str]) -> None:
-        for name in names:
-            file = self.path / name
-            if not file.is_file() or file_fingerprint(file) != self.files[name]:
-                raise ToolkitError(
-                    f"{file} is missing or has changed since it was saved. Move {self.path} out of its folder to "
-                    "resume from the checkpoint before it."
-                )
+    def verify(self, accelerator: Accelerator, way_out: str) -> None:
+        """Compare the files with their checksums, each rank a share of them."""
+
+        def check() -> None:
+            for name in _share(accelerator, self.files):
+                file = self.path / name
+                if not file.is_file() or file_fingerprint(file) != self.files[name]:
+                    raise ToolkitError(f"{file} is missing or has changed since it was saved. {way_out}")
+
+        on_all(accelerator, check)
 
 
 def checkpoint_paths(run_folder: Path) -> dict[int, Path]:

@@ -26,7 +26,7 @@ class Reporter:
         require_trackers(settings.log_with)
         self.accelerator, self.settings, self.total_steps = accelerator, settings, total_steps
         self.log = MetricsLog(run_folder / "metrics.jsonl")
-        self.is_training = False
+        self.is_training = self._has_trained = False
         self._bar: ProgressBar | None = None
         self._trackers: list[Any] = []
         self._tokens, self._since = 0, time.perf_counter()
@@ -34,18 +34,16 @@ class Reporter:
 
     @contextmanager
     def training(self, steps_done: int) -> Iterator[None]:
-        if self.accelerator.is_main_process:
-            self._trackers = start_trackers(self.settings, self.log.path.parent, steps_done)
+        self._start_trackers(steps_done)
         if steps_done < self.total_steps:
             self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
         self.is_training, self._tokens, self._since = True, 0, time.perf_counter()
         try:
             yield
         finally:
-            self.is_training = False
+            self.is_training, self._has_trained = False, True
             self.close_bar()
-            while self._trackers:
-                self._trackers.pop().finish()
+            self._finish_trackers()
 
     def close_bar(self) -> None:
         if self._bar is not None:
@@ -79,8 +77,20 @@ class Reporter:
             )
 
     def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+        """Trackers that this starts before the loop stay open for it. After the loop, nothing else would end them."""
+        self._start_trackers(step)
         self._write({"step": step, **scores})
+        if self._has_trained and not self.is_training:
+            self._finish_trackers()
         say(f"step {step:,}  {format_scores(scores)}")
+
+    def _start_trackers(self, steps_done: int) -> None:
+        if self.accelerator.is_main_process and not self._trackers:
+            self._trackers = start_trackers(self.settings, self.log.path.parent, steps_done)
+
+    def _finish_trackers(self) -> None:
+        while self._trackers:
+            self._trackers.pop().finish()
 
     def _write(self, row: Row) -> None:
         if self.accelerator.is_main_process:

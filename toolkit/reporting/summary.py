@@ -21,6 +21,7 @@ def announce(
     data: Any,
     typical_length: float,
     steps: int,
+    data_from: int,
 ) -> None:
     device, processes = accelerator.device, accelerator.num_processes
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -39,8 +40,9 @@ def announce(
     say(f"Data    {_count(len(data), 'example', 'examples')}{tokens}")
 
     batch, micro = min(settings.batch_size, len(data)), settings.micro_batch_size or 1
-    epochs = steps / steps_per_epoch(len(data), settings.batch_size)
-    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps ({epochs:.3g} epochs)")
+    epochs = (steps - data_from) / steps_per_epoch(len(data), settings.batch_size)
+    passes = f"{epochs:.3g} epochs" + (f" after step {data_from:,}" if data_from else "")
+    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps ({passes})")
     if batch < settings.batch_size:
         note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
     if (busy := math.ceil(batch / micro)) < processes:

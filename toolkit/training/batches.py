@@ -65,8 +65,9 @@ class Batcher:
             objective, settings.micro_batch_size, *layout, settings.workers, accelerator.device.type == "cuda"
         )
 
-    def training(self, data: Any, settings: Settings, steps: int) -> DataLoader[Window]:
-        return self._loader(_Steps(self, data, settings.batch_size, settings.seed, steps))
+    def training(self, data: Any, settings: Settings, steps: int, data_from: int = 0) -> DataLoader[Window]:
+        """A window for each step. The data's first epoch begins after step `data_from`."""
+        return self._loader(_Steps(self, data, settings.batch_size, settings.seed, steps, data_from))
 
     def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
         return self._loader(_Chunks(self, data, spread(len(data), limit)))
@@ -100,12 +101,13 @@ class _Steps:
     batch_size: int
     seed: int
     steps: int
+    data_from: int
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, done: int) -> Window:
-        indices = step_examples(done + 1, len(self.data), self.batch_size, self.seed)
+        indices = step_examples(done + 1 - self.data_from, len(self.data), self.batch_size, self.seed)
         return self.batcher.window(self.data, indices, derive_seed(self.seed, "step", done + 1))
 
 

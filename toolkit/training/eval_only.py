@@ -38,7 +38,7 @@ def score_model(
     def require_unused() -> None:
         if checkpoint_paths(folder.path) or (folder.path / "model").exists():
             raise ToolkitError(f"{folder.path} holds a training run and its results. Use another --output-dir.")
-        folder.inspect(overwrite=False)
+        folder.inspect(replace(settings, overwrite=False))
 
     on_main(accelerator, require_unused)
     size = automatic_micro_batch_size(accelerator, settings.batch_size, typical_length(first, objective))

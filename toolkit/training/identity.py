@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -13,8 +14,10 @@ from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.loaders import fetch
+from toolkit.ranks import on_all
 from toolkit.seeds import seeded
 from toolkit.settings import Settings, flag, values_of
+from toolkit.training.run_folder import start_again
 from toolkit.wrappers import unwrap
 
 SAMPLED_EXAMPLES = 1024
@@ -22,7 +25,6 @@ SAMPLED_EXAMPLES = 1024
 INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing"}
 # Free to change, but the result then differs from an unbroken run's.
 SHAPES_THE_RESULT = ("micro_batch_size", "precision", "weight_decay", "betas", "max_grad_norm")
-START_AGAIN = "start again with --overwrite, or use another --output-dir"
 
 
 def data_fingerprint(data: Any) -> str:
@@ -35,6 +37,16 @@ def data_fingerprint(data: Any) -> str:
     with seeded(0):
         parts = (list(indices[start : start + 64]) for start in range(0, len(indices), 64))
         return fingerprint(len(data), [fingerprint(fetch(data, part)) for part in parts])
+
+
+def agreed_fingerprint(accelerator: Accelerator, data: Any, what: str) -> str:
+    first, *others = on_all(accelerator, lambda: data_fingerprint(data))
+    if any(other != first for other in others):
+        raise ToolkitError(
+            f"The {what} differs between processes. Give each the whole data, and seed any random split: "
+            "the Run deals it out."
+        )
+    return first
 
 
 def describe_run(settings: Settings, model: nn.Module, data: str, tokenizer: Any, rates: list[float]) -> dict[str, Any]:
@@ -64,21 +76,21 @@ def _essentials(entries: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings) -> None:
     """Refuse a changed identity, and a changed schedule without --allow-change."""
-    refusal = f"{settings.output_dir} holds another run"
+    refusal, way_out = f"{settings.output_dir} holds another run", start_again(settings)
     if changes := _changed_flags(then, now, "identity"):
-        raise ToolkitError(f"{refusal}: {changes}. Change it back, {START_AGAIN}.")
+        raise ToolkitError(f"{refusal}: {changes}. Change it back, {way_out}.")
     if then["data"] != now["data"]:
         raise ToolkitError(
-            f"{refusal}: the training data (--data) or its --tokenizer has changed. Restore it, {START_AGAIN}."
+            f"{refusal}: the training data (--data) or its --tokenizer has changed. Restore it, {way_out}."
         )
-    _check_same_model(then, now, refusal, f"Change it back, {START_AGAIN}.")
+    _check_same_model(then, now, refusal, f"Change it back, {way_out}.")
     changes = _changed_flags(then, now, "schedule")
     if not changes and then["rates"] != now["rates"]:
         changes = f"the optimizer's learning rates were {then['rates']} and are now {now['rates']}"
     if changes and not settings.allow_change:
         raise ToolkitError(
             f"The schedule of {settings.output_dir} would change: {changes}. To go on with the new one, add "
-            f"--allow-change. Otherwise change it back, {START_AGAIN}."
+            f"--allow-change. Otherwise change it back, {way_out}."
         )
     if changes := "; ".join(filter(None, [changes, _changed_flags(then, now, "free")])):
         note(f"resuming with changes: {changes}.")
@@ -98,6 +110,23 @@ def branch_point(now: dict[str, Any], settings: Settings) -> Checkpoint:
     way_out = "Give the branch the same one, for example with the first run's config.json as --config."
     _check_same_model(checkpoint.info["command"], now, f"{path} holds another model", way_out, branch=True)
     return checkpoint
+
+
+def check_source(source: list[Any] | None, settings: Settings) -> None:
+    """On resume: refuse a --from-checkpoint other than `source`. One that has gone is no longer needed."""
+    path = Path(settings.from_checkpoint or "").expanduser()
+    if not settings.from_checkpoint or (source and not (path / "manifest.json").exists()):
+        return
+    if not source or source != source_of(Checkpoint.read(path)):
+        began = f"branched from another checkpoint (at step {source[1]})" if source else "is no branch"
+        raise ToolkitError(
+            f"{settings.output_dir} holds a run that {began}, so --from-checkpoint {path} would be ignored. "
+            f"Leave that out to resume, {start_again(settings)}."
+        )
+
+
+def source_of(checkpoint: Checkpoint) -> list[Any]:
+    return [checkpoint.run_id, checkpoint.step]
 
 
 def _check_same_model(

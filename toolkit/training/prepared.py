@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
 from torch import nn
+from torch.optim import Optimizer
 
 from toolkit.accelerator import create_accelerator
 from toolkit.errors import ToolkitError
@@ -40,6 +41,32 @@ def as_objective(objective: Objective | LossFunction) -> Objective:
     return objective if isinstance(objective, Objective) else Objective(objective)
 
 
+def require_trained(objective: Objective, model: nn.Module, optimizer: Optimizer) -> None:
+    """Refuse an objective that is a module with trainable weights which nothing would train."""
+    known = {*model.parameters(), *(weight for group in optimizer.param_groups for weight in group["params"])}
+    for part in (objective, objective._loss_fn):
+        for name, weight in part.named_parameters() if isinstance(part, nn.Module) else ():
+            if weight.requires_grad and weight not in known:
+                raise ToolkitError(
+                    f"The objective's weight {name!r} would never be trained. Make it part of the model, add it to an "
+                    "optimizer= of your own, or freeze it with requires_grad_(False)."
+                )
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """Layers with running statistics that were left in eval mode on purpose: under a training parent, by themselves
+    or within a part with no trainable weights.
+
+    Eval mode alone shows no purpose: `from_pretrained` leaves a whole model in it, and peft wraps that as it is.
+    """
+    parts = [part for parent in model.modules() if parent.training for part in parent.children() if not part.training]
+    found = []
+    for part in parts:
+        layers = [part] if any(weight.requires_grad for weight in part.parameters()) else part.modules()
+        found += [layer for layer in layers if getattr(layer, "track_running_stats", False) and not layer.training]
+    return found
+
+
 def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:
     if given is None:
         return create_accelerator(settings.precision, threads=settings.threads)
@@ -59,6 +86,11 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         raise ToolkitError(
             "The model has been through accelerator.prepare. A Run prepares it itself: pass a plain one."
         )
+    if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        raise ToolkitError(
+            "The launcher's --dynamo_backend would compile the model so that results depend on where the run was "
+            "resumed. Launch with --dynamo_backend no, and use --compile."
+        )
     upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
     if not getattr(model, "is_quantized", False):  # its loader has placed it, and some kinds cannot be moved
         model.to(accelerator.device)
@@ -75,7 +107,7 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         # Without `dynamic`, the kernels depend on the shapes seen so far, and so on where a run was resumed.
         model = torch.compile(model, dynamic=True, options={"fallback_random": True})
 
-    module = LossModule(model, objective).train()
+    module = LossModule(model, objective)
     if not any(weight.requires_grad for weight in model.parameters()):
         return accelerator.prepare_model(module, evaluation_mode=True)
     handler = accelerator.ddp_handler

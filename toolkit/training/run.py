@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,41 +10,32 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from toolkit.checkpoint.folder import Checkpoint, Checkpoints
+from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.state import State
 from toolkit.console import note, say
-from toolkit.data.order import steps_per_epoch
 from toolkit.errors import ToolkitError
-from toolkit.fingerprint import fingerprint
 from toolkit.gradients import backward, update
 from toolkit.loss import LossFunction, Scores
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
-from toolkit.ranks import on_all, on_main
-from toolkit.reporting.reporter import Reporter, format_scores
+from toolkit.ranks import on_main
+from toolkit.reporting.reporter import Reporter
 from toolkit.reporting.summary import announce
 from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
 from toolkit.training import identity
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
+from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
 from toolkit.training.optim import Optimization
-from toolkit.training.prepared import accelerator_for, as_objective, call, prepare
+from toolkit.training.prepared import accelerator_for, as_objective, call, frozen_norms, prepare, require_trained
 from toolkit.training.run_folder import RunFolder
-from toolkit.training.validation import Best, Evaluation, named_sets, score_sets, watched_score
+from toolkit.training.start import Start
+from toolkit.training.validation import named_sets, watched_score
 from toolkit.window import Window, read_windows
 
 JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save")
-
-
-@dataclass
-class _Record:
-    """What a checkpoint remembers of the run so far."""
-
-    skipped: dict[str, int] = field(default_factory=dict)
-    bad_in_a_row: int = 0
-    pinned: list[int] = field(default_factory=list)  # checkpoints that rotation never deletes
 
 
 class Run:
@@ -76,16 +67,10 @@ class Run:
         self.accelerator = accelerator = accelerator_for(settings, accelerator)
         self.model, self.tokenizer, self.objective = model, tokenizer, as_objective(objective)
         require_examples(train, "training data")
-        self._train, self._valid, self._valid_sets = train, valid, named_sets(valid)
-        if valid is None and (settings.patience or settings.export == "best"):
+        if not named_sets(valid) and (settings.patience or settings.export == "best"):
             raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
-        per_epoch = steps_per_epoch(len(train), settings.batch_size)
-        self.total_steps = settings.steps or max(1, math.ceil(round((settings.epochs or 1) * per_epoch, 6)))
-        self.steps_done = 0
-        self.results: dict[str, Any] = {}
-
-        self._folder = RunFolder(settings.output_dir)
-        newest = on_main(accelerator, lambda: self._folder.inspect(settings.overwrite))
+        self._train, self._folder = train, RunFolder(settings.output_dir)
+        newest = on_main(accelerator, lambda: self._folder.inspect(settings))
         length = typical_length(train, self.objective)
         settings.precision = precision_of(accelerator)
         settings.micro_batch_size = (
@@ -94,37 +79,44 @@ class Run:
             or automatic_micro_batch_size(accelerator, settings.batch_size, length)
         )
         self._batcher = Batcher.create(accelerator, self.objective, settings)
+        self._frozen_norms = frozen_norms(model)
         self._module = prepare(accelerator, model, self.objective, settings, train)
-        self._optimization = Optimization(accelerator, model, settings, self.total_steps, optimizer, scheduler)
+        self._set_train_mode()
+        self._optimization = Optimization(accelerator, model, settings, optimizer, scheduler)
         self.optimizer = self._optimization.optimizer
+        require_trained(self.objective, model, self.optimizer)
         self._state = self._collect_state(state or {})
-        self._command = identity.describe_run(settings, model, self._agreed_data(), tokenizer, self._optimization.peaks)
 
-        self._record, self._best = _Record(), Best()
-        self._saved_step: int | None = None
+        data = identity.agreed_fingerprint(accelerator, train, "training data")
+        command = identity.describe_run(settings, model, data, tokenizer, self._optimization.peaks)
+        self._start = start = Start.find(accelerator, settings, command, newest)
+        self.steps_done, self.total_steps, self._record = start.step, start.total_steps(len(train)), start.record
+        self._optimization.plan(self.total_steps)
+        start.load(accelerator, self._state, self._optimization)
+        self.results: dict[str, Any] = {}
+        self._saved_step = newest.step if newest else None
         self._stopping = False
-        self._final: tuple[str, Evaluation] | None = None  # weights that were scored in full, and their scores
+
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
-        start = self._restore(newest)
+        self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
         if valid is not None:
-            self._watch(valid)
-            if settings.best_metric != Settings.best_metric:  # find a wrong name now, not hours in
-                watched_score(self._score(self._valid_sets, limit=64).scores, settings)
+            self._evaluator.watch(valid)
+            self._evaluator.check_metric()
+            self._evaluator.best_checkpoint(self._folder.path, self.steps_done)  # miss it now, not after the training
 
         # Everything has been checked. Only now does the folder change.
         on_main(accelerator, lambda: self._folder.open(settings))
         on_main(accelerator, lambda: self._reporter.log.cut_after(newest.step if newest else -1))
         run_id = newest.run_id if newest else None
         self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
-        announce(accelerator, settings, model, self.optimizer, train, length, self.total_steps)
-        if start is not None:
-            say(f"{'Resuming' if newest else 'Branching'} from {start.path}")
+        announce(accelerator, settings, model, self.optimizer, train, length, self.total_steps, self._record.data_from)
+        start.announce()
 
     def __iter__(self) -> Iterator[Window]:
         """This process's part of each remaining batch. When they run out, the run evaluates and saves."""
         if not self.finished:
             on_main(self.accelerator, self._folder.drop_results)
-        loader = self._batcher.training(self._train, self.settings, self.total_steps)
+        loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
         batches = read_windows(self.accelerator, loader, skip=self.steps_done)
         self._stopping = False
         with self._reporter.training(self.steps_done):
@@ -147,6 +139,7 @@ class Run:
         step, record = self.steps_done + 1, self._record
         if not isinstance(batch, Window) or self.finished:
             raise ToolkitError("run.step takes the batches of `for batch in run`, each once.")
+        self._set_train_mode()
         self._module.zero_grad()
         rate = self._optimization.set_rate(step)
         scores = backward(self.accelerator, self._module, batch, call)
@@ -179,10 +172,16 @@ class Run:
         Only `valid` decides the best checkpoint and early stopping. If the run has none, the first data evaluated
         before its end takes that place. Name other sets, as in `{"test": data}`, to have them logged.
         """
-        if self._valid is None and data is None:
+        evaluator = self._evaluator
+        if data is None and not evaluator.sets:
             raise ToolkitError("There is nothing to evaluate. Pass data here, or valid= to the Run.")
-        self._meet("run.evaluate()" if data is None or data is self._valid else "run.evaluate(data)")
-        return self._evaluate(data)
+        watched = data is None or evaluator.watches(data)
+        self._meet("run.evaluate()" if watched else "run.evaluate(data)")
+        if not evaluator.sets and not self.results:
+            evaluator.watch(data)
+        elif not watched:
+            return evaluator.score_other(self.steps_done, data, None if self.results else self.settings.eval_limit)
+        return self._evaluate()
 
     def save(self) -> None:
         """Write a checkpoint, unless the last step was not finite: the last good one is then worth more."""
@@ -197,7 +196,7 @@ class Run:
         """The standard loop, then the export. Returns the results, which are empty after `stop_after`."""
         for batch in self:
             self.step(batch)
-            if self._valid is not None and self.every(self.settings.eval_every):
+            if self._evaluator.sets and self.every(self.settings.eval_every):
                 self.evaluate()
             if self.every(self.settings.save_every):
                 self.save()
@@ -223,7 +222,7 @@ class Run:
     @property
     def finished(self) -> bool:
         """Whether the run has taken its last step, or ran out of patience. False after `stop` or `stop_after`."""
-        return self.steps_done >= self.total_steps or self._out_of_patience()
+        return self.steps_done >= self.total_steps or self._evaluator.out_of_patience
 
     def _meet(self, mine: Call) -> set[Call]:
         """Wait until every rank is ready for `mine`, joining the evaluations and saves that others ask for first."""
@@ -236,34 +235,29 @@ class Run:
             else:
                 return calls
 
-    def _evaluate(self, data: Any = None) -> dict[str, float]:
-        if self._valid is None and not self.results:
-            self._watch(data)
-        watched = data is None or data is self._valid
-        limit = None if self.results else self.settings.eval_limit
-        evaluation = self._score(self._valid_sets if watched else named_sets(data), limit)
-        scores = evaluation.scores
-        if watched and not self.results and self._best.last_evaluated != self.steps_done:
-            self._best.observe(self.steps_done, scores, self.settings)
-            self._optimization.after_evaluation(watched_score(scores, self.settings))
-            self._reporter.evaluation(self.steps_done, scores)
-            if self.finished and all(len(part) <= (limit or math.inf) for part in self._valid_sets.values()):
-                self._final = self._weights_print(), evaluation
-            # A checkpoint of this step now lacks the evaluation. Before the loop, no later moment can save a best.
-            was_saved, self._saved_step = self._saved_step == self.steps_done, None
-            if was_saved or not self._reporter.is_training:
-                self._save()
-        elif not watched and isinstance(data, Mapping):
-            named = tuple(f"eval_{name}_" for name in data)
-            self._reporter.evaluation(self.steps_done, {k: v for k, v in scores.items() if k.startswith(named)})
+    def _evaluate(self) -> dict[str, float]:
+        evaluator, step, in_loop = self._evaluator, self.steps_done, self._reporter.is_training
+        # An unbroken run would make no evaluation on either side of an interruption, so those must not count.
+        interrupted = step == self.settings.stop_after or (step == self._start.step and self._start.is_mid_run)
+        if self.results or evaluator.best.last_evaluated == step or (interrupted and not in_loop):
+            return evaluator.score(evaluator.sets, None if self.results else self.settings.eval_limit).scores
+        scores = evaluator.observe(step, self.total_steps)
+        self._optimization.after_evaluation(watched_score(scores, self.settings))
+        # A checkpoint of this step now lacks the evaluation. Before the loop, no later moment can save a best.
+        was_saved, self._saved_step = self._saved_step == step, None
+        if was_saved or not in_loop:
+            self._save()
         return scores
 
     def _save(self) -> None:
         if not self._record.bad_in_a_row and not self.results:
             self._write_checkpoint()
 
-    def _out_of_patience(self) -> bool:
-        return self._best.evaluations_since >= (self.settings.patience or math.inf)
+    def _set_train_mode(self) -> None:
+        """Before every step, so that a `model.eval()` in the loop does not last until the next resume."""
+        self._module.train()
+        for layer in self._frozen_norms:
+            layer.eval()
 
     def _collect_state(self, extra: Mapping[str, Any]) -> State:
         own = {"model": self.model, "optimizer": self.optimizer}
@@ -272,63 +266,15 @@ class Run:
             raise ToolkitError(f"The name {name!r} in state= is taken by the Run's own. Rename it.")
         return State({name: item for name, item in own.items() if item is not None} | dict(extra))
 
-    def _agreed_data(self) -> str:
-        first, *others = on_all(self.accelerator, lambda: identity.data_fingerprint(self._train))
-        if any(other != first for other in others):
-            raise ToolkitError(
-                "The training data differs between processes. Give each the whole data, and seed any random split: "
-                "the Run deals it out."
-            )
-        return first
-
-    def _restore(self, newest: Checkpoint | None) -> Checkpoint | None:
-        """Load this run's newest checkpoint or, failing that, the one that it branches from."""
-        start = newest
-        if newest is not None:
-            identity.check_resume(newest.info["command"], self._command, self.settings)
-            self._record, self._best = _Record(**newest.info["record"]), Best(**newest.info["best"])
-            self._saved_step = newest.step
-        elif self.settings.from_checkpoint:
-            start = on_main(self.accelerator, lambda: identity.branch_point(self._command, self.settings))
-        if start is None:
-            return None
-        if start.step > self.total_steps or (start.step == self.total_steps and newest is None):
-            raise ToolkitError(
-                f"{start.path} is at step {start.step}, and the run would end at step {self.total_steps}. "
-                "Give more --steps or --epochs: they count from the very beginning."
-            )
-        changed = start.info["command"]["rates"] != self._command["rates"]
-        with self._optimization.loading(rates_changed=changed):
-            start.restore(self.accelerator, self._state, optional=("scaler",))
-        self.steps_done = start.step
-        return start
-
-    def _watch(self, data: Any) -> None:
-        self._valid, self._valid_sets, settings = data, named_sets(data), self.settings
-        prints = on_main(self.accelerator, lambda: [identity.data_fingerprint(s) for s in self._valid_sets.values()])
-        basis = fingerprint(prints, settings.eval_limit, settings.best_metric, settings.higher_is_better)
-        if self._best.basis != basis:
-            if self._best.step is not None:
-                note("the evaluation data, limit or metric has changed, so the search for the best starts afresh.")
-                self._record.pinned.append(self._best.step)
-            self._best = Best(basis)
-
-    def _score(self, sets: dict[str, Any], limit: int | None) -> Evaluation:
-        with self._reporter.paused():
-            return score_sets(self.accelerator, self._module, self._batcher, sets, limit)
-
-    def _weights_print(self) -> str:
-        return on_main(self.accelerator, lambda: fingerprint(self.model.state_dict()))
-
     def _steps_to_keep(self) -> list[int | None]:
-        return [self._best.step, *self._record.pinned]
+        return [self._evaluator.best.step, *self._record.pinned]
 
     def _save_if_needed(self) -> None:
         if self._saved_step != self.steps_done:
             self._write_checkpoint()
 
     def _write_checkpoint(self) -> None:
-        info = {"command": self._command, "record": asdict(self._record), "best": asdict(self._best)}
+        info = {"command": self._start.command, "record": asdict(self._record), "best": asdict(self._evaluator.best)}
 
         def add_files(draft: Path) -> None:
             self._reporter.log.flush()  # a checkpoint must never be ahead of the log
@@ -344,39 +290,26 @@ class Run:
     def _end(self) -> None:
         if self.results:
             return
-        scores: dict[str, Any] = {}
-        if self.finished and self._valid is not None and self._best.last_evaluated != self.steps_done:
+        if self.finished and self._evaluator.sets and self._evaluator.best.last_evaluated != self.steps_done:
             self._evaluate()
         self._save_if_needed()
         self._reporter.close_bar()
         if not self.finished:
-            flag = "" if self._stopping or not self.settings.stop_after else " without --stop-after"
-            say(f"Stopped after step {self.steps_done} of {self.total_steps}. Run again{flag} to go on.")
+            given = {"--stop-after": self.settings.stop_after and not self._stopping}
+            given["--overwrite"] = self.settings.overwrite
+            advice = " and".join(f" without {flag}" for flag in given if given[flag])
+            say(f"Stopped after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
             return
 
-        stopped_early, scored_step = self.steps_done < self.total_steps, self.steps_done
+        best, stopped_early = self._evaluator.best, self.steps_done < self.total_steps
         if stopped_early:
-            say(f"Stopped early at step {self.steps_done}: no new best in {self._best.evaluations_since} evaluations.")
-        export = self.settings.export or ("best" if self.settings.patience else "last")
-        if export == "best" and self._best.step not in (None, self.steps_done):
-            assert self._best.step is not None
-            scored_step, path = self._best.step, self._checkpoints.path(self._best.step)
-            on_all(self.accelerator, lambda: State({"model": self.model}).load_weights(path))
-            say(f"Going back to the best weights, of step {scored_step}")
-        if self._valid is not None:
-            known = self._final is not None and self._final[0] == self._weights_print()
-            final = self._final[1] if self._final and known else self._score(self._valid_sets, limit=None)
-            say(f"Final  {format_scores(final.scores)}")
-            on_main(
-                self.accelerator, lambda: self._folder.write_predictions(final.lines(self.objective, self._valid_sets))
-            )
-            scores = final.scores | on_main(self.accelerator, lambda: final.details(self.objective))
+            say(f"Stopped early at step {self.steps_done}: no new best in {best.evaluations_since} evaluations.")
+        scores = self._evaluator.conclude(self._folder, self.steps_done)
         if self._record.skipped:
             note("steps skipped: " + ", ".join(f"{count} ({why})" for why, count in self._record.skipped.items()) + ".")
         self.results = scores | {
-            "step": scored_step,
             "steps_trained": self.steps_done,
-            "best_step": self._best.step,
+            "best_step": best.step,
             "stopped_early": stopped_early,
             "skipped_steps": sum(self._record.skipped.values()),
         }

@@ -14,10 +14,11 @@ from accelerate import Accelerator
 from toolkit import atomic
 from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths, newest_checkpoint
 from toolkit.errors import ToolkitError
-from toolkit.settings import Settings, values_of
+from toolkit.settings import Settings, flag, values_of
 
 MARKER = ".toolkit-run.json"
 FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json")
+SOURCES = ("model", "tokenizer", "reference_model")  # settings that may name a folder to read from
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 
 
@@ -27,7 +28,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()
 
-    def inspect(self, overwrite: bool) -> Checkpoint | None:
+    def inspect(self, settings: Settings) -> Checkpoint | None:
         """The checkpoint to resume from, if any. Refuses a folder in which something could be lost."""
         if self.path.exists() and not self.path.is_dir():
             raise ToolkitError(f"--output-dir {self.path} is a file. Name a folder.")
@@ -35,13 +36,15 @@ class RunFolder:
             for name in (*FILES, "checkpoints", "model"):
                 if (self.path / name).exists():
                     raise ToolkitError(f"{self.path} holds a {name} that no Run wrote. Use another --output-dir.")
-        if overwrite:
+        if settings.overwrite:
+            if source := _source_at_risk(settings):
+                raise ToolkitError(f"--overwrite would delete {source}. Use another --output-dir.")
             return None
         newest = newest_checkpoint(self.path)
         if newest is None and self._exported():
             raise ToolkitError(
-                f"{self.path} holds a trained model but no checkpoint to resume from. Start again with --overwrite, "
-                "or use another --output-dir."
+                f"{self.path} holds a trained model but no checkpoint to resume from. Put one back, "
+                f"{start_again(settings)}."
             )
         return newest
 
@@ -69,6 +72,13 @@ class RunFolder:
         }
         about = {"layout": layout, "versions": {"python": platform.python_version()} | versions}
         atomic.write_json(self.path / "results.json", results | about)
+
+    def earlier_scores(self, step: int) -> dict[str, Any]:
+        """The entries of `results.json`, if it is there and describes the weights of `step`."""
+        path = self.path / "results.json"
+        results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        kept = {name: value for name, value in results.items() if name not in ("layout", "versions")}
+        return kept if results.get("step") == step else {}
 
     def write_predictions(self, lines: Iterable[dict[str, Any]]) -> None:
         if text := "".join(atomic.strict_json(line) + "\n" for line in lines):
@@ -109,6 +119,22 @@ class RunFolder:
         for name in ("events.out.tfevents.*", "hparams.yml"):
             for path in (self.path / "trackers").rglob(name):
                 path.unlink()
+
+
+def start_again(settings: Settings) -> str:
+    """The last ways out of a refusal. --overwrite is not one where it would delete what the command reads."""
+    return ("" if _source_at_risk(settings) else "start again with --overwrite, ") + "or use another --output-dir"
+
+
+def _source_at_risk(settings: Settings) -> str | None:
+    folder = Path(settings.output_dir).expanduser()
+    cleared = [(folder / name).resolve() for name in ("model", "checkpoints")]
+    for name in SOURCES:
+        if given := getattr(settings, name, None):
+            path = Path(str(given)).expanduser().resolve()
+            if path.exists() and (path == folder.resolve() or any(map(path.is_relative_to, cleared))):
+                return f"{flag(name)} {given}"
+    return None
 
 
 def _files(folder: Path) -> list[str]:
