@@ -25,7 +25,12 @@ def with_recipe(task: str, train: Path, test: Path, seed: int, folder: str) -> f
     from toolkit.recipes import classify, tag
 
     recipe: Any = classify if task == "banking77" else tag
-    common = {"batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "epochs": EPOCHS, "warmup": WARMUP}
+    common: dict[str, Any] = {
+        "batch_size": BATCH_SIZE,
+        "learning_rate": LEARNING_RATE,
+        "epochs": EPOCHS,
+        "warmup": WARMUP,
+    }
     common |= {"weight_decay": WEIGHT_DECAY, "schedule": "linear", "precision": "bf16", "eval_every": 0}
     common |= {"micro_batch_size": 16, "save_every": 0}
     settings = recipe.Settings(model=MODEL, data=train, eval_data=test, seed=seed, output_dir=folder, **common)

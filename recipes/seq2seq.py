@@ -38,7 +38,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             return {}
         model = base.load(accelerator)
 
-    tk.configure_seq2seq(model, settings, encoder.language_id)
+    tk.configure_seq2seq(model, settings, **encoder.generation_tokens)
     objective = tk.Seq2Seq(tokenizer, settings.metric)
     if settings.eval_only:
         return tk.score_model(model, valid, objective, settings, accelerator=accelerator)

@@ -90,7 +90,16 @@ def load_model(settings: RecipeSettings, tokenizer: Any, *, masked: bool = False
 def extend_embeddings(model: Any, tokenizer: Any) -> None:
     if (added := vocabulary_size(tokenizer) - model.get_input_embeddings().weight.shape[0]) > 0:
         note(f"the tokenizer has {added:,} more tokens than the model, whose embeddings were extended.")
+        config, stated = model.config, getattr(model.config, "tie_word_embeddings", False)
+        config.tie_word_embeddings = stated and not has_own_head(model)  # or resizing would tie it, and lose it
         model.resize_token_embeddings(vocabulary_size(tokenizer))
+        config.tie_word_embeddings = stated
+
+
+def has_own_head(model: Any) -> bool:
+    """Whether the output layer has other weights than the embeddings. Flan-T5's has, though its config says not."""
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is not model.get_input_embeddings().weight
 
 
 def default_max_length(model: Any, tokenizer: Any) -> int:

@@ -31,7 +31,7 @@ def test_the_held_out_tenth_depends_on_content_alone_and_shares_no_input_with_tr
 
 def test_every_label_keeps_an_example_in_training():
     rows = [{"text": f"text {n}", "label": f"rare {n}" if n < 80 else "common"} for n in range(100)]
-    encoder, train, valid = load(rows)
+    encoder, train, valid = load(rows, task="single_label")
     assert len(valid[""]) == 10
     assert len({example["label"] for example in train}) == len(encoder.labels) == 81
     with pytest.raises(tk.ToolkitError, match="too few distinct examples"):

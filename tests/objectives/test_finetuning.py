@@ -234,3 +234,25 @@ def test_the_reference_scores_each_pair_once_however_long_and_often_the_run_goes
     scored = [line for line in capsys.readouterr().out.splitlines() if "reference model" in line]
     assert [line.split()[1] for line in scored] == ["17", "7"]
     assert tasks.read_jsonl(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_tags_that_are_ids_get_span_scores_only_with_their_names(tmp_path, capsys):
+    values, names = tasks.workplace("tag", tmp_path), ["O", "B-X", "I-X"]
+    for part in ("data", "eval_data"):
+        values[part] = [row | {"tags": [*map(names.index, row["tags"])]} for row in tasks.read_jsonl(values[part])]
+    bare = tasks.run("tag", values, output_dir=tmp_path / "bare")
+    assert "eval_f1" not in bare
+    assert "See --label-names" in capsys.readouterr().err
+    named = tasks.run("tag", values, label_names=names)
+    assert (named["eval_accuracy"], list(named["per_class"])) == (bare["eval_accuracy"], ["X"])
+
+
+def test_a_multi_label_export_is_scored_as_one_on_single_labels_and_predictions_keep_their_ids(tmp_path):
+    train = [row | {"label": [row["label"], "also"]} for row in tasks.records("classify", 9)]
+    valid = [row | {"ID": f"00{n}"} for n, row in enumerate(tasks.records("classify", 3, seed=1))]
+    results, _, _, _, lines = trained("classify", tmp_path, Classifier, valid, data=train)
+    assert [line["id"] for line in lines] == ["000", "001", "002"]
+    values = {"model": tmp_path / "run/model", "eval_data": valid, "eval_only": True, "precision": "fp32"}
+    assert tasks.run("classify", values, output_dir=tmp_path / "again")["eval_loss"] == pytest.approx(
+        results["eval_loss"]
+    )

@@ -13,26 +13,10 @@ import transformers
 import toolkit as tk
 from tests.support import plain, tasks
 from tests.support.processes import ROOT, accelerate_launch, launch
+from tests.support.tasks import load, logits
 from toolkit.checkpoint.tensors import describe_tensors
 
-KINDS = {"classify": "SequenceClassification", "tag": "TokenClassification", "seq2seq": "Seq2SeqLM"}
 every_recipe = pytest.mark.parametrize("name", tasks.RECIPES)
-
-
-def load(name, folder):
-    """With plain transformers or peft, under a seed that the run did not use."""
-    torch.manual_seed(99)
-    kind = KINDS.get(name, "CausalLM")
-    if not (folder / "adapter_config.json").exists():
-        return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
-    labels = transformers.AutoConfig.from_pretrained(folder, subfolder="config").id2label
-    return getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(folder, id2label=labels)
-
-
-def logits(name, model, ids=(256, 104, 105, 33, 257)):
-    ids = torch.tensor([ids])
-    with torch.no_grad():
-        return model.eval()(input_ids=ids, **({"decoder_input_ids": ids} if name == "seq2seq" else {})).logits
 
 
 def scores(results):

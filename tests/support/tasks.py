@@ -3,6 +3,8 @@
 import json
 import random
 
+import peft
+import torch
 import transformers
 from tokenizers import processors
 
@@ -12,6 +14,7 @@ from tests.support.models import SHAPE, build
 from tests.support.text import BOS, EOS, PAD, byte_tokenizer, prose
 
 RECIPES = {module.__name__.rpartition(".")[2]: module for module in (finetune, classify, tag, seq2seq, preference)}
+KINDS = {"classify": "SequenceClassification", "tag": "TokenClassification", "seq2seq": "Seq2SeqLM"}
 # No generation markers, and a newline after the end of each turn.
 TURNS = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -118,3 +121,19 @@ def encode(kind, tokenizer, data, known=None, **changes):
         settings.data, settings.eval_data, settings.preview = [], settings.data, True  # holds nothing out
     train, valid = tk.load_examples(made)
     return made, list(valid[""]) if train is None else (list(train), list(valid[""]))
+
+
+def load(name, folder):
+    """With plain transformers or peft, under a seed that the run did not use."""
+    torch.manual_seed(99)
+    kind = KINDS.get(name, "CausalLM")
+    if not (folder / "adapter_config.json").exists():
+        return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
+    labels = transformers.AutoConfig.from_pretrained(folder, subfolder="config").id2label
+    return getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(folder, id2label=labels)
+
+
+def logits(name, model, ids=(256, 104, 105, 33, 257)):
+    ids = torch.tensor([ids])
+    with torch.no_grad():
+        return model.eval()(input_ids=ids, **({"decoder_input_ids": ids} if name == "seq2seq" else {})).logits

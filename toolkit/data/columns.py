@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from toolkit.data.records import Record
@@ -41,7 +41,7 @@ class Columns:
     def require(self, flag: str, given: str | None, *usual: str, beside: Sequence[str | None] = ()) -> str:
         """Like `find`. Where the columns `beside` it are known and only one is left, that is the one."""
         found = self.find(flag, given, *usual, taken=beside)
-        left = [name for name in self.first.values if name not in beside and _plain(name) not in INDEX_NAMES]
+        left = self.others(beside)
         if found is None and any(beside) and len(left) == 1:
             return left[0]
         if found is None:
@@ -55,7 +55,18 @@ class Columns:
 
     def unclear(self, problem: str, flag: str) -> ToolkitError:
         listed = ", ".join(repr(name[:40]) for name in list(self.first.values)[:30])
-        return ToolkitError(f"{self.first.where}: {problem}. The columns are {listed}. Name one with {flag}.")
+        table = re.sub(r", (line|row|record) \d+$", "", self.first.where)
+        headless = ", or add a header if those are data" if any(" " in name for name in self.first.values) else ""
+        return ToolkitError(f"{table}: {problem}. The columns are {listed}. Name one with {flag}{headless}.")
+
+    def present(self, *names: str) -> dict[str, str | None]:
+        """Optional columns, which go by one name alone."""
+        return {name: match(name, self.first.values) for name in names}
+
+    def others(self, taken: Iterable[str | None]) -> list[str]:
+        """The columns that are not `taken`, less ids and a CoNLL file's columns by number."""
+        left = (name for name in self.first.values if name not in taken and _plain(name) not in INDEX_NAMES)
+        return [name for name in left if not (self.first.word_lines and name.isdigit())]
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class Row:
 
     record: Record
     columns: Mapping[str, str]
+    classes: Mapping[str, list[str]] = field(default_factory=dict)  # by part, where the data numbers its classes
 
     def get(self, part: str) -> Any:
         """None where the record lacks it. A part that was not detected is looked up under its own name."""

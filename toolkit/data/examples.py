@@ -26,7 +26,8 @@ ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("tokens", "<i8"), ("group",
 
 
 class Examples:
-    """An indexed data set of dicts. Each has the `index` of its record among those read, counted from 0."""
+    """An indexed data set of dicts. Each has the `index` of its record among those read, counted from 0,
+    and its `id` if it has one."""
 
     def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
         self.folder, self.chosen = folder, chosen
@@ -64,6 +65,8 @@ def load_examples(encoder: Encoder) -> tuple[Examples | None, dict[str, Examples
     if train is not None and not scored:
         train, held_out = _hold_out(train)
         say(f"Held out {len(held_out):,} of {len(train) + len(held_out):,} examples to score on.")
+        if settings.eval_only:
+            note("only that part of --data is scored, as in training. To score a whole file, give it as --eval-data.")
         return train, {"": held_out}
     valid = {name: _encode(encoder, part, root) for name, part in scored.items()}
     if train is not None:
@@ -79,10 +82,14 @@ def _rows(encoder: Encoder, tables: list[Table], events: Counter[str], layouts: 
         columns = None
         for record in table.read(events):
             if columns is None:
-                columns = {part: name for part, name in encoder.detect(Columns(record)).items() if name is not None}
+                found = Columns(record)
+                columns = {part: name for part, name in encoder.detect(found).items() if name is not None}
+                classes = {part: table.classes[name] for part, name in columns.items() if name in table.classes}
                 layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
+                if unused := found.others(columns.values()):
+                    layout += f" (not used: {', '.join(map(repr, unused[:12]))}{', ...' * (len(unused) > 12)})"
                 layouts += [layout] * (layout not in layouts)
-            yield Row(record, columns)
+            yield Row(record, columns, classes)
         if columns is None:
             raise ToolkitError(f"{table.name} holds no records.")
 
@@ -127,7 +134,8 @@ def _build(encoder: Encoder, tables: list[Table], name: str, folder: Path) -> No
         for row in _rows(encoder, tables, events, layouts):
             before = lines.tell()
             for example, group, labels in encoder.encode(row, tell):
-                line = json.dumps({"index": records} | example, separators=(",", ":")).encode() + b"\n"
+                given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
+                line = json.dumps({"index": records} | given | example, separators=(",", ":")).encode() + b"\n"
                 hashed = xxhash.xxh3_64_intdigest(json.dumps(group).encode()) >> 1
                 array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), hashed]).tofile(entries)
                 lines.write(line)

@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from toolkit.console import note
 from toolkit.data.cache import cache_root
+from toolkit.data.formats.arrow import class_names
 from toolkit.data.formats.conll import conll_records, is_word_per_line
 from toolkit.data.formats.json_values import holds_json, json_rows
 from toolkit.data.formats.rows import CONLL_SUFFIXES, DELIMITED_SUFFIXES, RECORD_SUFFIXES, read_rows
@@ -44,6 +45,7 @@ class Table:
     name: str
     key: str
     read: Callable[[Counter[str]], Iterator[Record]]
+    classes: Mapping[str, list[str]] = field(default_factory=dict)  # by column, where the source numbers its classes
 
 
 def load_tables(settings: RecipeSettings, plain: Plain) -> tuple[list[Table], dict[str, list[Table]]]:
@@ -147,7 +149,8 @@ class _Maker:
                 rows = read_rows(source, name, self.encoding, self.delimiter, events)
             return (as_record(row, events) for row in (_as_pairs(name, rows) if kind == "pairs" else rows))
 
-        return Table(name, fingerprint(source_key(self.root, item), kind, self.encoding, self.delimiter), read)
+        key = fingerprint(source_key(self.root, item), kind, self.encoding, self.delimiter)
+        return Table(name, key, read, class_names(source))
 
     def _pair(self, source: Path, target: Path) -> Table:
         direction = format_suffix(source), format_suffix(target)

@@ -17,14 +17,13 @@ def stop_generation_at(model: Any, stop_ids: Sequence[int]) -> None:
     model.generation_config.eos_token_id = ids if len(ids) > 1 else ids[0]
 
 
-def configure_seq2seq(model: Any, settings: Seq2SeqSettings, language_id: int | None = None) -> None:
+def configure_seq2seq(model: Any, settings: Seq2SeqSettings, **tokens: int) -> None:
     """Keep the model's special tokens, and drop the lengths and penalties that suited its earlier task.
 
-    `language_id` is the token that a multilingual model's targets begin with.
+    `tokens` replace special tokens by name, as those that choose a multilingual model's language do.
     """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    options = {name: getattr(base.generation_config, name, None) for name in TOKENS}
-    options |= {} if language_id is None else {"forced_bos_token_id": language_id}
+    options = {name: getattr(base.generation_config, name, None) for name in TOKENS} | tokens
     length = settings.max_new_tokens or settings.max_target_length or settings.max_length
     base.generation_config = transformers.GenerationConfig(
         **options, max_new_tokens=length, num_beams=settings.num_beams

@@ -10,7 +10,7 @@ from transformers.utils import find_adapter_config_file
 from toolkit.console import note
 from toolkit.errors import ToolkitError, first_line
 from toolkit.finetuning.settings import FinetuneSettings
-from toolkit.models import loading, vocabulary_size
+from toolkit.models import has_own_head, loading, vocabulary_size
 
 
 def find_adapter(settings: FinetuneSettings) -> Any:
@@ -48,6 +48,8 @@ def adapt(
     import peft
 
     targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets
+    # peft saves a module named "classifier" whole by itself, and cannot load one whose parts are listed too.
+    in_full = sorted({"classifier" if name.startswith("classifier.") else name for name in new_modules})
     config = peft.LoraConfig(
         task_type=task,
         r=settings.lora_rank or 0,
@@ -55,7 +57,7 @@ def adapt(
         lora_dropout=settings.lora_dropout or 0.0,
         target_modules=targets or "all-linear",
         exclude_modules=list(new_modules) or None,
-        modules_to_save=list(new_modules) or None,
+        modules_to_save=in_full or None,
         trainable_token_indices=_token_rows(model, new_tokens),
     )
     layers = [f".{name}" for name, _ in model.named_modules()]
@@ -79,8 +81,7 @@ def _is_linear(layer: Any) -> bool:
 
 def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     """peft follows a tie between the embeddings and the head by itself, but not a head of its own."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embeddings] + ([head] if head is not None and head.weight is not embeddings.weight else [])
+    tables = [model.get_input_embeddings(), *([model.get_output_embeddings()] if has_own_head(model) else [])]
     return {name: tokens for name, layer in model.named_modules() if layer in tables} if tokens else None
 
 
@@ -91,6 +92,8 @@ def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> No
             "The model holds an adapter's layers from earlier, without peft's wrapper. Load it anew; the run resumes."
         )
     config = next(iter(model.peft_config.values()))
+    if config.is_prompt_learning:
+        raise ToolkitError("Prompt and prefix tuning move the tokens' positions, which is not supported. Use LoRA.")
     for name, own in (("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         if getattr(settings, f"lora_{name}") not in (None, value := getattr(config, own, None)):
             raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Keep to that.")

@@ -12,13 +12,22 @@ import transformers
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.adapters import CONFIG_FOLDER
+from toolkit.adapters import CONFIG_FOLDER, require_mergeable
 from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.finetuning import heads, lora
-from toolkit.finetuning.settings import FinetuneSettings
+from toolkit.finetuning.settings import ClassifySettings, FinetuneSettings, Task
 from toolkit.finetuning.tokenizer import prepare_tokenizer
-from toolkit.models import default_max_length, extend_embeddings, load_tokenizer, loading, set_dropout, usable_positions
+from toolkit.models import (
+    default_max_length,
+    extend_embeddings,
+    has_own_head,
+    load_tokenizer,
+    loading,
+    set_dropout,
+    usable_positions,
+    vocabulary_size,
+)
 from toolkit.precision import precision_of
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import flag
@@ -59,12 +68,14 @@ class Pretrained:
         self._new_tokens = prepare_tokenizer(self.tokenizer, settings)
         max_length = settings.max_length or default_max_length(outline, self.tokenizer)
         self.settings: Any = replace(settings, max_length=max_length)
+        if isinstance(self.settings, ClassifySettings) and settings.eval_only and self.labels:
+            self.settings.task = self.settings.task or heads.known_task(self.config)
         limit = usable_positions(outline)
         for name in ["max_length", *(["max_target_length", "max_new_tokens"] if head == "seq2seq" else [])]:
             if limit and (length := getattr(settings, name, None) or 0) > limit:
                 raise ToolkitError(f"{flag(name)} {length} is more than the model's {limit} positions. Lower it.")
 
-    def load(self, accelerator: Accelerator, labels: Sequence[str] | None = None, task: str | None = None) -> Any:
+    def load(self, accelerator: Accelerator, labels: Sequence[str] | None = None, task: Task | None = None) -> Any:
         """The model, with a head for `labels`, embeddings for new tokens and, given a `lora_rank`, an adapter.
 
         What is new is drawn from the settings' seed. Weights are fp32, except frozen ones that were saved in bf16.
@@ -76,12 +87,16 @@ class Pretrained:
                 heads.name_outputs(model.config, labels, task, self.tokenizer.pad_token_id)
             if hasattr(model, "peft_config"):
                 lora.check_existing(model, settings, self.tokenizer)
+                if labels is not None and self._given is not None:
+                    heads.tell_if_frozen(model)
             else:
-                extend_embeddings(model, self.tokenizer)
-                if settings.lora_rank and not settings.eval_only:
-                    model = lora.adapt(model, settings, self._peft_task, in_full, self._new_tokens, self._revision)
-        if settings.merge_adapter and not hasattr(model, "merge_and_unload") and not settings.eval_only:
-            raise ToolkitError("--merge-adapter has no adapter to merge. Add --lora-rank.")
+                model = self._extend(model, in_full)
+        if settings.dropout == 0 and not settings.lora_dropout:
+            _switch_off_dropout(model)  # of a model or an adapter that was not built from the settings
+        if not settings.eval_only and getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
+            raise ToolkitError("Quantised weights cannot be trained. Add --lora-rank.")
+        if not settings.eval_only and settings.merge_adapter:
+            require_mergeable(model)
         return model
 
     def load_reference(self, accelerator: Accelerator) -> Any:
@@ -92,6 +107,19 @@ class Pretrained:
         if other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ToolkitError("--reference-model has another vocabulary than --model. Use one that shares it.")
         return other.load(accelerator)
+
+    def _extend(self, model: Any, in_full: list[str]) -> Any:
+        """Add embeddings for any new tokens, and then any adapter."""
+        settings = self.settings
+        appended = range(model.get_input_embeddings().weight.shape[0], vocabulary_size(self.tokenizer))
+        with seeded(0):  # they are part of the frozen base, which a branch with another seed has to find again
+            extend_embeddings(model, self.tokenizer)
+        if not settings.lora_rank or settings.eval_only:
+            return model
+        if appended and has_own_head(model) and getattr(model.config, "tie_word_embeddings", False):
+            raise ToolkitError("peft would lose this model's head on loading so many new tokens. Train without LoRA.")
+        tokens = sorted({*self._new_tokens, *appended})
+        return lora.adapt(model, settings, self._peft_task, in_full, tokens, self._revision)
 
     def _outline(self, settings: FinetuneSettings, head: Head) -> tuple[Any, Any]:
         """The config, and the model without weights."""
@@ -115,22 +143,18 @@ class Pretrained:
         for name in ("dropout", "attention", "revision"):
             if getattr(self.settings, name):
                 raise ToolkitError(f"{flag(name)} applies as a model is loaded. Leave it out, and set it on yours.")
-        for module in model.modules() if self.settings.dropout == 0 else ():
-            for name, rate in vars(module).items():
-                if isinstance(rate, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
-                    setattr(module, name, 0.0)
         if labels is not None and len(labels) != model.config.num_labels:
             raise ToolkitError(
                 f"The model's head has {model.config.num_labels} outputs, and the data {len(labels)} labels. "
                 f"Load it with num_labels={len(labels)}."
             )
-        return model, [] if labels is None else list(heads.head_layers(model))
+        return model, [] if labels is None else list(heads.possibly_new_layers(model))
 
     def _read(self, accelerator: Accelerator, labels: Sequence[str] | None) -> tuple[Any, list[str]]:
         """The model, and the names of its layers that are to train in full beside an adapter."""
         settings, config = self.settings, copy.deepcopy(self.config)
         relabelled = labels is not None and not heads.same_labels(self.labels, labels)
-        if relabelled and self._adapter:
+        if relabelled and self._adapter and self.labels:
             raise ToolkitError(f"{settings.model} is an adapter for other labels. Start from its base, or its merge.")
         if labels is not None:
             config.num_labels = len(labels)
@@ -143,7 +167,10 @@ class Pretrained:
                 config.get_text_config().vocab_size = base.get_text_config().vocab_size
             model, report = self._auto.from_pretrained(source, config=config, **options)
         if self._adapter:
-            extend_embeddings(model, self.tokenizer)
+            with seeded(0):
+                extend_embeddings(model, self._load_tokenizer(replace(settings, tokenizer=None, from_checkpoint=None)))
+            if labels is not None and not self.labels:
+                note("the adapter does not name its labels, so the data's numbering is taken. See --label-names.")
             return lora.load_adapter(model, settings), []
 
         absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -157,6 +184,13 @@ class Pretrained:
             shown = ", ".join(sorted(new)[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
             note(f"{why}these layers start from random weights: {shown}.")
         return model, sorted({*new, *head})
+
+
+def _switch_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        for name, rate in vars(module).items():
+            if isinstance(rate, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
+                setattr(module, name, 0.0)
 
 
 @contextmanager

@@ -44,6 +44,8 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
     precision, root = precision_of(accelerator), cache_root(settings.cache_dir)
     upcast_weights(model, frozen=precision == "fp32")
     data, weights = on_main(accelerator, lambda: (data_fingerprint(pairs), fingerprint(model.state_dict())))
+    # Quantised weights may be repacked by a first pass, which a later launch finds in the cache and does not make.
+    sketch = weights_sketch(weight for weight in model.parameters() if weight.is_floating_point())
     key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type)
     folder = on_main(accelerator, lambda: _look_up(root, key))
     if folder is None:
@@ -55,7 +57,7 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
 
         folder = on_main(accelerator, lambda: cached(root, "reference", key, build))
     saved = on_main(accelerator, lambda: json.loads((folder / "scores.json").read_text()))
-    return WithReference(pairs, saved, fingerprint(data, weights_sketch(model.parameters())))
+    return WithReference(pairs, saved, fingerprint(data, sketch))
 
 
 def _look_up(root: Path, key: str) -> Path | None:

@@ -71,12 +71,24 @@ class PreferenceSettings(ChatSettings):
 
 
 @dataclass(kw_only=True)
-class TagSettings(FinetuneSettings):
+class LabelSettings(FinetuneSettings):
+    label_names: list[str] = setting([], "The labels in the order of their ids, where the data has only the ids.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.label_names) == 1:
+            self.label_names = [name.strip() for name in self.label_names[0].split(",")]
+        if len({name.casefold() for name in self.label_names}) < len(self.label_names):
+            raise ToolkitError("--label-names has a name twice. Give each once.")
+
+
+@dataclass(kw_only=True)
+class TagSettings(LabelSettings):
     label_column: str | None = setting(None, "The column of tags; in CoNLL, its number. Default: detected.")
 
 
 @dataclass(kw_only=True)
-class ClassifySettings(FinetuneSettings):
+class ClassifySettings(LabelSettings):
     text_pair_column: str | None = setting(None, "The column of each pair's second text. Default: detected.")
     label_column: str | None = setting(None, "The column of labels, or several of 0 and 1: a,b,c. Default: detected.")
     label_separator: str | None = setting(None, "What separates several labels in one cell. Default: detected.")

@@ -66,7 +66,7 @@ class Classification(Objective):
         }
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
-        line = {name: example[name] for name in ("index", "text", "text_pair") if name in example}
+        line = {name: example[name] for name in ("text", "text_pair") if name in example}
         logits, label = prediction["logits"], example["label"]
         if self.task == "regression":
             return line | {"label": label, "prediction": logits.item()}

@@ -59,7 +59,7 @@ class Objective:
         return {}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any] | None:
-        """The example's line in `predictions.jsonl`. Where predictions are a dict, `prediction` has its keys."""
+        """The example's line in `predictions.jsonl`, after its index. Predictions in a dict come under their keys."""
         return None
 
     def check(self, model: nn.Module, data: Any) -> None:

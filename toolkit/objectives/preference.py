@@ -56,7 +56,7 @@ class DPO(Objective):
 
     def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
         chosen, rejected = prediction.tolist()
-        return {"index": example.get("index"), "chosen_reward": chosen, "rejected_reward": rejected}
+        return example.get("texts", {}) | {"chosen_reward": chosen, "rejected_reward": rejected}
 
     def check(self, model: nn.Module, data: Any) -> None:
         if "reference" not in data[0]:

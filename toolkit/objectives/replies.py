@@ -17,6 +17,8 @@ from toolkit.objectives.causal_lm import CausalLM
 from toolkit.objectives.decoders import forward
 from toolkit.objectives.tokens import IGNORED, padded_inputs
 
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+
 
 class Replies(CausalLM):
     """`CausalLM` on examples with `labels`, which also reports token accuracy and can generate.
@@ -54,8 +56,10 @@ class Replies(CausalLM):
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         total, count, right = (prediction[name].item() for name in ("sum", "count", "right"))
-        line = {"index": example.get("index"), "loss": total / count, "tokens": count, "token_accuracy": right / count}
-        return line | ({"reply": prediction["reply"], "prediction": prediction["text"]} if self.scorer.extra else {})
+        prompt, reply = self._last_reply(example)
+        line = {"prompt": self.tokenizer.decode(prompt), "reply": reply}
+        line |= {"prediction": prediction["text"]} if self.scorer.extra else {}
+        return line | {"loss": total / count, "tokens": count, "token_accuracy": right / count}
 
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
@@ -73,7 +77,7 @@ class Replies(CausalLM):
             mirrored = padded_inputs([prompts[place][::-1] for place in places], self.stop_ids[0])
             inputs = {name: tensor.flip(1).to(model.device) for name, tensor in mirrored.items()}  # padded on the left
             ends = {"eos_token_id": self.stop_ids, "pad_token_id": self.stop_ids[0], "max_new_tokens": budget}
-            output = model.generate(**inputs, **ends, do_sample=False, num_beams=1, use_cache=True)
+            output = model.generate(**inputs, **ends, **GREEDY, use_cache=True)
             texts |= dict(zip(places, map(self._text, output[:, inputs["input_ids"].shape[1] :].tolist()), strict=True))
         return [texts[place] for place in range(len(prompts))]
 

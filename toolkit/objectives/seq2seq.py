@@ -46,7 +46,7 @@ class Seq2Seq(Objective):
         return {"perplexity": perplexity(scores.loss)} | overlap
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
-        line = {name: example[name] for name in ("index", "source", "target") if name in example}
+        line = {name: example[name] for name in ("source", "target") if name in example}
         return line | {"prediction": prediction["text"]}
 
     def check(self, model: nn.Module, data: Any) -> None:

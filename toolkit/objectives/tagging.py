@@ -43,14 +43,17 @@ class Tagging(Objective):
         return Loss(*token_losses(words, batch["tags"]), predictions=torch.stack([words.argmax(-1), batch["tags"]], 1))
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        return self.scorer(*self._sentences(scores.predictions))
+        found = self.scorer(*self._sentences(scores.predictions))
+        if all(name.isdigit() for name in self.labels):  # "outside" would count as an entity
+            return {name: value for name, value in found.items() if name not in ("precision", "recall", "f1")}
+        return found
 
     def details(self, predictions: Any) -> dict[str, Any]:
         return {"per_class": self.scorer.own(*self._sentences(predictions))["per_class"]}
 
     def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
         said, true = self._names(prediction)
-        return {"index": example.get("index"), "tokens": example["words"], "tags": true, "prediction": said}
+        return {"tokens": example["words"], "tags": true, "prediction": said}
 
     def check(self, model: nn.Module, data: Any) -> None:
         self.scorer.rehearse([[self.labels[tag] for tag in data[place]["tags"]] for place in spread(len(data), 64)])

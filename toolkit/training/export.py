@@ -10,6 +10,8 @@ from torch import nn
 from toolkit.adapters import export_adapter
 from toolkit.wrappers import uncompiled
 
+SAMPLING_OPTIONS = ["temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"]
+
 
 def export_model(model: nn.Module, tokenizer: Any, folder: Path, *, merge: bool = False) -> None:
     """`save_pretrained` where the model has it; otherwise `model.safetensors`, for `load_state_dict`."""
@@ -17,6 +19,7 @@ def export_model(model: nn.Module, tokenizer: Any, folder: Path, *, merge: bool 
         if save_pretrained := getattr(plain, "save_pretrained", None):
             from toolkit.models import quiet_transformers  # a plain module's run never imports transformers
 
+            _drop_idle_options(getattr(plain, "generation_config", None))
             with quiet_transformers():
                 if hasattr(plain, "get_base_model"):
                     export_adapter(plain, folder, merge=merge)
@@ -29,3 +32,11 @@ def export_model(model: nn.Module, tokenizer: Any, folder: Path, *, merge: bool 
             safetensors.torch.save_file(copies, folder / "model.safetensors")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def _drop_idle_options(generation: Any) -> None:
+    """transformers loads a generation config with options that its mode ignores, but refuses to save one."""
+    if generation is not None:
+        idle = [] if generation.do_sample else SAMPLING_OPTIONS
+        for name in idle + ([] if (generation.num_beams or 1) > 1 else ["early_stopping", "length_penalty"]):
+            setattr(generation, name, None)

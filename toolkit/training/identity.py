@@ -53,6 +53,8 @@ def describe_run(settings: Settings, model: nn.Module, data: str, tokenizer: Any
     """What a checkpoint remembers of the command, for `check_resume`."""
     config: Any = getattr(unwrap(model), "config", None)
     entries = config.to_dict() if hasattr(config, "to_dict") else {}
+    for name, adapter in getattr(unwrap(model), "peft_config", {}).items():  # its scale is in none of its tensors
+        entries[f"{name} adapter"] = {key: getattr(adapter, key, None) for key in ("lora_alpha", "use_rslora")}
     return {
         "identity": values_of(settings, "identity"),
         "schedule": values_of(settings, "schedule"),

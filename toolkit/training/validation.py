@@ -52,9 +52,12 @@ class Evaluation:
                     prediction = {key: column[place] for key, column in predictions.items()}
                 else:
                     prediction = predictions[place]
-                if (line := objective.describe(sets[name][place], prediction)) is None:
+                example = sets[name][place]
+                if (line := objective.describe(example, prediction)) is None:
                     break
-                yield ({"set": name} if name else {}) | line
+                own = example if isinstance(example, Mapping) else {}
+                origin = {"index": own.get("index", place)} | ({"id": own["id"]} if "id" in own else {})
+                yield ({"set": name} if name else {}) | origin | line
 
 
 def score_sets(

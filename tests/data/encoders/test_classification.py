@@ -1,3 +1,4 @@
+import datasets
 import pandas as pd
 import pytest
 
@@ -32,6 +33,11 @@ def written(path, text, encoding="utf-8"):
         ([["b", "a"], [], ["b"]], "multi_label", ["a", "b"], [[0, 1], [], [1]]),
         (["['b', 'a']", '["a"]', "['a' 'b']"], "multi_label", ["a", "b"], [[0, 1], [0], [0, 1]]),
         (["b | a", "", "b", "a"], "multi_label", ["a", "b"], [[0, 1], [], [1], [0]]),
+        ([[1, 0], [0, 1], [0, 0]], "multi_label", ["0", "1"], [[0], [1], []]),
+        (["27", "8,20", "1,8,27"], "multi_label", ["1", "8", "20", "27"], [[3], [1, 2], [0, 1, 3]]),
+        ([["b"], ["a"]], "single_label", ["a", "b"], [1, 0]),
+        (["né x", "ne\u0301\u00a0 x\u200b", "y"], "single_label", ["né x", "y"], [0, 0, 1]),
+        (["3,800", "5,000", "\u22120,500"], "regression", ["score"], [3.8, 5.0, -0.5]),
         ([[0, 1, 1], [1, 0, 0]], "multi_label", ["0", "1", "2"], [[1, 2], [0]]),
     ],
 )
@@ -97,6 +103,10 @@ def test_labels_are_matched_to_the_models_by_name_in_every_split():
         ('a,yes\n"b\nb",no\nc,no,x\n', "d,no\n", "train.csv, line 5: 3 fields"),
         ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the training data has no label 'yess'. Did you mean"),
         ("".join(f"a,{n}.5\n" for n in range(20)) + "b,n/a\n", "d,1\n", "train.csv, line 22: the label 'n/a' is not"),
+        ("a,1.5\nb,2\nc,n/a\nd,2\n", "d,1\n", "train.csv, line 4: the label 'n/a' is not a number"),
+        ('a,900\nb,"1,270"\n', "d,1\n", "the comma in 1,270 could mark thousands or decimals"),
+        ("".join(f"a,{n}%\n" for n in range(30)), "d,1%\n", "The column 'label' has 30 distinct values"),
+        ('a,"[0.1, 0.9]"\n', "d,1\n", "lists of numbers such as 0.1"),
         ("a,yes\nb,yes\n", "d,yes\n", "two labels or more"),
     ],
 )
@@ -118,3 +128,31 @@ def test_a_bad_row_is_named_by_file_and_line(train, valid, message, tmp_path):
 def test_unclear_columns_are_listed(columns, changes, message):
     with pytest.raises(tk.ToolkitError, match=message):
         encode([dict.fromkeys(columns, "x")], **changes)
+
+
+def test_declared_classes_keep_their_ids(tmp_path):
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["z", "b", "a"])}
+    )
+    data = datasets.Dataset.from_list(with_labels(2, 0), features)
+    data.to_parquet(tmp_path / "a.parquet")
+    named = encode(with_labels(2, 0), label_names=["z,b,a"])
+    for encoder, found in (encode(data), encode(tmp_path / "a.parquet"), named):
+        assert (encoder.labels, [example["label"] for example in found]) == (["z", "b", "a"], [2, 0])
+    assert [e["label"] for e in encode(with_labels(2, 0), ["a", "z", "b"], label_names=["z", "b", "a"])[1]] == [0, 1]
+
+
+def test_what_might_be_a_mistake_is_told(capsys):
+    encode([row | {"title": "t", "id": 1} for row in with_labels(*"ab" * 9, "#N/A")])
+    encode(with_labels("1,5", "2"))
+    said = "".join(capsys.readouterr())
+    assert "(not used: 'title')" in said
+    assert "occur only once, and may be mistakes: 1 ('#N/A')" in said
+    assert "read as decimal commas" in said
+
+
+def test_pairs_are_not_scored_on_single_texts():
+    pairs = [{"sentence1": "a", "sentence2": "b", "label": n} for n in (0, 1)]
+    assert encode(pairs, text_column="sentence1")[1][0]["text_pair"] == "b"
+    with pytest.raises(tk.ToolkitError, match="some of the data has pairs"):
+        encode(pairs, eval_data=with_labels(0))

@@ -1,6 +1,7 @@
 """Records with two sides: a source and a target, or a chosen and a rejected reply."""
 
 import pytest
+import torch
 import transformers
 
 import toolkit as tk
@@ -24,7 +25,7 @@ def turn(role, content):
 def test_preferences_as_text_are_joined_as_they_are():
     expected = ["chosen:\n<s>Sky is⟦ blue</s>⟧\nrejected:\n<s>Sky is⟦ black</s>⟧"]
     assert preferences([{"prompt": "Sky is", "chosen": " blue", "rejected": " black"}]) == expected
-    assert preferences([{"chosen": "Sky is blue", "rejected": "Sky is black"}]) == expected
+    assert preferences([{"chosen": "Sky is blue", "rejected": "Sky is black", "margin": "0.5"}]) == expected
 
 
 def test_preferences_as_conversations_score_only_the_replies_that_differ():
@@ -35,6 +36,7 @@ def test_preferences_as_conversations_score_only_the_replies_that_differ():
         {"prompt": prompt, "chosen": [good], "rejected": [bad]},
         {"prompt": prompt, "chosen": "yes", "rejected": "no"},
         {"chosen": [*prompt, good], "rejected": [*prompt, bad]},
+        {"input": {"messages": prompt}, "preferred_output": [good], "non_preferred_output": [bad]},
         {"prompt": "a", "chosen": [*prompt, good], "rejected": [*prompt, bad]},
         {
             "conversations": prompt,
@@ -86,5 +88,23 @@ def test_a_multilingual_tokenizer_needs_and_uses_its_language_codes():
     with pytest.raises(tk.ToolkitError, match="no language code 'de'"):
         translations(data, tokenizer, source_language="fra_Latn", target_language="de")
     encoder, (example,) = translations(data, tokenizer, source_language="fra_Latn", target_language="deu_Latn")
-    firsts = [example["input_ids"][0], example["labels"][0], encoder.language_id]
+    firsts = [example["input_ids"][0], example["labels"][0], encoder.generation_tokens["forced_bos_token_id"]]
     assert tokenizer.convert_ids_to_tokens(firsts) == ["fra_Latn", "deu_Latn", "deu_Latn"]
+
+
+def test_mbart_generates_from_the_token_that_it_is_trained_to_start_from():
+    tokenizer = transformers.MBartTokenizer([(name, 0.0) for name in ["<s>", "<pad>", "</s>", "<unk>", "▁", "a"]])
+    languages = {"source_language": "en_XX", "target_language": "de_DE"}
+    encoder, (example,) = translations([{"source": "a", "target": "a"}], tokenizer, **languages)
+    started = transformers.models.mbart.modeling_mbart.shift_tokens_right(torch.tensor([example["labels"]]), 1)
+    assert encoder.generation_tokens == {"decoder_start_token_id": started[0, 0].item()}
+
+
+def test_an_articles_source_is_not_mistaken_for_the_article():
+    assert translations([{"source": "Times", "article": "long", "summary": "short"}])[1][0]["source"] == "long"
+
+
+def test_targets_that_the_model_cannot_write_are_counted(capsys):
+    tokenizer = transformers.T5Tokenizer([(name, 0.0) for name in ["<pad>", "</s>", "<unk>", "▁", "a"]], extra_ids=0)
+    translations([{"source": "a", "target": target} for target in ("a  a", "añ")], tokenizer)
+    assert "cannot write them: 1 (first: row 2)" in capsys.readouterr().err

@@ -63,3 +63,8 @@ def test_an_unknown_tag_is_named_by_its_own_line(tmp_path):
         encode(tmp_path / "train.conll", eval_data=tmp_path / "dev.conll")
     with pytest.raises(tk.ToolkitError, match="2 words, but 1 tags"):
         encode([{"tokens": ["a", "b"], "tags": ["O"]}])
+
+
+def test_spans_in_place_of_tags_are_refused():
+    with pytest.raises(tk.ToolkitError, match="the tags are spans"):
+        encode([{"text": "Ada", "label": [[0, 3, "PER"]]}])

@@ -1,14 +1,15 @@
 """A text, or a pair of them, with a label, several labels or a number."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from toolkit.console import say
+from toolkit.console import note, say
 from toolkit.data.columns import Columns, Row, as_structure, match
 from toolkit.data.encoders.encoder import Encoded, Encoder, Tell, decode
-from toolkit.data.encoders.labels import Labels, as_number, label_text
+from toolkit.data.encoders.label_survey import Reading, survey_labels
+from toolkit.data.encoders.labels import MISSING, Labels, as_number, label_text
 from toolkit.errors import ToolkitError
 from toolkit.finetuning.settings import ClassifySettings, Task
 
@@ -17,7 +18,6 @@ LABEL_NAMES = "label labels", "category class intent sentiment target topic emot
 PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "sentence_", "text", "text_", "question")]
 PAIRS += [(f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")]
 PAIRS += [("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
-MOST_LABELS = 100_000  # distinct ones; bounds the survey's memory
 
 
 class ClassificationEncoder(Encoder):
@@ -37,8 +37,8 @@ class ClassificationEncoder(Encoder):
         settings = self.settings
         text = columns.find("--text-column", settings.text_column) if settings.text_column else None
         pair = columns.find("--text-pair-column", settings.text_pair_column)
-        if text is None and pair is None:
-            text, pair = columns.named_pair(PAIRS) or (None, None)
+        if pair is None and (usual := columns.named_pair(PAIRS)) and text in (None, usual[0]):
+            text, pair = usual
         given = settings.label_column
         if given and "," in given and match(given, columns.first.values) is None:  # a column of 0 and 1 for each label
             flags = {f"label {name.strip()}": columns.find("--label-column", name) for name in given.split(",")}
@@ -50,47 +50,40 @@ class ClassificationEncoder(Encoder):
         return {"text": text, "text_pair": pair, "label": label}
 
     def survey(self, rows: Iterable[Row]) -> dict[str, Any]:
-        counts: Counter[str] = Counter()
-        listed, total = False, 0
-        for row in rows:
-            value, total = _cell(row), total + 1
-            listed |= isinstance(value, list)
-            counts.update(value if isinstance(value, list) else [value])
-            if len(counts) > MOST_LABELS:
-                break
-        counts.pop("", None)
-        numbers = [number for name in counts if (number := as_number(name)) is not None]
-        separator = self.settings.label_separator
-        task = self.settings.task or ("multi_label" if listed or separator else None)
-        if task is None and len(numbers) > 0.9 * len(counts):  # a stray word among numbers is a mistake, not a class
-            continuous = not all(map(float.is_integer, numbers)) or len(numbers) > max(20, total / 2)
-            task = "regression" if continuous or (self.known and len(self.known) == 1) else "single_label"
-        if task == "regression":
-            return {"task": task, "separator": None, "counts": {}}
-        if task != "single_label" and not listed and (separator := separator or _separator(counts, insist=bool(task))):
-            task = "multi_label"
-        if len(counts) > MOST_LABELS:
-            raise ToolkitError(f"There are over {MOST_LABELS:,} distinct labels. Is --label-column the right one?")
-        pieces: Counter[str] = Counter()
-        for name, count in counts.items():
-            pieces.update(dict.fromkeys(_split(name, separator), count))
-        return {"task": task or "single_label", "separator": separator, "counts": pieces}
+        rows = iter(rows)
+        first, settings = next(rows), self.settings
+        flagged = [part.removeprefix("label ") for part in first.columns if part.startswith("label ")]
+        task = settings.task or ("multi_label" if flagged else None)
+        if task is None and self.known and len(self.known) == 1 and as_number(str(_cell(first))) is not None:
+            task = "regression"
+        column = f"The column {first.columns.get('label', settings.label_column)!r}"
+        reading = survey_labels(map(_cell, chain([first], rows)), task, settings.label_separator, column)
+        declared = settings.label_names or flagged or first.classes.get("label", [])
+        return {"reading": vars(reading), "declared": declared, "pairs": "text_pair" in first.columns}
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        self.task, self._separator = facts["task"], facts["separator"]
+        self._reading, self._pairs = Reading(**facts["reading"]), facts["pairs"]
+        self.task = self._reading.task
         if self.task == "regression":
             self.labels = ["score"]
             say("Task    regression (--task overrides that)")
+            if self._reading.decimal_commas:
+                note("commas in the labels are read as decimal commas. For lists of ids, give --label-separator ,")
             return
-        self._labels = Labels(facts["counts"], self.known, insist=self.settings.eval_only)
+        self._labels = Labels(self._reading.counts, self.known, facts["declared"], insist=self.settings.eval_only)
         self.labels = self._labels.names
         if len(self.labels) < 2:
-            raise ToolkitError(f"A classifier needs two labels or more, and the data has {self._labels or 'none'}.")
-        apart = f", separated by {self._separator!r}" if self._separator else ""
-        say(f"Task    {self.task.replace('_', '-')}, with {len(self.labels):,} labels{apart}: {self._labels}")
+            raise ToolkitError(f"A classifier needs two labels or more, and the data has {self._labels}.")
+        apart = f", separated by {self._reading.separator!r}" if self._reading.separator else ""
+        kind = f"{self.task.replace('_', '-')} (--task overrides that)"
+        say(f"Task    {kind}, with {len(self.labels):,} labels{apart}: {self._labels}")
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         label = self._label(row)
+        if ("text_pair" in row.columns) != self._pairs:
+            raise row.error("some of the data has pairs of texts, and some single ones. Give all of it one form.")
+        if label == [] and _cell(row) == "":
+            tell("blank label cells, read as having none of the labels")
         texts = {part: row.text(part) for part in ("text", "text_pair") if part in row.columns}
         options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
         if not any(text.strip() for text in texts.values()):
@@ -106,15 +99,16 @@ class ClassificationEncoder(Encoder):
     def _label(self, row: Row) -> Any:
         value = _cell(row)
         if self.task == "multi_label":
-            names = value if isinstance(value, list) else _split(value, self._separator)
-            return sorted({self._labels.number(name, row) for name in names})
-        if isinstance(value, list):
-            raise row.error("the label is a list, but the task takes one. Mend it, or give --task multi_label.")
+            return sorted({self._labels.number(name, row) for name in self._reading.names(value)})
+        names = self._reading.names(value) if isinstance(value, list) else [value]
+        if len(names) != 1:
+            raise row.error(f"{len(names)} labels, but the task takes one. Mend it, or give --task multi_label.")
+        if not names[0]:
+            raise row.error(MISSING)
         if self.task == "single_label":
-            return self._labels.number(value, row)
-        if (number := as_number(value)) is None or not math.isfinite(number):
-            problem = f"{value!r} is not a number" if value else "is missing"
-            raise row.error(f"the label {problem}. Mend it or, if the labels are classes, give --task single_label.")
+            return self._labels.number(names[0], row)
+        if (number := as_number(names[0])) is None or not math.isfinite(number):
+            raise row.error(f"the label {names[0]!r} is not a number. Mend it, or give --task single_label.")
         return number
 
     def show(self, example: Mapping[str, Any]) -> str:
@@ -129,13 +123,10 @@ def _cell(row: Row) -> str | list[str]:
         return [part.removeprefix("label ") for part in row.columns if part.startswith("label ") and _is_set(row, part)]
     value = as_structure(row.get("label"))
     if value is None:
-        raise row.error("the label is missing. Fill it in, or remove the row.")
-    if not isinstance(value, list | tuple):
-        return label_text(row.text("label"))
-    names = [label_text(item) for item in value]
-    if len(names) > 2 and {*names} <= {"0", "1"}:  # one flag for each label
-        return [str(number) for number, flag in enumerate(names) if flag == "1"]
-    return names
+        raise row.error(MISSING)
+    if isinstance(value, Mapping):
+        raise row.error(f"the label is {str(value)[:60]}. Save the label alone, or a list of labels.")
+    return [label_text(item) for item in value] if isinstance(value, list | tuple) else label_text(value)
 
 
 def _is_set(row: Row, part: str) -> bool:
@@ -143,17 +134,3 @@ def _is_set(row: Row, part: str) -> bool:
     if flag not in ("0", "1", "false", "true", "no", "yes"):
         raise row.error(f"{row.columns[part]!r} must be 0 or 1, not {flag!r}. Mend it.")
     return flag in ("1", "true", "yes")
-
-
-def _split(cell: str, separator: str | None) -> list[str]:
-    return [name for piece in (cell.split(separator) if separator else [cell]) if (name := label_text(piece))]
-
-
-def _separator(cells: Iterable[str], *, insist: bool) -> str | None:
-    """A mark between labels, not inside them: the pieces that it leaves turn up in more than one kind of cell."""
-    for mark in "|;,":
-        pieces = Counter(piece for cell in cells for piece in {*_split(cell.casefold(), mark)})
-        joined = {piece for cell in cells if mark in cell for piece in _split(cell.casefold(), mark)}
-        if joined and (insist or sum(pieces[piece] > 1 for piece in joined) > len(joined) / 2):
-            return mark
-    return None

@@ -17,7 +17,7 @@ ROLES = {
 
 
 def is_conversation(value: Any) -> bool:
-    turns = _as_list(as_structure(value))
+    turns = _turns(value)
     return bool(turns) and isinstance(turns[0], Mapping) and bool({"role", "from"} & _lowered(turns[0]).keys())
 
 
@@ -25,13 +25,13 @@ def messages_of(row: Row, part: str, role: str = "user") -> list[Message]:
     """A cell's messages, in the OpenAI or the ShareGPT manner. Plain text is one message from `role`."""
     if not is_conversation(row.get(part)):
         return [{"role": role, "content": row.text(part)}] if row.text(part).strip() else []
-    return [_message(row, turn, number) for number, turn in enumerate(_as_list(as_structure(row.get(part))), 1)]
+    return [_message(row, turn, number) for number, turn in enumerate(_turns(row.get(part)), 1)]
 
 
 def prompt_of(row: Row, part: str) -> list[Message]:
     """A cell's messages, with the `system`, `history` and `input` that Alpaca and ShareGPT keep in other columns."""
     messages = messages_of(row, part)
-    if "input" in row.columns and row.text("input").strip():
+    if part == "instruction" and row.columns.get("completion") != "input" and row.text("input").strip():
         messages = [{"role": "user", "content": "\n\n".join(filter(None, [row.text(part), row.text("input")]))}]
     if not is_conversation(row.get(part)):
         history = _as_list(as_structure(row.get("history") or []))
@@ -39,14 +39,18 @@ def prompt_of(row: Row, part: str) -> list[Message]:
             raise row.error("'history' must be a list of [question, answer] pairs. Mend it.")
         turns = ((role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True))
         messages = [{"role": role, "content": as_text(text)} for role, text in turns] + messages
-    system = row.text("system") or row.text("system_prompt")
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
+    if (system := system_of(row)) and not (messages and messages[0]["role"] == "system"):
         return [{"role": "system", "content": system}, *messages]
     return messages
 
 
+def system_of(row: Row) -> str:
+    return next((text for name in ("system", "system_prompt") if (text := row.text(name)).strip()), "")
+
+
 def tools_of(row: Row) -> list[dict[str, Any]] | None:
-    tools = _as_list(as_structure(row.get("tools") or []))
+    prompt = row.get("prompt")
+    tools = _as_list(as_structure((prompt if isinstance(prompt, Mapping) else row).get("tools") or []))
     if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
         raise row.error("'tools' must be a list of JSON schemas. Mend it.")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
@@ -90,6 +94,12 @@ def _call(row: Row, call: Any, number: int) -> dict[str, Any]:
         raise row.error(f"message {number} has a tool call that is not JSON with a name and arguments. Mend it.")
     plain = {"name": function["name"], "arguments": as_structure(function.get("arguments") or {})}
     return {"type": "function", "function": plain} | ({"id": call["id"]} if call.get("id") else {})
+
+
+def _turns(cell: Any) -> list[Any]:
+    """OpenAI's preference files wrap a prompt's messages in an object."""
+    value = as_structure(cell)
+    return _as_list(value.get("messages", value) if isinstance(value, Mapping) else value)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,17 +6,20 @@ from os.path import commonprefix
 from typing import Any
 
 from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoders.conversations import Message, is_conversation, messages_of, prompt_of
+from toolkit.data.encoders.conversations import Message, is_conversation, messages_of, prompt_of, system_of
 from toolkit.data.encoders.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder
 from toolkit.data.encoders.encoder import Encoded, Tell
+from toolkit.data.encoders.labels import as_number
 from toolkit.data.encoders.passages import marked, truncated
 from toolkit.finetuning.settings import PreferenceSettings
 
 SIDES = ("chosen", "rejected")
+REJECTED_NAMES = "rejected", "rejected_response non_preferred_output"
 
 
 class PreferenceEncoder(DialogueEncoder):
-    """An example's `chosen` and `rejected` each have `input_ids`, and `labels` that keep only the reply.
+    """An example's `chosen` and `rejected` each have `input_ids`, and `labels` that keep only the reply. `texts`
+    is for `predictions.jsonl`.
 
     Where there is no prompt column, or the two sides repeat it, the prompt is what they begin with alike.
     """
@@ -25,24 +28,31 @@ class PreferenceEncoder(DialogueEncoder):
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
-        chosen = columns.require("--chosen-column", settings.chosen_column, "chosen", "chosen_response preferred")
-        rejected = columns.require("--rejected-column", settings.rejected_column, "rejected", "rejected_response")
+        chosen = columns.require(
+            "--chosen-column", settings.chosen_column, "chosen", "chosen_response preferred_output"
+        )
+        rejected = columns.require("--rejected-column", settings.rejected_column, *REJECTED_NAMES)
         given = settings.prompt_column or settings.messages_column
         prompt = columns.find("--prompt-column", given, *PROMPT_NAMES, *CONVERSATION_NAMES, taken=[chosen, rejected])
-        if prompt is None and not is_conversation(columns.first.values[chosen]) and len(columns.first.values) > 2:
-            prompt = columns.require("--prompt-column", None, beside=[chosen, rejected])
-        extra = "input" if prompt and match("instruction", [prompt]) else None
-        return {"prompt": prompt, "input": extra, "chosen": chosen, "rejected": rejected}
+        optional, values = columns.present("system", "system_prompt", "tools", "history"), columns.first.values
+        others = columns.others([chosen, rejected, *optional.values()])
+        texts = [name for name in others if isinstance(values[name], str) and as_number(values[name].strip()) is None]
+        if prompt is None and texts and not is_conversation(values[chosen]):
+            prompt = columns.require("--prompt-column", None, beside=[name for name in values if name not in texts])
+        if prompt and match("instruction", [prompt]):
+            return {"instruction": prompt, "chosen": chosen, "rejected": rejected} | optional | columns.present("input")
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected} | optional
 
     def conversations(self, row: Row) -> list[list[Message]]:
-        values = [row.require(part) for part in ("prompt", *SIDES) if part in row.columns]
-        chat = self.settings.as_chat or "input" in row.columns or row.text("system").strip()
+        prompt = "instruction" if "instruction" in row.columns else "prompt"
+        values = [row.require(part) for part in (prompt, *SIDES) if part in row.columns]
+        chat = self.settings.as_chat or prompt == "instruction" or system_of(row)
         if not (chat or any(map(is_conversation, values))):
             return []
         sides = [messages_of(row, side, "assistant") for side in SIDES]
         if all(side and side[0]["role"] != "assistant" for side in sides):
             return [prompt_of(row, side) for side in SIDES]
-        return [prompt_of(row, "prompt") + side for side in sides]
+        return [prompt_of(row, prompt) + side for side in sides]
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         conversations = self.conversations(row)
@@ -57,7 +67,8 @@ class PreferenceEncoder(DialogueEncoder):
             return
         if any(len(whole["input_ids"]) > self.max_length for whole in wholes):
             tell(self.cut_event)
-        yield Encoded({"chosen": chosen, "rejected": rejected}, prompt)
+        texts = {"prompt": prompt, "chosen": one[-1]["content"], "rejected": other[-1]["content"]}
+        yield Encoded({"chosen": chosen, "rejected": rejected, "texts": texts}, prompt)
 
     def _from_chat(self, row: Row, conversations: list[list[Message]]) -> tuple[Any, list[dict[str, list[int]]]]:
         shared = next((n for n, (a, b) in enumerate(zip(*conversations, strict=False)) if a != b), None)

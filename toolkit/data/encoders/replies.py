@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoders.conversations import Message, is_conversation, messages_of, prompt_of
+from toolkit.data.encoders.conversations import Message, is_conversation, messages_of, prompt_of, system_of
 from toolkit.data.encoders.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder
 from toolkit.data.encoders.encoder import Encoded, Tell, decode
 from toolkit.data.encoders.passages import marked, truncated
@@ -29,7 +29,7 @@ class ReplyEncoder(DialogueEncoder):
             return {"text": columns.find("--text-column", settings.text_column)}
         messages = columns.find("--messages-column", settings.messages_column, *CONVERSATION_NAMES)
         if messages is not None and not named:
-            return {"messages": messages}
+            return {"messages": messages} | columns.present("system", "system_prompt", "tools")
         prompt = columns.find("--prompt-column", settings.prompt_column, *PROMPT_NAMES)
         completion = columns.find("--completion-column", settings.completion_column, *COMPLETION_NAMES, taken=[prompt])
         if prompt is None and completion is None:
@@ -40,10 +40,11 @@ class ReplyEncoder(DialogueEncoder):
             return {"messages" if is_conversation(values[text]) else "text": text}
         prompt = prompt or columns.require("--prompt-column", None, beside=[completion])
         completion = completion or columns.require("--completion-column", None, beside=[prompt])
+        optional = columns.present("system", "system_prompt", "tools")
         if match("instruction", [prompt]) is None:
-            return {"prompt": prompt, "completion": completion}
+            return {"prompt": prompt, "completion": completion} | optional
         extra = columns.find("--prompt-column", None, "input", "context", taken=[completion])
-        return {"instruction": prompt, "input": extra or "input", "completion": completion}
+        return {"instruction": prompt, "input": extra, "completion": completion} | optional | columns.present("history")
 
     def conversations(self, row: Row) -> list[list[Message]]:
         if "messages" in row.columns:
@@ -54,7 +55,7 @@ class ReplyEncoder(DialogueEncoder):
             return []
         part = "instruction" if "instruction" in row.columns else "prompt"
         prompt, completion = row.require(part), row.require("completion")
-        structured = is_conversation(prompt) or is_conversation(completion) or row.text("system").strip()
+        structured = is_conversation(prompt) or is_conversation(completion) or system_of(row)
         if structured or part == "instruction" or self.settings.as_chat:
             earlier = [message | {"train": False} for message in prompt_of(row, part)]
             return [earlier + messages_of(row, "completion", "assistant")]

@@ -1,15 +1,22 @@
 """A source text and its target."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from toolkit.data.columns import Columns, Row
+from toolkit.data.columns import Columns, Row, match
 from toolkit.data.encoders.encoder import Encoded, Encoder, Tell, decode
 from toolkit.errors import ToolkitError
 from toolkit.finetuning.settings import Seq2SeqSettings
 
-SOURCE_NAMES = "source src", "input input_text source_text prompt", "article document dialogue question", "text"
+SOURCE_NAMES = (
+    "source src",
+    "input input_text source_text prompt instruction",
+    "article document dialogue question",
+    "text",
+)
 TARGET_NAMES = "target tgt trg", "output target_text completion", "summary highlights abstract answer response"
+SUMMARY_NAMES = ("summary", "highlights", "abstract")
 
 
 class Seq2SeqEncoder(Encoder):
@@ -33,10 +40,14 @@ class Seq2SeqEncoder(Encoder):
             tokenizer.src_lang, tokenizer.tgt_lang = self.languages
 
     @property
-    def language_id(self) -> int | None:
-        """The token that every target begins with, in a multilingual model that has one."""
-        first = self.tokenizer(text_target="a")["input_ids"][0]
-        return first if self.languages[1] and self.languages[1] in self.tokenizer.convert_ids_to_tokens(first) else None
+    def generation_tokens(self) -> dict[str, int]:
+        """How a multilingual model is told its target language: NLLB writes the code first, and mBART, whose labels
+        end with it, is given it to start from."""
+        ids, code = self.tokenizer(text_target="a")["input_ids"], self.languages[1]
+        places = {"forced_bos_token_id": ids[0], "decoder_start_token_id": ids[-1]}
+        return {
+            name: n for name, n in places.items() if code and self.tokenizer.convert_ids_to_tokens(n).strip("_") == code
+        }
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
@@ -45,7 +56,9 @@ class Seq2SeqEncoder(Encoder):
             return {"pair": nested, **self.detect(Columns(columns.first._replace(values=dict(inner))))}
         target = columns.find("--target-column", settings.target_column, *TARGET_NAMES, taken=[settings.source_column])
         given = settings.source_column or settings.text_column
-        source = columns.require("--source-column", given, *SOURCE_NAMES, beside=[target])
+        is_summary = target is not None and match(target, SUMMARY_NAMES)  # its "source" is the newspaper
+        names = ("article document dialogue", "text", *SOURCE_NAMES) if is_summary else SOURCE_NAMES
+        source = columns.require("--source-column", given, *names, beside=[target])
         return {"source": source, "target": target or columns.require("--target-column", None, beside=[source])}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
@@ -60,8 +73,9 @@ class Seq2SeqEncoder(Encoder):
         labels, target_cut = self._tokenize(self.max_target_length, text_target=target)
         if source_cut or target_cut:
             tell(self.cut_event)
-        if self.tokenizer.unk_token_id in labels and self.tokenizer.unk_token_id != self.tokenizer.eos_token_id:
-            tell("targets with characters that the tokenizer lacks, and the model so cannot write (see --add-tokens)")
+        written = self.tokenizer.decode(labels, skip_special_tokens=True)
+        if not target_cut and _comparable(written) != _comparable(target):
+            tell("targets that the tokenizer cannot give back as they are, so that the model cannot write them")
         yield Encoded({"input_ids": ids, "labels": labels, "source": source, "target": target}, source)
 
     def _tokenize(self, limit: int, **text: str) -> tuple[list[int], bool]:
@@ -75,3 +89,7 @@ class Seq2SeqEncoder(Encoder):
 
     def show(self, example: Mapping[str, Any]) -> str:
         return f"{decode(self.tokenizer, example['input_ids'])}\n⟦{decode(self.tokenizer, example['labels'])}⟧"
+
+
+def _comparable(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).split()

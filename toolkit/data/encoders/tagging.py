@@ -1,5 +1,6 @@
 """Words with a tag each."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.console import say
+from toolkit.console import note, say
 from toolkit.data.columns import Columns, Row, as_structure, as_text
 from toolkit.data.encoders.encoder import Encoded, Encoder, Tell, decode, special_edges
 from toolkit.data.encoders.labels import Labels, label_text
@@ -39,15 +40,27 @@ class TaggingEncoder(Encoder):
         tags = columns.require("--label-column", self.settings.label_column, *TAG_NAMES, beside=[words])
         return {"words": words, "tags": tags}
 
-    def survey(self, rows: Iterable[Row]) -> Counter[str]:
-        return Counter(tag for row in rows for tag in _sentence(row)[1] if tag)
+    def survey(self, rows: Iterable[Row]) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        declared = self.settings.label_names
+        for row in rows:
+            counts.update(filter(None, _sentence(row)[1]))
+            declared = declared or row.classes.get("tags", [])
+        return {"counts": counts, "declared": declared}
 
-    def adopt(self, facts: Mapping[str, int]) -> None:
-        self._labels = Labels(facts, self.known, insist=self.settings.eval_only)
+    def adopt(self, facts: dict[str, Any]) -> None:
+        self._labels = Labels(facts["counts"], self.known, facts["declared"], insist=self.settings.eval_only)
         self.labels = self._labels.names
         if len(self.labels) < 2:
-            raise ToolkitError(f"A tagger needs two tags or more, and the data has {self._labels or 'none'}.")
+            raise ToolkitError(f"A tagger needs two tags or more, and the data has {self._labels}.")
         say(f"Task    tagging, with {len(self.labels):,} tags: {self._labels}")
+        bare = [name for name in self.labels if not re.fullmatch(r"O|[BIESLUM][-_].+", name, re.IGNORECASE)]
+        if all(name.isdigit() for name in self.labels):
+            note(
+                "the tags are ids, which do not tell where spans begin, so only accuracy is scored. See --label-names."
+            )
+        elif 0 < len(bare) < len(self.labels) / 2:
+            note(f"tags with no B- or I- are scored as entities all the same: {', '.join(map(repr, bare))}.")
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         words, names = _sentence(row)
@@ -109,6 +122,8 @@ def _sentence(row: Row) -> tuple[list[str], list[str]]:
     """Words and tags, each from a list or from text with spaces between them."""
     cells = [as_structure(row.require(part)) for part in ("words", "tags")]
     words, tags = (cell if isinstance(cell, list | tuple) else as_text(cell).split() for cell in cells)
+    if any(isinstance(tag, list | tuple | Mapping) for tag in tags):
+        raise row.error(f"the tags are spans, such as {str(tags[0])[:40]}. Convert them to one tag for each word.")
     if len(words) != len(tags):
         raise row.error(f"{len(words)} words, but {len(tags)} tags. Give each word one tag.")
     return [as_text(word) for word in words], [label_text(tag) for tag in tags]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,16 @@ def dataset_rows(dataset: Any, name: str, events: Counter[str], choose: Choose |
     batches = (zip(*(batch[column] for column in columns), strict=True) for batch in dataset.iter(ROWS_PER_BATCH))
     rows = (dict(zip(columns, cells, strict=True)) for cells in chain.from_iterable(batches))
     return _numbered(rows, name, dataset.features)
+
+
+def class_names(source: Any) -> dict[str, list[str]]:
+    """By column, the classes that a data set or Parquet file declares, in the order of their ids."""
+    features = source.features if is_dataset(source) else {}
+    if isinstance(source, Path) and source.suffix.lower() == ".parquet":
+        with suppress(pa.ArrowException, OSError):  # reading its rows says what is wrong
+            schema = pq.read_schema(source)
+            features = _saved_features(schema, schema.names)
+    return {column: names for column, feature in features.items() if (names := _class_names(feature))}
 
 
 def _saved_features(schema: pa.Schema, columns: list[str]) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
     """`#` and `#topic` are words too, where the line has a word's columns."""
     if not line.startswith("#"):
         return False
-    if layout.conllu or METADATA.match(line):
+    if (layout.word == 1 and layout.header is None) or METADATA.match(line):
         return True
     return len(cells) != layout.width and (" " in line.strip() or "=" in line or not line.strip("#\n"))
 
