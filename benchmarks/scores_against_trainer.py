@@ -17,27 +17,27 @@ import transformers
 from seqeval.metrics import f1_score
 
 MODEL = "distilbert/distilbert-base-uncased"
-BATCH_SIZE, LEARNING_RATE, EPOCHS, WARMUP, WEIGHT_DECAY = 32, 1e-4, 2, 0.05, 0.01
+BATCH_SIZE, LEARNING_RATE, WARMUP, WEIGHT_DECAY = 32, 1e-4, 0.05, 0.01
 FILES = {"banking77": ("train.csv", "test.csv"), "wnut17": ("wnut17train.conll", "emerging.test.annotated")}
 
 
-def with_recipe(task: str, train: Path, test: Path, seed: int, folder: str) -> float:
+def with_recipe(task: str, train: Path, test: Path, seed: int, folder: str, epochs: int, precision: str) -> float:
     from toolkit.recipes import classify, tag
 
     recipe: Any = classify if task == "banking77" else tag
     common: dict[str, Any] = {
         "batch_size": BATCH_SIZE,
         "learning_rate": LEARNING_RATE,
-        "epochs": EPOCHS,
+        "epochs": epochs,
         "warmup": WARMUP,
     }
-    common |= {"weight_decay": WEIGHT_DECAY, "schedule": "linear", "precision": "bf16", "eval_every": 0}
+    common |= {"weight_decay": WEIGHT_DECAY, "schedule": "linear", "precision": precision, "eval_every": 0}
     common |= {"micro_batch_size": 16, "save_every": 0}
     settings = recipe.Settings(model=MODEL, data=train, eval_data=test, seed=seed, output_dir=folder, **common)
     return recipe.main(settings)["eval_accuracy" if task == "banking77" else "eval_f1"]
 
 
-def with_trainer(task: str, train: Path, test: Path, seed: int, folder: str) -> float:
+def with_trainer(task: str, train: Path, test: Path, seed: int, folder: str, epochs: int, precision: str) -> float:
     transformers.set_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     if task == "banking77":
@@ -55,11 +55,11 @@ def with_trainer(task: str, train: Path, test: Path, seed: int, folder: str) -> 
         folder,
         per_device_train_batch_size=BATCH_SIZE,
         learning_rate=LEARNING_RATE,
-        num_train_epochs=EPOCHS,
+        num_train_epochs=epochs,
         warmup_steps=WARMUP,
         weight_decay=WEIGHT_DECAY,
         seed=seed,
-        bf16=True,
+        bf16=precision == "bf16",
         use_cpu=True,
         save_strategy="no",
         disable_tqdm=True,
@@ -94,12 +94,14 @@ def main() -> None:
     parser.add_argument("task", choices=FILES)
     parser.add_argument("contender", choices=["recipe", "trainer"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     given = parser.parse_args()
     train, test = (given.data / given.task / name for name in FILES[given.task])
     contender, scores = with_recipe if given.contender == "recipe" else with_trainer, []
     for seed in given.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            scores.append(100 * contender(given.task, train, test, seed, folder))
+            scores.append(100 * contender(given.task, train, test, seed, folder, given.epochs, given.precision))
         print(f"{given.task}, {given.contender}, seed {seed}: {scores[-1]:.2f}", flush=True)
     print(f"{given.task}, {given.contender}, mean: {statistics.mean(scores):.2f}")
 
