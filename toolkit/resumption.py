@@ -10,7 +10,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
-from toolkit.checkpoint.folder import Checkpoints, newest_checkpoint
+from toolkit.checkpoint.folder import Checkpoints
+from toolkit.checkpoint.recovery import newest_whole
 from toolkit.checkpoint.state import State
 from toolkit.console import say
 from toolkit.errors import ToolkitError
@@ -30,7 +31,7 @@ def resume(
     keep_last: int = 2,
     keep_every: int | None = None,
 ) -> "Progress":
-    """Load the newest checkpoint in `folder`, if there is one, and return the loop's position.
+    """Load the newest whole checkpoint in `folder`, if there is one, and return the loop's position.
 
     Call it after `accelerator.prepare`, just before the loop. It covers what was prepared or registered for
     checkpointing, the fp16 scaler, each process's random generators, and the objects named in `state`.
@@ -48,7 +49,7 @@ def resume(
         )
 
     path = Path(folder).expanduser()
-    newest = on_main(accelerator, lambda: newest_checkpoint(path))
+    newest = newest_whole(accelerator, path, "or use another folder")
     checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
     position = _Position()
     if newest is not None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any, Literal
 from toolkit.errors import ToolkitError
 
 Kind = Literal["identity", "schedule", "free", "action"]
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|"}
 
 
@@ -93,6 +95,8 @@ class Settings:
     export: Literal["best", "last"] | None = setting(None, "Weights to export. Default: best with --patience.")
 
     save_every: int = setting(500, "Steps between checkpoints; 0 for only at the end.", at_least=0)
+    save_minutes: float = setting(15.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
+    time_limit: str | None = setting(None, "Save and exit before the process is this old, as in 90m, 2h or 1:30:00.")
     keep_last: int = setting(2, "Newest checkpoints to keep, beside the best and the last before a decay.", at_least=1)
     keep_every: int | None = setting(None, "Also keep a checkpoint at each multiple of this step.", at_least=1)
     from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")
@@ -116,6 +120,8 @@ class Settings:
             raise ToolkitError(f"--min-lr-ratio is a share of the peak, at most 1, not {self.min_lr_ratio}.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ToolkitError(f"--betas must each be at least 0 and below 1, not {self.betas}.")
+        if self.time_limit is not None:
+            seconds_in(self.time_limit)
         if not self.output_dir:
             raise ToolkitError("--output-dir is empty. Name a folder.")
 
@@ -166,6 +172,18 @@ def _data_sources(value: Any) -> Any:
 
 def _holds_rows(value: Any) -> bool:
     return not isinstance(value, str | bytes) and (hasattr(value, "__iter__") or hasattr(value, "__len__"))
+
+
+def seconds_in(duration: str) -> float:
+    """A bare number is refused: it means minutes to SLURM, and seconds to most others."""
+    text, seconds = duration.lower().replace(" ", ""), 0.0
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        seconds = sum(int(part or 0) * size for part, size in zip(clock.groups(), SECONDS.values(), strict=True))
+    elif re.fullmatch(r"(\d+(\.\d+)?[dhms])+", text):
+        seconds = sum(float(number) * SECONDS[unit] for number, unit in re.findall(r"([\d.]+)(\D)", text))
+    if not seconds:
+        raise ToolkitError(f"--time-limit must be a time such as 90m, 1h30m or 1:30:00, not {duration!r}.")
+    return seconds
 
 
 def describe(cls: type[Settings]) -> dict[str, tuple[Any, dict[str, Any]]]:

@@ -1,6 +1,6 @@
 """A window: the batches that one process runs for one optimizer update."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ def window_loader(source: Any, **options: Any) -> DataLoader[Window]:
     return DataLoader(source, batch_size=1, collate_fn=itemgetter(0), generator=torch.Generator(), **options)
 
 
-def read_windows(accelerator: Accelerator, loader: Any, skip: int = 0) -> Iterator[Window]:
+def read_windows(accelerator: Accelerator, loader: Any, skip: int = 0) -> Generator[Window, None, None]:
     """The loader's windows after the first `skip`, on the device."""
     for window in skip_first_batches(loader, skip) if skip else loader:
         if accelerator.device_placement:

@@ -62,7 +62,9 @@ def test_a_stale_folder_is_refused_and_nothing_is_deleted(tmp_path, stale):
     train(tmp_path / "other", stop_after=4)
     intruder = shutil.move(tmp_path / "other/checkpoints/step-4", tmp_path / "run/checkpoints/step-1000")
     if stale == "not a checkpoint":
-        Path(intruder, "manifest.json").unlink()
+        shutil.rmtree(intruder)
+        Path(intruder).mkdir()
+        Path(intruder, "weights.bin").write_text("someone else's")
     with pytest.raises(tk.ToolkitError, match="step-1000"):
         train(tmp_path / "run", keep_last=1)
     assert checkpoints(tmp_path / "run") == [4, 1000]

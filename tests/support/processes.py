@@ -71,13 +71,18 @@ def outcomes(processes, function, *args, **kwargs):
 
 def accelerate_launch(*arguments, processes=1, flags=(), cwd=ROOT):
     """The finished `accelerate launch` command, with its output as text."""
+    command, environment = launch_command(*arguments, processes=processes, flags=flags)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+
+
+def launch_command(*arguments, processes=1, flags=()):
     several = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", processes]
     command += [*(several if processes > 1 else []), *flags, *arguments]
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     if environment.pop("ACCELERATE_USE_CPU", None):
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    return subprocess.run(map(str, command), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    return list(map(str, command)), environment
 
 
 def free_port():

@@ -14,10 +14,15 @@ from accelerate import Accelerator
 from toolkit import atomic
 from toolkit.checkpoint.state import State
 from toolkit.errors import ToolkitError
-from toolkit.fingerprint import file_fingerprint
+from toolkit.fingerprint import file_fingerprint, fingerprint
 from toolkit.ranks import on_all, on_main
 
 FORMAT_VERSION = 1
+OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
+
+
+class DamagedManifest(ToolkitError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -40,33 +45,56 @@ class Checkpoint:
                     f"{path} has checkpoint format {manifest['format_version']}, and this version of the toolkit "
                     f"reads up to {FORMAT_VERSION}. Upgrade the toolkit."
                 )
+            if manifest.pop("checksum") != _checksum(manifest):
+                raise ValueError
             return Checkpoint(path, *(manifest[key] for key in ("run_id", "step", "processes", "files", "info")))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ToolkitError(
-                f"{path} is not one of this toolkit's checkpoints: it has no readable manifest.json. "
-                "Move it away, or name another folder."
-            ) from error
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            if not is_ours(path):
+                raise ToolkitError(
+                    f"{path} is not one of this toolkit's checkpoints. Move it away, or name another folder."
+                ) from error
+            raise DamagedManifest(_changed(path / "manifest.json") + ".") from error
+        except OSError as error:  # no permission, say, which is no reason to pass over it
+            raise ToolkitError(f"Could not read {path}: {error}.") from error
 
     def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
-        """Check the files, and load `state` on every rank."""
+        """Load `state` on every rank, from files that have been checked."""
         if self.processes != accelerator.num_processes and any(name.startswith("state-") for name in self.files):
             raise ToolkitError(
                 f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} "
                 f"holds separate state for each process. Resume on {self.processes}, or use another folder."
             )
-        self.verify(accelerator, f"Move {self.path} out of its folder to resume from the checkpoint before it.")
         on_all(accelerator, lambda: state.load(self.path, accelerator.process_index, optional=optional))
 
-    def verify(self, accelerator: Accelerator, way_out: str) -> None:
-        """Compare the files with their checksums, each rank a share of them."""
+    def damage(self, accelerator: Accelerator) -> str | None:
+        """What is wrong, if a file fails its checksum. Each rank checks a share of them, and all get the answer."""
 
-        def check() -> None:
+        def check() -> str | None:
             for name in _share(accelerator, self.files):
                 file = self.path / name
                 if not file.is_file() or file_fingerprint(file) != self.files[name]:
-                    raise ToolkitError(f"{file} is missing or has changed since it was saved. {way_out}")
+                    return _changed(file)
+            return None
 
-        on_all(accelerator, check)
+        return next(filter(None, on_all(accelerator, check)), None)
+
+    def verify(self, accelerator: Accelerator, way_out: str) -> None:
+        if problem := self.damage(accelerator):
+            raise ToolkitError(f"{problem}. {way_out}")
+
+
+def _changed(file: Path) -> str:
+    return f"{file} is missing or has changed since it was saved"
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    """Of the values as JSON gives them back, so that spacing and line ends do not matter."""
+    return fingerprint(json.dumps(json.loads(atomic.strict_json(manifest)), sort_keys=True))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the folder is a checkpoint or what is left of one, as opposed to someone else's files."""
+    return path.is_dir() and (not any(path.iterdir()) or any(any(path.glob(name)) for name in OWN_FILES))
 
 
 def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
@@ -75,16 +103,23 @@ def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run_folder / "checkpoints" / match[0]) for match in matches if match))
 
 
-def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
-    """Refuses a folder that mixes runs, since rotation would then delete the wrong ones. One process calls it."""
-    atomic.recover(run_folder / "checkpoints", "step-*")
-    found = [Checkpoint.read(path) for path in checkpoint_paths(run_folder).values()]
+def read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """The checkpoints, oldest first, and what is wrong with those whose manifest is damaged.
+
+    Refuses a folder that mixes runs, since rotation would then delete the wrong ones.
+    """
+    found, damaged = [], {}
+    for path in checkpoint_paths(run_folder).values():
+        try:
+            found.append(Checkpoint.read(path))
+        except DamagedManifest:
+            damaged[path] = _changed(path / "manifest.json")
     for checkpoint in found:
         if checkpoint.run_id != found[0].run_id:
             raise ToolkitError(
                 f"{checkpoint.path} and {found[0].path} come from different runs. Move one of them away."
             )
-    return found[-1] if found else None
+    return found, damaged
 
 
 class Checkpoints:
@@ -110,9 +145,9 @@ class Checkpoints:
         draft = atomic.draft_of(path)
 
         def begin() -> None:
-            newest = newest_checkpoint(self.run_folder)
-            if newest is not None and newest.run_id != self.run_id:
-                raise ToolkitError(f"{newest.path} comes from another run. Give each run its own folder.")
+            found, _ = read_manifests(self.run_folder)
+            if found and found[-1].run_id != self.run_id:
+                raise ToolkitError(f"{found[-1].path} comes from another run. Give each run its own folder.")
             atomic.start_draft(path)
             if add_files is not None:
                 add_files(draft)
@@ -125,7 +160,7 @@ class Checkpoints:
             files = dict(sorted(item for share in shares for item in share.items()))
             manifest = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step}
             manifest |= {"processes": accelerator.num_processes, "files": files, "info": info}
-            atomic.write_json(draft / "manifest.json", manifest)
+            atomic.write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
             atomic.publish(path)
 
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from toolkit.console import ProgressBar, note, say
+from toolkit.errors import ToolkitError
 from toolkit.gradients import Update
 from toolkit.loss import Scores
 from toolkit.reporting.metrics_log import MetricsLog, Row
@@ -94,7 +95,10 @@ class Reporter:
 
     def _write(self, row: Row) -> None:
         if self.accelerator.is_main_process:
-            self.log.add(row)
+            try:
+                self.log.add(row)
+            except OSError as error:
+                raise ToolkitError(f"Could not write {self.log.path}: {error}. The checkpoints are intact.") from error
             values = {name: value for name, value in row.items() if name != "step"}
             values |= {"skipped": 1} if "skipped" in row else {}
             for tracker in [*self._trackers, *self.accelerator.trackers]:

@@ -14,6 +14,7 @@ from toolkit.loaders import fetch
 from toolkit.objectives.objective import Objective
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import Settings
+from toolkit.training.preemption import ignore_signals
 from toolkit.window import Mark, Window, window_loader
 
 # A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
@@ -91,7 +92,9 @@ class Batcher:
         return window
 
     def _loader(self, source: Any) -> DataLoader[Window]:
-        return window_loader(source, num_workers=self.workers, pin_memory=self.pin_memory)
+        return window_loader(
+            source, num_workers=self.workers, pin_memory=self.pin_memory, worker_init_fn=ignore_signals
+        )
 
 
 @dataclass

@@ -13,6 +13,7 @@ from toolkit.loss import LossFunction
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
 from toolkit.ranks import on_main
+from toolkit.reporting.metrics_log import is_training_row, read_rows
 from toolkit.reporting.reporter import format_scores
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, typical_length
@@ -36,11 +37,13 @@ def score_model(
     folder, first = RunFolder(settings.output_dir), next(iter(sets.values()))
 
     def require_unused() -> None:
-        if checkpoint_paths(folder.path) or (folder.path / "model").exists():
+        trained = any(map(is_training_row, read_rows(folder.path / "metrics.jsonl")))
+        if trained or checkpoint_paths(folder.path) or (folder.path / "model").exists():
             raise ToolkitError(f"{folder.path} holds a training run and its results. Use another --output-dir.")
         folder.inspect(replace(settings, overwrite=False))
 
-    on_main(accelerator, require_unused)
+    with folder.locked(accelerator):
+        on_main(accelerator, require_unused)
     size = automatic_micro_batch_size(accelerator, settings.batch_size, typical_length(first, objective))
     settings = replace(settings, micro_batch_size=settings.micro_batch_size or size)
     settings.precision = precision_of(accelerator)

@@ -1,8 +1,10 @@
 """`Run`: the helpers put together around a global batch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,15 @@ from toolkit.training.batches import Batcher, automatic_micro_batch_size, requir
 from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
 from toolkit.training.optim import Optimization
+from toolkit.training.preemption import UNFINISHED, Preemption
 from toolkit.training.prepared import accelerator_for, as_objective, call, frozen_norms, prepare, require_trained
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import named_sets, watched_score
 from toolkit.window import Window, read_windows
 
-JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save")
+PREEMPTIONS: tuple[Call, ...] = ("Ctrl-C", "a stop signal", "the time limit")
+JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save", *PREEMPTIONS)
 
 
 class Run:
@@ -70,7 +74,8 @@ class Run:
         if not named_sets(valid) and (settings.patience or settings.export == "best"):
             raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
         self._train, self._folder = train, RunFolder(settings.output_dir)
-        newest = on_main(accelerator, lambda: self._folder.inspect(settings))
+        with self._folder.locked(accelerator):
+            newest = self._folder.find_newest(accelerator, settings)
         length = typical_length(train, self.objective)
         settings.precision = precision_of(accelerator)
         settings.micro_batch_size = (
@@ -95,7 +100,7 @@ class Run:
         start.load(accelerator, self._state, self._optimization)
         self.results: dict[str, Any] = {}
         self._saved_step = newest.step if newest else None
-        self._stopping = False
+        self._stopping, self._preemption = False, Preemption(settings)
 
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
         self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
@@ -105,21 +110,43 @@ class Run:
             self._evaluator.best_checkpoint(self._folder.path, self.steps_done)  # miss it now, not after the training
 
         # Everything has been checked. Only now does the folder change.
-        on_main(accelerator, lambda: self._folder.open(settings))
-        on_main(accelerator, lambda: self._reporter.log.cut_after(newest.step if newest else -1))
+        with self._folder.locked(accelerator):
+            on_main(accelerator, lambda: self._folder.open(settings))
+            on_main(accelerator, lambda: self._reporter.log.cut_after(newest.step if newest else -1))
         run_id = newest.run_id if newest else None
         self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
         announce(accelerator, settings, model, self.optimizer, train, length, self.total_steps, self._record.data_from)
         start.announce()
 
     def __iter__(self) -> Iterator[Window]:
-        """This process's part of each remaining batch. When they run out, the run evaluates and saves."""
-        if not self.finished:
-            on_main(self.accelerator, self._folder.drop_results)
-        loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
-        batches = read_windows(self.accelerator, loader, skip=self.steps_done)
+        """This process's part of each remaining batch. When they run out, the run evaluates and saves.
+
+        On a stop signal or at the time limit, it saves and raises `SystemExit(75)`; on Ctrl-C, `KeyboardInterrupt`.
+        """
         self._stopping = False
-        with self._reporter.training(self.steps_done):
+        with self._folder.locked(self.accelerator), self._reporter.training(self.steps_done):
+            if not self.finished:
+                on_main(self.accelerator, self._folder.drop_results)
+            with self._preemption.listening():
+                calls = yield from self._steps()
+                if not self.results and not calls.intersection(PREEMPTIONS):
+                    calls |= self._last_evaluation()
+                if not self.results:
+                    self._save_if_needed()
+            self._reporter.close_bar()
+            if cause := next((call for call in PREEMPTIONS if call in calls), None):
+                self._say_stopped(f" by {cause}")
+                raise KeyboardInterrupt if cause == "Ctrl-C" else SystemExit(UNFINISHED)
+            if not self.finished:
+                self._say_stopped()
+            elif not self.results:
+                self._conclude()
+
+    def _steps(self) -> Generator[Window, None, set[Call]]:
+        """Returns what the ranks asked for after the last step."""
+        calls: set[Call] = set()
+        loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
+        with closing(read_windows(self.accelerator, loader, skip=self.steps_done)) as batches:
             while not self.finished and self.steps_done < (self.settings.stop_after or math.inf):
                 batch, step = next(batches), self.steps_done + 1
                 # For whatever the user's loop or optimizer draws. Forward passes have their own seeds.
@@ -127,12 +154,22 @@ class Run:
                 yield batch
                 if self.steps_done != step:
                     raise ToolkitError("Call run.step(batch) exactly once for each batch of the run.")
-                stops = "run.stop" in self._meet("run.stop" if self._stopping else "the run's next step")
+                if self._preemption.save_is_due:
+                    self.save()
+                self._preemption.after_step()
+                calls = self._meet(self._wish())
                 if step in self._steps_to_keep() or self.every(self.settings.keep_every):
                     self._save_if_needed()
-                if stops:
+                if calls != {"the run's next step"}:
                     break
-            self._end()
+        return calls
+
+    def _wish(self) -> Call:
+        if self._preemption.signalled:
+            return "Ctrl-C" if self._preemption.interrupted else "a stop signal"
+        if self._preemption.out_of_time and not self.finished:
+            return "the time limit"
+        return "run.stop" if self._stopping else "the run's next step"
 
     def step(self, batch: Window) -> Scores:
         """One optimizer update, or one skipped on every process. Returns the global batch's loss and terms."""
@@ -210,12 +247,9 @@ class Run:
         Of a peft model, the adapter is written or, if `merge`, the whole model with the adapter merged in.
         """
         self._meet("run.export")
-        path = on_main(
-            self.accelerator,
-            lambda: self._folder.write_model(
-                lambda draft: export_model(self.model, self.tokenizer, draft, merge=merge)
-            ),
-        )
+        write = partial(export_model, self.model, self.tokenizer, merge=merge)
+        with self._folder.locked(self.accelerator):
+            path = on_main(self.accelerator, lambda: self._folder.write_model(write))
         say(f"Exported the model to {path}")
         return path
 
@@ -281,26 +315,28 @@ class Run:
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(draft / "tokenizer")
 
-        with self._reporter.paused():
+        with self._reporter.paused(), self._preemption.saving():
             self._checkpoints.save(self.steps_done, self._state, info, add_files)
             self._saved_step = self.steps_done
             if not self._record.bad_in_a_row:
                 self._checkpoints.rotate(keep=self._steps_to_keep())
 
-    def _end(self) -> None:
-        if self.results:
-            return
-        if self.finished and self._evaluator.sets and self._evaluator.best.last_evaluated != self.steps_done:
-            self._evaluate()
-        self._save_if_needed()
-        self._reporter.close_bar()
-        if not self.finished:
-            given = {"--stop-after": self.settings.stop_after and not self._stopping}
-            given["--overwrite"] = self.settings.overwrite
-            advice = " and".join(f" without {flag}" for flag in given if given[flag])
-            say(f"Stopped after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
-            return
+    def _last_evaluation(self) -> set[Call]:
+        """Make it if the loop did not, and return what the ranks ask for after it."""
+        if not (self.finished and self._evaluator.sets and self._evaluator.best.last_evaluated != self.steps_done):
+            return set()
+        self._evaluate()
+        return self._meet(self._wish())
 
+    def _say_stopped(self, cause: str = "") -> None:
+        given = {
+            "--stop-after": self.steps_done >= (self.settings.stop_after or math.inf),
+            "--overwrite": self.settings.overwrite,
+        }
+        advice = " and".join(f" without {flag}" for flag in given if given[flag])
+        say(f"Stopped{cause} after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
+
+    def _conclude(self) -> None:
         best, stopped_early = self._evaluator.best, self.steps_done < self.total_steps
         if stopped_early:
             say(f"Stopped early at step {self.steps_done}: no new best in {best.evaluations_since} evaluations.")

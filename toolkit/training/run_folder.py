@@ -3,20 +3,29 @@
 import json
 import platform
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from toolkit import atomic
-from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths, newest_checkpoint
+from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths
+from toolkit.checkpoint.recovery import newest_whole, remove_all
+from toolkit.console import note
 from toolkit.errors import ToolkitError
+from toolkit.ranks import on_main
+from toolkit.reporting.metrics_log import read_rows
 from toolkit.settings import Settings, flag, values_of
 
 MARKER = ".toolkit-run.json"
+LOCK = ".toolkit-run.lock"
+LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
 FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json")
 SOURCES = ("model", "tokenizer", "reference_model")  # settings that may name a folder to read from
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
@@ -28,8 +37,34 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()
 
-    def inspect(self, settings: Settings) -> Checkpoint | None:
-        """The checkpoint to resume from, if any. Refuses a folder in which something could be lost."""
+    @contextmanager
+    def locked(self, accelerator: Accelerator) -> Iterator[None]:
+        """Keep other jobs out of a folder that is a run's. The system releases the lock however a process ends."""
+
+        def acquire() -> None:
+            if not (self.path / MARKER).exists():
+                return
+            lock = FileLock(self.path.resolve() / LOCK, is_singleton=True, thread_local=False)
+            try:
+                held.enter_context(lock.acquire(timeout=LOCK_SECONDS))
+            except Timeout as error:
+                raise ToolkitError(
+                    f"Another job is running in {self.path}. Wait for it or stop it, or use another --output-dir."
+                ) from error
+            except OSError as error:
+                raise self._unwritable(error) from error
+
+        with ExitStack() as held:
+            on_main(accelerator, acquire)
+            yield
+
+    def find_newest(self, accelerator: Accelerator, settings: Settings) -> Checkpoint | None:
+        """The checkpoint to resume from, if any."""
+        on_main(accelerator, lambda: self.inspect(settings))
+        return None if settings.overwrite else newest_whole(accelerator, self.path, start_again(settings))
+
+    def inspect(self, settings: Settings) -> None:
+        """Refuses a folder in which something could be lost."""
         if self.path.exists() and not self.path.is_dir():
             raise ToolkitError(f"--output-dir {self.path} is a file. Name a folder.")
         if not (self.path / MARKER).exists():
@@ -39,14 +74,17 @@ class RunFolder:
         if settings.overwrite:
             if source := _source_at_risk(settings):
                 raise ToolkitError(f"--overwrite would delete {source}. Use another --output-dir.")
-            return None
-        newest = newest_checkpoint(self.path)
-        if newest is None and self._exported():
+            return
+        atomic.recover(self.path / "checkpoints", "step-*")
+        if checkpoint_paths(self.path):
+            return
+        if self._exported():
             raise ToolkitError(
                 f"{self.path} holds a trained model but no checkpoint to resume from. Put one back, "
                 f"{start_again(settings)}."
             )
-        return newest
+        if rows := read_rows(self.path / "metrics.jsonl"):
+            note(f"{self.path} got to step {rows[-1]['step']:,} but has no checkpoint, so the run starts again.")
 
     def open(self, settings: Settings) -> None:
         """Claim the folder, empty it of an earlier run if asked to, and write `config.json`."""
@@ -58,7 +96,10 @@ class RunFolder:
             atomic.write_json(self.path / MARKER, {"exported": self._exported()})
             atomic.write_json(self.path / "config.json", values_of(settings, "identity", "schedule", "free"))
         except OSError as error:
-            raise ToolkitError(f"Could not write to --output-dir {self.path}: {error}.") from error
+            raise self._unwritable(error) from error
+
+    def _unwritable(self, error: Exception) -> ToolkitError:
+        return ToolkitError(f"Could not write to --output-dir {self.path}: {error}.")
 
     def write_results(self, results: dict[str, Any], accelerator: Accelerator, settings: Settings) -> None:
         installed = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
@@ -91,8 +132,13 @@ class RunFolder:
     def write_model(self, write: Callable[[Path], None]) -> Path:
         """Replace `model/` with what `write` puts in a draft, carrying over any file that the user added."""
         model, earlier = self.path / "model", self._exported()
-        draft = atomic.start_draft(model)
-        write(draft)
+        try:
+            write(draft := atomic.start_draft(model))
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(atomic.draft_of(model), ignore_errors=True)
+            raise ToolkitError(
+                f"Could not write {model}: {error}. Run again to export; no training is lost."
+            ) from error
         written = _files(draft)
         for name in set(_files(model)) - {*earlier, *written}:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -107,9 +153,7 @@ class RunFolder:
         return sorted(set(listed).intersection(_files(self.path / "model")))
 
     def _clear(self) -> None:
-        for path in checkpoint_paths(self.path).values():
-            if (path / "manifest.json").exists():
-                atomic.remove(path)
+        remove_all(self.path)
         for name in self._exported():
             (self.path / "model" / name).unlink()
         if (self.path / "model").is_dir() and not _files(self.path / "model"):

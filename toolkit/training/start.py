@@ -53,6 +53,7 @@ class Start:
         if not settings.from_checkpoint:
             return Start(settings, command)
         source = on_main(accelerator, lambda: identity.branch_point(command, settings))
+        source.verify(accelerator, "Give another --from-checkpoint.")
         then, data_from = source.info["command"], Record(**source.info["record"]).data_from
         if then["data"] != command["data"] or then["identity"]["batch_size"] != settings.batch_size:
             data_from = source.step

@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import pytest
+
+import toolkit as tk
+from tests.support import plain
+from tests.support.processes import launch
+from tests.support.runs import train
+from toolkit.checkpoint.folder import checkpoint_paths
+
+
+def truncate(folder):
+    file = folder / "__0_0.distcp"
+    file.write_bytes(file.read_bytes()[:100])
+    return file
+
+
+def remove_state(folder):
+    (file := folder / "state.pt").unlink()
+    return file
+
+
+def remove_manifest(folder):
+    (file := folder / "manifest.json").unlink()
+    return file
+
+
+def tear_manifest(folder):
+    (file := folder / "manifest.json").write_text('{"format_version": 1, "run_')
+    return file
+
+
+def alter_manifest(folder):
+    file = folder / "manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"step": 9}))
+    return file
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    return folder / "manifest.json"
+
+
+@pytest.mark.parametrize("damage", [truncate, remove_state, remove_manifest, tear_manifest, alter_manifest, empty])
+def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_it_is_used(damage, tmp_path, capsys):
+    options = {"steps": 10, "dropout": 0.2}
+    train(tmp_path / "run", stop_after=8, **options)
+    file = damage(tmp_path / "run/checkpoints/step-8")
+    ids, weights, results = train(tmp_path / "run", **options)
+    assert min(ids) == 6  # step 5 was saved as the best
+    assert f"{file} is missing or has changed" in capsys.readouterr().err
+    assert (tmp_path / "run/checkpoints/damaged-step-8").is_dir()
+    _, expected, same = train(tmp_path / "unbroken", **options)
+    plain.assert_identical(weights, expected)
+    assert (results, plain.logged(tmp_path / "run")) == (same, plain.logged(tmp_path / "unbroken"))
+
+
+def test_every_rank_falls_back_when_one_finds_the_damage_and_a_second_fall_keeps_the_first(tmp_path):
+    for _ in range(2):
+        launch(2, train, tmp_path, stop_after=8, eval_every=0)
+        truncate(tmp_path / "checkpoints/step-8")
+    assert [list(ids) for ids, *_ in launch(2, train, tmp_path, stop_after=6, eval_every=0)] == [[5, 6]] * 2
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/dam*")) == ["damaged-step-8", "damaged-step-8-2"]
+
+
+def test_with_no_whole_checkpoint_the_run_stops_every_time_until_it_is_overwritten(tmp_path):
+    train(tmp_path, stop_after=8, eval_every=0)
+    truncate(tmp_path / "checkpoints/step-4")
+    remove_manifest(tmp_path / "checkpoints/step-8")
+    for _ in range(2):
+        with pytest.raises(tk.ToolkitError, match=r"No checkpoint is whole: .*step-8.*step-4.*--overwrite"):
+            train(tmp_path)
+    assert len(plain.logged(tmp_path)) == 8
+    train(tmp_path, overwrite=True, stop_after=1)
+    assert list(checkpoint_paths(tmp_path)) == [1]
+
+
+def test_a_run_that_has_to_start_again_says_so(tmp_path, capsys):
+    train(tmp_path, stop_after=3)
+    shutil.rmtree(tmp_path / "checkpoints")
+    train(tmp_path, stop_after=1)
+    assert "got to step 3 but has no checkpoint, so the run starts again" in capsys.readouterr().err
+
+
+def test_a_manifest_saved_with_other_spacing_is_whole(tmp_path):
+    train(tmp_path, stop_after=3)
+    file = tmp_path / "checkpoints/step-3/manifest.json"
+    file.write_bytes(json.dumps(json.loads(file.read_text()), indent=8, sort_keys=True).replace("\n", "\r\n").encode())
+    assert list(train(tmp_path, stop_after=4)[0]) == [4]
+
+
+def test_a_branch_from_a_damaged_checkpoint_is_refused(tmp_path):
+    train(tmp_path / "first", stop_after=4)
+    truncate(source := tmp_path / "first/checkpoints/step-4")
+    with pytest.raises(tk.ToolkitError, match="Give another --from-checkpoint"):
+        train(tmp_path / "branch", from_checkpoint=source)
