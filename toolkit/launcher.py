@@ -24,6 +24,15 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def usable_memory() -> int:
+    """Bytes of main memory, within the container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int((CGROUP / name).read_text()))
+    return min(limits)
+
+
 def default_threads(processes: int) -> int:
     """This process's share of the cores, unless the user set OMP_NUM_THREADS.
 

@@ -1,7 +1,9 @@
 """Slow work between ranks: nobody times out, and an error on one rank is raised on all."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -9,20 +11,34 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, first_line
 
 T = TypeVar("T")
 
-_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_patient_groups: WeakKeyDictionary[Any, dict[bool, Any]] = WeakKeyDictionary()
+_in_background = ContextVar("in_background", default=False)
 
 
 def patient_group(accelerator: Accelerator) -> dist.ProcessGroup | None:
     """A CPU group that waits as long as its peers live. The training group keeps its own, short timeout."""
     if accelerator.num_processes == 1:
         return None
-    if dist.group.WORLD not in _patient_groups:
-        _patient_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
-    return _patient_groups[dist.group.WORLD]
+    groups = _patient_groups.setdefault(dist.group.WORLD, {})
+    if _in_background.get() not in groups:
+        groups[_in_background.get()] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+    return groups[_in_background.get()]
+
+
+def in_background(accelerator: Accelerator, work: Callable[[], T]) -> Future[T]:
+    """Start `work` in a thread on every rank. What it exchanges goes through a group of its own, so it cannot cross
+    the training's messages. Only one such piece of work may run at a time."""
+    context = copy_context()
+    context.run(_in_background.set, True)
+    context.run(patient_group, accelerator)  # made now, while the ranks are together
+    threads = ThreadPoolExecutor(1)
+    future = threads.submit(context.run, work)
+    threads.shutdown(wait=False)
+    return future
 
 
 def on_all(accelerator: Accelerator, work: Callable[[], T]) -> list[T]:
@@ -72,7 +88,12 @@ def _meet(accelerator: Accelerator, result: Any = None, error: Exception | None 
     elif error is not None:
         failure = f"Process {accelerator.process_index} failed with {type(error).__name__}: {error}"
     outcomes: list[Any] = [None] * accelerator.num_processes
-    dist.all_gather_object(outcomes, (result, failure), group=patient_group(accelerator))
+    try:
+        dist.all_gather_object(outcomes, (result, failure), group=patient_group(accelerator))
+    except RuntimeError as lost:
+        if error is not None:
+            raise error from None
+        raise ToolkitError(f"Another process has ended ({first_line(lost)[:200]}). If it failed, see its error.") from lost
     failures = [message for _, message in outcomes if message is not None]
     if failures and error is None:
         raise ToolkitError(failures[0])

@@ -147,10 +147,9 @@ class Progress:
             score, best = on_main(self._accelerator, lambda: float(score or 0)), self._at.best_score
             if math.isfinite(score) and (best is None or (score > best if higher_is_better else score < best)):
                 loop |= {"best_step": self.step, "best_score": score}
-        path = self._checkpoints.save(self.step, self._state, {"loop": loop})
+        path = self._checkpoints.save(self.step, self._state, {"loop": loop}, keep=[loop["best_step"]])
         self._at.best_step, self._at.best_score = loop["best_step"], loop["best_score"]
         self._saved_step, self._trained_since_save = self.step, False
-        self._checkpoints.rotate(keep=[self._at.best_step])
         return path
 
     @property

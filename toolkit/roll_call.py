@@ -22,6 +22,9 @@ Call = Literal[
     "a stop signal",
     "Ctrl-C",
     "the time limit",
+    "a failed save",
+    "the last backward pass",
+    "the end of its memory",
     "run.evaluate()",
     "run.evaluate(data)",
     "run.save",
@@ -29,7 +32,7 @@ Call = Literal[
 ]
 CALLS: tuple[Call, ...] = get_args(Call)
 # Ranks wait in these whenever one of them is busy with work of its own, so a long wait there says nothing.
-ROUTINE: tuple[Call, ...] = ("a new epoch", "backward", "the run's next step")
+ROUTINE: tuple[Call, ...] = ("a new epoch", "backward", "the last backward pass", "the run's next step")
 LONG_WAIT = timedelta(minutes=1)
 
 

@@ -97,6 +97,7 @@ class Settings:
     save_every: int = setting(500, "Steps between checkpoints; 0 for only at the end.", at_least=0)
     save_minutes: float = setting(15.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
     time_limit: str | None = setting(None, "Save and exit before the process is this old, as in 90m, 2h or 1:30:00.")
+    background_saves: bool = setting(True, "Write checkpoints while training goes on, from a copy in memory.")
     keep_last: int = setting(2, "Newest checkpoints to keep, beside the best and the last before a decay.", at_least=1)
     keep_every: int | None = setting(None, "Also keep a checkpoint at each multiple of this step.", at_least=1)
     from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")

@@ -3,39 +3,35 @@ import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 
 import toolkit as tk
+import toolkit.checkpoint.folder
 from tests.support import models, plain
 from tests.support.processes import launch, outcomes
 from tests.support.runs import TRAIN, checkpoints, settings, train
 from toolkit.checkpoint.folder import checkpoint_paths
 
 
-class Saboteur:
-    """Extra state, which is collected after the weights are written. It fails on rank 1 at step 8."""
+def train_with_saboteur(folder, how=None):
+    """The save of step 8 fails on rank 1, after the weights are written."""
+    checksum = toolkit.checkpoint.folder.file_fingerprint
 
-    def __init__(self, how):
-        self.how, self.run = how, None
-
-    def state_dict(self):
-        if self.run and self.run.steps_done == 8 and self.run.accelerator.process_index == 1 and self.how:
-            assert list(Path(self.run.settings.output_dir).glob("checkpoints/.step-8.draft/*.distcp"))
-            if self.how == "killed":
+    def failing(file):
+        if ".step-8.draft" in file.parts and os.environ["RANK"] == "1" and how:
+            assert list(Path(folder).glob("checkpoints/.step-8.draft/*.distcp"))
+            if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(errno.ENOSPC, "No space left on device")
-        return {}
+        return checksum(file)
 
-    def load_state_dict(self, state):
-        pass
-
-
-def train_with_saboteur(folder, how=None):
-    model, saboteur = models.llama(), Saboteur(how)
-    run = tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=10, keep_last=1), state={"saboteur": saboteur})
-    saboteur.run, start = run, run.steps_done
+    toolkit.checkpoint.folder.file_fingerprint = failing
+    model = models.llama()
+    run = tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=10, keep_last=1))
+    start = run.steps_done
     run.fit()
     return start, plain.weights(model)
 
@@ -44,7 +40,9 @@ def train_with_saboteur(folder, how=None):
 def test_a_save_that_fails_on_one_rank_is_absent_and_the_last_one_is_used(tmp_path, how):
     """R9, R10."""
     failures = outcomes(2, train_with_saboteur, tmp_path / "broken", how)
-    assert [failure.kind for failure in failures] in (["RuntimeError", "exit"], ["ToolkitError"] * 2)
+    assert [failure.kind for failure in failures] == ["ToolkitError", "exit" if how == "killed" else "ToolkitError"] or (
+        how == "killed" and failures[0].kind == "RuntimeError"  # if it was in the middle of a backward pass
+    )
     assert how == "killed" or all("No space left" in failure.message for failure in failures)
     assert list(checkpoint_paths(tmp_path / "broken")) == [4]
 
@@ -96,3 +94,23 @@ def test_a_run_folder_can_be_moved(tmp_path):
     ids, weights, _ = train(tmp_path / "there [1]", steps=6)
     assert list(ids) == [4, 5, 6]
     plain.assert_identical(weights, train(tmp_path / "unbroken", steps=6)[1])
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_training_goes_on_while_a_checkpoint_of_the_earlier_step_is_written(background, tmp_path, monkeypatch):
+    may_write, write = threading.Event(), toolkit.checkpoint.state.write_tensors
+    monkeypatch.setattr(toolkit.checkpoint.state, "write_tensors", lambda *args: may_write.wait(60) and write(*args))
+    if not background:
+        may_write.set()
+    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path / "run", background_saves=background))
+    for batch in run:
+        run.step(batch)
+        if run.steps_done == 2:
+            run.save()
+        if run.steps_done == 5:
+            assert list(checkpoint_paths(tmp_path / "run")) == ([] if background else [2])
+            may_write.set()
+            break
+    resumed, unbroken = train(tmp_path / "run"), train(tmp_path / "unbroken")
+    assert min(resumed[0]) == 3
+    plain.assert_identical(resumed[1], unbroken[1])

@@ -4,6 +4,7 @@ They are forked from a server that has only imported the libraries, so new ones 
 a launch from the command line costs ten. `accelerate_launch` is for tests of the launcher itself.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).parents[2]
+PATIENCE = float(os.environ.get("TOOLKIT_TEST_PATIENCE", 90))  # seconds, before a process counts as hung
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["tests.support.models", "toolkit.training.run", "toolkit.resumption", "datasets", "pytest"]
@@ -56,7 +58,7 @@ def outcomes(processes, function, *args, **kwargs):
             call = pickle.dumps((function, args, kwargs))
             workers.append(CONTEXT.Process(target=_work, args=(environment | own, call, file)))
             workers[-1].start()
-        deadline, results = time.monotonic() + 90, []
+        deadline, results = time.monotonic() + PATIENCE, []
         for worker, file in zip(workers, files, strict=True):
             worker.join(max(0, deadline - time.monotonic()))
             if worker.is_alive():
@@ -94,6 +96,7 @@ def free_port():
 def _work(environment, call, file):
     os.environ.clear()
     os.environ.update(environment)
+    faulthandler.dump_traceback_later(PATIENCE - 2, file=sys.__stderr__)  # where it hangs
     multiprocessing.set_start_method("fork", force=True)  # for loaders' workers, as in a launched script
     torch.set_num_threads(1)
     torch.seed()  # forks would otherwise share the server's generators, which separate processes do not

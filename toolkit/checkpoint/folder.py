@@ -3,8 +3,12 @@
 import json
 import re
 import shutil
+import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +19,7 @@ from toolkit import atomic
 from toolkit.checkpoint.state import State
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import file_fingerprint, fingerprint
-from toolkit.ranks import on_all, on_main
+from toolkit.ranks import in_background, on_all, on_main
 
 FORMAT_VERSION = 1
 OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
@@ -133,16 +137,29 @@ class Checkpoints:
         self.accelerator, self.run_folder = accelerator, run_folder
         self.keep_last, self.keep_every = keep_last, keep_every
         self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
+        self.longest_save = 0.0  # seconds
+        self._pending: futures.Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.run_folder / "checkpoints" / f"step-{step}"
 
     def save(
-        self, step: int, state: State, info: dict[str, Any], add_files: Callable[[Path], object] | None = None
+        self,
+        step: int,
+        state: State,
+        info: dict[str, Any],
+        keep: Collection[int | None] | None,
+        add_files: Callable[[Path], object] | None = None,
+        *,
+        background: bool = False,
     ) -> Path:
-        """Write a draft, and give it its name only when every rank has finished."""
-        accelerator, path = self.accelerator, self.path(step)
-        draft = atomic.draft_of(path)
+        """Write a draft, give it its name only when every rank has finished, and then rotate unless `keep` is None.
+
+        In the `background`, it returns once the state has been copied, and `wait` raises any failure.
+        """
+        self.wait()
+        accelerator, path, started = self.accelerator, self.path(step), time.monotonic()
+        draft, info = atomic.draft_of(path), deepcopy(info)
 
         def begin() -> None:
             found, _ = read_manifests(self.run_folder)
@@ -163,19 +180,47 @@ class Checkpoints:
             atomic.write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
             atomic.publish(path)
 
-        try:
+        def write() -> None:
+            with self._drafting(path):
+                snapshot.write(accelerator, draft)
+                shares = on_all(accelerator, checksums)
+                on_main(accelerator, lambda: finish(shares))
+            if keep is not None:
+                self._rotate(keep)
+            self.longest_save = max(self.longest_save, time.monotonic() - started)
+
+        with self._drafting(path):
             on_main(accelerator, begin)
-            state.save(accelerator, draft)
-            shares = on_all(accelerator, checksums)
-            on_main(accelerator, lambda: finish(shares))
-        except OSError as error:
-            raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
-        finally:
-            if accelerator.is_main_process:
-                shutil.rmtree(draft, ignore_errors=True)
+            snapshot = state.snapshot(accelerator, copy=background)
+        if background:
+            self._pending = in_background(accelerator, write)
+        else:
+            write()
         return path
 
-    def rotate(self, keep: Collection[int | None]) -> None:
+    def wait(self) -> None:
+        """Until any save in the background is whole."""
+        if self._pending is not None:
+            futures.wait([self._pending])  # if this is interrupted, the save is still pending
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    @contextmanager
+    def _drafting(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.accelerator.is_main_process:
+                shutil.rmtree(atomic.draft_of(path), ignore_errors=True)
+            if isinstance(error, OSError):
+                raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
+            raise
+
+    def _rotate(self, keep: Collection[int | None]) -> None:
         """Delete all but the newest `keep_last`, the multiples of `keep_every`, and the steps in `keep`."""
 
         def delete() -> None:

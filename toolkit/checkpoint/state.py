@@ -9,6 +9,7 @@ out, and known by a digest.
 import io
 import pickle
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,19 @@ NUMPY_GLOBALS: list[Any] = [
 ]
 
 
+@dataclass
+class Snapshot:
+    tensors: dict[str, Tensor]
+    rest: bytes | None
+
+    def write(self, accelerator: Accelerator, folder: Path) -> None:
+        rank = accelerator.process_index
+        write_tensors(folder, self.tensors, patient_group(accelerator))
+        self.tensors = {}
+        path = folder / (f"state-{rank}.pt" if rank else "state.pt")
+        on_all(accelerator, lambda: self.rest and path.write_bytes(self.rest))
+
+
 class State:
     """Named objects, each with `state_dict` and `load_state_dict`."""
 
@@ -56,17 +70,24 @@ class State:
                     f"{name!r} cannot be saved. Give it state_dict() and load_state_dict(state) methods."
                 )
 
-    def save(self, accelerator: Accelerator, folder: Path) -> None:
+    def snapshot(self, accelerator: Accelerator, *, copy: bool) -> Snapshot:
+        """This rank's part of a checkpoint. With `copy`, it stays as it is while training goes on."""
         tensors, rest = self._collect()
-        write_tensors(folder, tensors, patient_group(accelerator))
 
         def collect_others() -> str:
             rest.update({name: item.state_dict() for name, item in self.others.items()})
             return fingerprint(rest)
 
-        rank, prints = accelerator.process_index, on_all(accelerator, collect_others)
-        path = folder / (f"state-{rank}.pt" if rank else "state.pt")
-        on_all(accelerator, lambda: path.write_bytes(_serialise(rest)) if not rank or prints[rank] != prints[0] else 0)
+        def take() -> Snapshot:
+            if not accelerator.is_main_process:  # DDP treats the main process's buffers as the true ones
+                return Snapshot({}, _serialise(rest) if prints[accelerator.process_index] != prints[0] else None)
+            copies = {key: value.to("cpu", copy=True) for key, value in tensors.items()} if copy else tensors
+            return Snapshot(copies, _serialise(rest))
+
+        prints = on_all(accelerator, collect_others)
+        mine: list[Snapshot] = []
+        on_all(accelerator, lambda: mine.append(take()))
+        return mine[0]
 
     def load(self, folder: Path, rank: int = 0, *, optional: tuple[str, ...] = ()) -> None:
         """Restore every object, after checking that all of them fit. `optional` ones may be on one side only."""

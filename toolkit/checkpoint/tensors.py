@@ -31,12 +31,10 @@ METADATA_CLASSES = {
 
 
 def write_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
-    """Every rank calls this. `group` is None on one process."""
-    # Buffers such as batch norm's differ between ranks, and DDP treats the main process's as the true ones.
-    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    """Every rank calls this, with the tensors that it is to write. `group` is None on one process."""
     with _plain_errors(f"Could not write {folder}"):
         writer = dcp.FileSystemWriter(folder)
-        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
 
 def read_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
@@ -76,10 +74,10 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 @contextmanager
 def _plain_errors(what: str) -> Iterator[None]:
+    # For good, since catch_warnings is not safe in a thread.
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable).*single process")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
+        yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         if not isinstance(cause, Exception):  # Ctrl-C

@@ -31,6 +31,7 @@ class Reporter:
         self._bar: ProgressBar | None = None
         self._trackers: list[Any] = []
         self._tokens, self._since = 0, time.perf_counter()
+        self._halved: Row = {}
         self._told: set[str] = {"no targets"}  # `backward` reports that one itself
 
     @contextmanager
@@ -64,9 +65,10 @@ class Reporter:
         now = time.perf_counter()
         speed = self._tokens / (now - self._since)
         at_an_end = step in (1, self.total_steps)
-        if at_an_end or step % self.settings.log_every == 0 or update.skipped:
+        if at_an_end or step % self.settings.log_every == 0 or update.skipped or self._halved:
             row: Row = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
             row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)} | scores.terms
+            row, self._halved = row | self._halved, {}
             self._write(row | ({"skipped": update.skipped} if update.skipped else {}))
             self._tokens, self._since = 0, now
         if update.skipped and update.skipped not in self._told:
@@ -76,6 +78,10 @@ class Reporter:
             self._bar.advance(
                 1, f"loss {scores.loss:.4f}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s", always=at_an_end
             )
+
+    def halved(self, step: int, size: int) -> None:
+        self._halved = {"micro_batch_size": size}
+        note(f"step {step:,} ran out of memory, so the micro-batch size is now {size}. That changes the dropout draws.")
 
     def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
         """Trackers that this starts before the loop stay open for it. After the loop, nothing else would end them."""

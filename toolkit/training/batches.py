@@ -40,11 +40,11 @@ def typical_length(data: Any, objective: Objective) -> float:
     return max(1.0, sum(lengths) / len(lengths))
 
 
-def automatic_micro_batch_size(accelerator: Accelerator, batch_size: int, length: float) -> int:
-    """The largest even cut of a rank's share that stays within the device's tokens per pass."""
+def automatic_micro_batch_size(accelerator: Accelerator, batch_size: int, length: float, most: float = math.inf) -> int:
+    """The largest even cut of a rank's share that stays within the device's tokens per pass, and `most`."""
     budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
     share = math.ceil(batch_size / accelerator.num_processes)
-    return math.ceil(share / math.ceil(share / max(1, int(budget / length))))
+    return math.ceil(share / math.ceil(share / max(1, int(min(most, budget / length)))))
 
 
 @dataclass

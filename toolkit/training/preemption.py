@@ -32,7 +32,7 @@ class Preemption:
         self._launcher = os.getppid() if any(name in os.environ for name in LAUNCHER_VARIABLES) else None
         self._signal: int | None = None
         self._signalled_at = self._saved_at = self._stepped_at = time.monotonic()
-        self._longest_step = self._longest_save = 0.0
+        self._longest_step = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -52,12 +52,8 @@ class Preemption:
         elif number == self._signal == signal.SIGINT and time.monotonic() - self._signalled_at > ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    @contextmanager
-    def saving(self) -> Iterator[None]:
-        started = time.monotonic()
-        yield
+    def after_save(self) -> None:
         self._saved_at = time.monotonic()
-        self._longest_save = max(self._longest_save, self._saved_at - started)
 
     def after_step(self) -> None:
         """A step counts with all that the loop did beside it, such as an evaluation."""
@@ -77,12 +73,11 @@ class Preemption:
         """A launcher that has died counts too: SIGUSR1 kills it, and is not passed on."""
         return self._signal is not None or self._launcher not in (None, os.getppid())
 
-    @property
-    def out_of_time(self) -> bool:
+    def out_of_time(self, longest_save: float) -> bool:
         """Whether another step and a save, each twice as slow as the slowest so far, would pass the limit."""
         if self._limit is None:
             return False
-        needed = 2 * self._longest_step + max(2 * self._longest_save, LAST_SAVE_SHARE * self._limit)
+        needed = 2 * self._longest_step + max(2 * longest_save, LAST_SAVE_SHARE * self._limit)
         return time.monotonic() - self._began + needed >= self._limit
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,23 +16,23 @@ from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.state import State
 from toolkit.console import note, say
 from toolkit.errors import ToolkitError
-from toolkit.gradients import backward, update
+from toolkit.gradients import update
 from toolkit.loss import LossFunction, Scores
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
-from toolkit.ranks import on_main
+from toolkit.ranks import on_all, on_main
 from toolkit.reporting.reporter import Reporter
 from toolkit.reporting.summary import announce
 from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
-from toolkit.training import identity
+from toolkit.training import identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
 from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
 from toolkit.training.optim import Optimization
 from toolkit.training.preemption import UNFINISHED, Preemption
-from toolkit.training.prepared import accelerator_for, as_objective, call, frozen_norms, prepare, require_trained
+from toolkit.training.prepared import accelerator_for, as_objective, frozen_norms, prepare, require_trained
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import named_sets, watched_score
@@ -40,6 +40,7 @@ from toolkit.window import Window, read_windows
 
 PREEMPTIONS: tuple[Call, ...] = ("Ctrl-C", "a stop signal", "the time limit")
 JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save", *PREEMPTIONS)
+JOINABLE += ("a failed save",)
 
 
 class Run:
@@ -78,15 +79,15 @@ class Run:
             newest = self._folder.find_newest(accelerator, settings)
         length = typical_length(train, self.objective)
         settings.precision = precision_of(accelerator)
-        settings.micro_batch_size = (
-            settings.micro_batch_size
-            or (newest and newest.info["command"]["free"]["micro_batch_size"])
-            or automatic_micro_batch_size(accelerator, settings.batch_size, length)
-        )
-        self._batcher = Batcher.create(accelerator, self.objective, settings)
         self._frozen_norms = frozen_norms(model)
         self._module = prepare(accelerator, model, self.objective, settings, train)
         self._set_train_mode()
+        if settings.micro_batch_size is None:
+            saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
+            most = memory.examples_that_fit(accelerator, self._module, self.objective, train)
+            fresh = automatic_micro_batch_size(accelerator, settings.batch_size, length, most)
+            settings.micro_batch_size = saved if saved and saved <= most else fresh
+        self._batcher = Batcher.create(accelerator, self.objective, settings)
         self._optimization = Optimization(accelerator, model, settings, optimizer, scheduler)
         self.optimizer = self._optimization.optimizer
         require_trained(self.objective, model, self.optimizer)
@@ -100,7 +101,7 @@ class Run:
         start.load(accelerator, self._state, self._optimization)
         self.results: dict[str, Any] = {}
         self._saved_step = newest.step if newest else None
-        self._stopping, self._preemption = False, Preemption(settings)
+        self._stopping, self._in_steps, self._preemption = False, False, Preemption(settings)
 
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
         self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
@@ -145,8 +146,7 @@ class Run:
     def _steps(self) -> Generator[Window, None, set[Call]]:
         """Returns what the ranks asked for after the last step."""
         calls: set[Call] = set()
-        loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
-        with closing(read_windows(self.accelerator, loader, skip=self.steps_done)) as batches:
+        with closing(self._windows()) as batches, self._stepping():
             while not self.finished and self.steps_done < (self.settings.stop_after or math.inf):
                 batch, step = next(batches), self.steps_done + 1
                 # For whatever the user's loop or optimizer draws. Forward passes have their own seeds.
@@ -164,10 +164,48 @@ class Run:
                     break
         return calls
 
+    def _windows(self) -> Generator[Window, None, None]:
+        """From the next step on. Those that were cut ahead of time are dropped if the micro-batch size changes."""
+        while True:
+            size = self._batcher.micro_batch_size
+            loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
+            with closing(read_windows(self.accelerator, loader, skip=self.steps_done)) as windows:
+                while size == self._batcher.micro_batch_size:
+                    window = next(windows)
+                    self._as_cut = list(window)
+                    yield window
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Saves run in the background only inside, and are whole by its end."""
+        self._in_steps = True
+        try:
+            yield
+        finally:
+            self._in_steps = False
+            self._checkpoints.wait()
+
+    def _backward(self, batch: Window) -> Scores:
+        """Out of memory, halve the micro-batch size for good, and redo the step on the same examples."""
+        while (scores := memory.try_backward(self.accelerator, self._module, batch)) is None:
+            step, size = self.steps_done + 1, min(self._batcher.micro_batch_size, self.settings.batch_size)
+            altered = any(now is not then for now, then in zip(batch, self._as_cut, strict=True))
+            if size == 1 or any(on_all(self.accelerator, partial(bool, altered))):
+                why = "on a single example" if size == 1 else "on batches that the loop has replaced"
+                raise ToolkitError(f"Out of memory in step {step}, {why}. {memory.WAY_OUT}")
+            size = self._batcher.micro_batch_size = self.settings.micro_batch_size = (size + 1) // 2
+            self._start.command["free"]["micro_batch_size"] = size
+            self._reporter.halved(step, size)
+            with closing(self._windows()) as windows:
+                batch = next(windows)
+        return scores
+
     def _wish(self) -> Call:
+        if self._checkpoints.has_failed:
+            return "a failed save"
         if self._preemption.signalled:
             return "Ctrl-C" if self._preemption.interrupted else "a stop signal"
-        if self._preemption.out_of_time and not self.finished:
+        if self._preemption.out_of_time(self._checkpoints.longest_save) and not self.finished:
             return "the time limit"
         return "run.stop" if self._stopping else "the run's next step"
 
@@ -179,8 +217,9 @@ class Run:
         self._set_train_mode()
         self._module.zero_grad()
         rate = self._optimization.set_rate(step)
-        scores = backward(self.accelerator, self._module, batch, call)
-        outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
+        scores = self._backward(batch)
+        with memory.explained("in the optimizer's update", "Use a smaller --model, or train fewer of its weights."):
+            outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
         self._optimization.after_step()
         self.steps_done = step
 
@@ -315,11 +354,12 @@ class Run:
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(draft / "tokenizer")
 
-        with self._reporter.paused(), self._preemption.saving():
-            self._checkpoints.save(self.steps_done, self._state, info, add_files)
-            self._saved_step = self.steps_done
-            if not self._record.bad_in_a_row:
-                self._checkpoints.rotate(keep=self._steps_to_keep())
+        keep = None if self._record.bad_in_a_row else self._steps_to_keep()
+        background = self.settings.background_saves and self._in_steps
+        with self._reporter.paused():
+            self._checkpoints.save(self.steps_done, self._state, info, keep, add_files, background=background)
+        self._saved_step = self.steps_done
+        self._preemption.after_save()
 
     def _last_evaluation(self) -> set[Call]:
         """Make it if the loop did not, and return what the ranks ask for after it."""

@@ -19,6 +19,7 @@ from toolkit.objectives.objective import Objective
 from toolkit.ranks import on_main
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher, require_examples
+from toolkit.training.memory import explained
 from toolkit.training.prepared import call
 
 LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error", "mse", "mae", "wer", "cer")
@@ -82,7 +83,7 @@ def score_set(
     accelerator: Accelerator, module: nn.Module, batcher: Batcher, data: Any, limit: int | None = None
 ) -> tuple[Totals, Any]:
     total = min(len(data), limit or len(data))
-    with closing(ProgressBar("scoring", "example", total, brief=True)) as progress:
+    with closing(ProgressBar("scoring", "example", total, brief=True)) as progress, explained("in an evaluation"):
 
         def counted(module: nn.Module, batch: Any) -> Loss:
             loss = call(module, batch)

@@ -1,0 +1,132 @@
+"""Fitting micro-batches to memory, and what to do when a pass runs out of it all the same."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from toolkit.data.order import spread
+from toolkit.errors import ToolkitError
+from toolkit.gradients import backward
+from toolkit.launcher import usable_memory
+from toolkit.loaders import fetch
+from toolkit.loss import Loss, Scores
+from toolkit.objectives.objective import Objective
+from toolkit.ranks import on_all
+from toolkit.roll_call import Call, roll_call
+from toolkit.seeds import seeded
+from toolkit.training.prepared import call
+from toolkit.window import Window
+from toolkit.wrappers import find_ddp, unwrap
+
+USABLE_SHARE = 0.85  # the rest is for libraries, and for fragmentation
+PEAK_OVER_SAVED = 2  # the backward pass needs gradients of what was saved, the logits above all
+OUTCOMES: tuple[Call, ...] = ("the last backward pass", "the end of its memory")
+WAY_OUT = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, and on MPS, it is a plain RuntimeError."""
+    worded = any(words in str(error) for words in ("can't allocate memory", "out of memory", "std::bad_alloc"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and worded)
+
+
+@contextmanager
+def explained(where: str, way_out: str = WAY_OUT) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise ToolkitError(f"Out of memory {where}. {way_out}") from error
+        raise
+
+
+def examples_that_fit(accelerator: Accelerator, module: nn.Module, objective: Objective, data: Any) -> int:
+    """How many long examples one pass can take on every rank, and at least 1.
+
+    It goes by the device's whole memory, not by what is free just now, so that equal machines choose alike.
+    """
+
+    def measure() -> int:
+        weights = list(module.parameters())
+        copies = 3 + (accelerator.num_processes > 1)  # a gradient, two moments, and DDP's bucket
+        held = sum(weight.nbytes * (1 + copies * weight.requires_grad) for weight in weights)
+        held += sum(weight.nbytes // 2 for weight in weights if accelerator.native_amp and weight.element_size() == 4)
+        with seeded(0, accelerator.device), explained("on a trial batch of two examples"):
+            longest = max(fetch(data, list(spread(len(data), 256))), key=objective.length)
+            pair = [objective.augment(longest, 0)] * 2  # batch norm refuses one alone
+            batch = send_to_device(objective.collate(pair), accelerator.device)
+            saved = _saved_bytes(unwrap(module), batch) / 2
+        return max(1, int((USABLE_SHARE * _capacity(accelerator) - held) / (PEAK_OVER_SAVED * saved or 1)))
+
+    return min(on_all(accelerator, measure))
+
+
+def _capacity(accelerator: Accelerator) -> float:
+    if accelerator.device.type in ("cuda", "xpu"):
+        return torch.get_device_module(accelerator.device).get_device_properties(accelerator.device).total_memory
+    return usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
+
+
+def _saved_bytes(module: nn.Module, batch: Any) -> int:
+    """What a forward pass keeps for the backward pass, less weights and their casts. It leaves no trace."""
+    sizes: dict[int, int] = {}
+    shapes = {tuple(sorted(weight.shape)) for weight in module.parameters()}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and tuple(sorted(tensor.shape)) not in shapes:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()  # the objective may take gradients of its own
+
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]  # batch norm's move in a training pass
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
+        module(batch)
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
+    return sum(sizes.values())
+
+
+def try_backward(accelerator: Accelerator, module: nn.Module, window: Window) -> Scores | None:
+    """`backward`; or None on every rank, with no gradients left, if one ran out of memory where a retry is possible.
+
+    That is anywhere before the ranks begin to exchange gradients, so they meet just before it.
+    """
+    ddp, passes = find_ddp(module), 0
+    # A scaler has the ranks exchange counts after their first pass.
+    committed = ddp is not None and accelerator.scaler is not None
+
+    def meeting(module: nn.Module, batch: Any) -> Loss:
+        nonlocal passes, committed
+        loss, passes = call(module, batch), passes + 1
+        if ddp is not None and not committed and passes == len(window):
+            if OUTCOMES[1] in roll_call(accelerator, OUTCOMES[0], OUTCOMES):
+                raise _AnotherRankRanOut
+            committed = True
+        return loss
+
+    with explained(f"on process {accelerator.process_index}, in a pass that cannot be redone"):
+        try:
+            return backward(accelerator, module, window, meeting)
+        except _AnotherRankRanOut:
+            pass
+        except (RuntimeError, MemoryError) as error:
+            if committed or not is_out_of_memory(error):
+                raise
+            roll_call(accelerator, OUTCOMES[1], OUTCOMES)
+    if ddp is not None:  # its state follows the last pass, and the ranks got to different ones
+        ddp.reducer._reset_state()
+        ddp.require_forward_param_sync = True
+    gc.collect()
+    if accelerator.device.type != "cpu":
+        torch.get_device_module(accelerator.device).empty_cache()
+    return None
+
+
+class _AnotherRankRanOut(Exception):
+    pass
