@@ -33,8 +33,8 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             tk.preview(encoder, train, valid)
         if settings.preview or settings.prepare_only:
             return {}
-        model = base.load(accelerator, encoder.labels, encoder.task)
 
+    model = base.load(accelerator, encoder.labels, encoder.task)
     objective = tk.Classification(tokenizer, encoder.labels, encoder.task, settings.metric)
     if settings.eval_only:
         return tk.score_model(model, valid, objective, settings, accelerator=accelerator)

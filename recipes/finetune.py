@@ -38,8 +38,8 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             tk.preview(encoder, train, valid)
         if settings.preview or settings.prepare_only:
             return {}
-        model = base.load(accelerator)
 
+    model = base.load(accelerator)
     tk.stop_generation_at(model, encoder.stop_ids)
     objective = tk.Replies(tokenizer, encoder.stop_ids, settings.max_new_tokens, settings.metric)
     if settings.eval_only:
@@ -54,9 +54,8 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             run.save()
     if run.finished:
         run.export(merge=settings.merge_adapter)
-        if accelerator.is_main_process:
-            with accelerator.autocast():
-                objective.print_samples(model, next(iter(valid.values())), settings.samples)
+        with accelerator.autocast():
+            objective.print_samples(model, next(iter(valid.values())), settings.samples)
     return run.results
 
 

@@ -39,9 +39,9 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             tk.preview(encoder, train, held_out)
         if settings.preview or settings.prepare_only:
             return {}
-        model = base.load(accelerator)
-        reference = base.load_reference(accelerator) if settings.reference_model else model
 
+    model = base.load(accelerator)
+    reference = base.load_reference(accelerator) if settings.reference_model else model
     tk.stop_generation_at(model, encoder.stop_ids)
     scored = None if settings.eval_only else tk.with_reference(accelerator, reference, train, settings)
     valid = {name: tk.with_reference(accelerator, reference, pairs, settings) for name, pairs in held_out.items()}

@@ -7,6 +7,7 @@ Running the same command again resumes.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import toolkit as tk
@@ -72,8 +73,9 @@ def main(settings: Settings) -> dict[str, Any]:
         valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}
         if settings.prepare_only:
             return {}
-        model = tk.load_model(settings, tokenizer, masked=masked, pretrained=pretrained).to(accelerator.device)
 
+    load = partial(tk.load_model, settings, tokenizer, masked=masked, pretrained=pretrained)
+    model = tk.build_once(accelerator, settings, load)
     length, packing = settings.max_length or tk.default_max_length(model, tokenizer), settings.packing
     if packing is None:
         with accelerator.autocast():
@@ -103,8 +105,9 @@ def main(settings: Settings) -> dict[str, Any]:
 
     if run.finished:
         run.export()
-        if accelerator.is_main_process and not masked:
-            print(f"\nSample:\n{sample(model, tokenizer, settings.prompt, length)}")
+        with tk.gathered(model):
+            if accelerator.is_main_process and not masked:
+                print(f"\nSample:\n{sample(model, tokenizer, settings.prompt, length)}")
     return run.results
 
 

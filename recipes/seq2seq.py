@@ -36,8 +36,8 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
             tk.preview(encoder, train, valid)
         if settings.preview or settings.prepare_only:
             return {}
-        model = base.load(accelerator)
 
+    model = base.load(accelerator)
     tk.configure_seq2seq(model, settings, **encoder.generation_tokens)
     objective = tk.Seq2Seq(tokenizer, settings.metric)
     if settings.eval_only:

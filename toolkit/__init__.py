@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from toolkit.reporting.compare import compare_runs
     from toolkit.resumption import Progress, resume
     from toolkit.settings import RecipeSettings, Settings, setting
+    from toolkit.sharding.copies import build_once
+    from toolkit.sharding.shards import gathered
     from toolkit.training.eval_only import score_model
     from toolkit.training.run import Run
 
@@ -101,6 +103,8 @@ _MODULES = {
     "reporting.compare": ["compare_runs"],
     "resumption": ["Progress", "resume"],
     "settings": ["RecipeSettings", "Settings", "setting"],
+    "sharding.copies": ["build_once"],
+    "sharding.shards": ["gathered"],
     "training.eval_only": ["score_model"],
     "training.run": ["Run"],
 }
@@ -140,12 +144,14 @@ __all__ = [
     "ToolkitError",
     "Update",
     "backward",
+    "build_once",
     "compare_runs",
     "configure_seq2seq",
     "create_accelerator",
     "default_max_length",
     "evaluate",
     "full_precision",
+    "gathered",
     "load_corpora",
     "load_examples",
     "load_model",

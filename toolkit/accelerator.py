@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 
 from toolkit.console import note
 from toolkit.errors import ToolkitError
-from toolkit.launcher import default_threads, processes_asked_for
+from toolkit.launcher import default_threads, processes_asked_for, require_supported_engine
 from toolkit.precision import choose_precision
-
-ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP"}
 
 
 def create_accelerator(precision: str = "auto", *, threads: int | None = None, **options: Any) -> Accelerator:
@@ -23,9 +21,7 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     - Several CPU processes form one group, and each uses `threads`, by default its share of the cores.
     - A prepared scheduler advances once per `step()`, whatever the process count.
     """
-    for variable, engine in ENGINES.items():
-        if parse_flag_from_env(f"ACCELERATE_USE_{variable}"):
-            raise ToolkitError(f"The launcher asks for {engine}, which is not supported. Launch without it, on DDP.")
+    require_supported_engine()
     if "mixed_precision" in options:
         raise ToolkitError('Pass precision="bf16", "fp16" or "fp32" in place of mixed_precision.')
     if threads is not None and threads < 1:
@@ -38,7 +34,9 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     # Precision lives in a process-wide singleton. Clearing it keeps the process group, which lives in another.
     AcceleratorState._reset_state()
     options.setdefault("step_scheduler_with_optimizer", False)
-    accelerator = Accelerator(cpu=device_type == "cpu", mixed_precision="no" if chosen == "fp32" else chosen, **options)
+    options |= {"cpu": device_type == "cpu", "mixed_precision": "no" if chosen == "fp32" else chosen}
+    with patch_environment(accelerate_use_fsdp="false"):  # a Run shards by itself: on a CPU, the plugin would not
+        accelerator = Accelerator(**options)
 
     if threads is not None or accelerator.device.type == "cpu":
         torch.set_num_threads(threads or default_threads(accelerator.num_processes))

@@ -8,17 +8,23 @@ import numpy as np
 import torch
 import xxhash
 
+from toolkit.sharding.tensors import local, strided
+
 
 def fingerprint(*values: Any) -> str:
-    """A digest of nested containers, tensors, arrays and plain values, equal in every process."""
+    """A digest of nested containers, tensors, arrays and plain values, equal in every process.
+
+    Of a sharded tensor, it covers this rank's rows.
+    """
     digest = xxhash.xxh3_128()
     _feed(digest, values, depth=0)
     return digest.hexdigest()
 
 
 def weights_sketch(weights: Iterable[torch.Tensor]) -> str:
-    """Tells two models apart by a sample of each tensor. It is quick at any size, and the same in bf16 and fp32."""
-    samples = (weight.data.flatten()[:: weight.numel() // 1024 | 1] for weight in weights)
+    """Tells two models apart by a sample of each tensor. It is quick at any size, and the same in bf16 and fp32,
+    sharded or not."""
+    samples = (strided(weight, weight.numel() // 1024 | 1) for weight in weights)
     return fingerprint([sample.bfloat16() if sample.is_floating_point() else sample for sample in samples])
 
 
@@ -32,7 +38,7 @@ def file_fingerprint(path: Path) -> str:
 
 def _feed(digest: xxhash.xxh3_128, value: Any, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense()
+        dense = local(value).detach().cpu().to_dense()
         digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
         digest.update(dense.flatten().contiguous().view(torch.uint8).numpy().data)
     elif hasattr(value, "__array_interface__"):  # arrays, and images

@@ -15,11 +15,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from toolkit.console import note
 from toolkit.errors import ToolkitError
+from toolkit.launcher import launcher_sharding
 from toolkit.loaders import real_rows_now
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.roll_call import roll_call
 from toolkit.seeds import seeded
+from toolkit.sharding.shards import shards_of
+from toolkit.sharding.tensors import is_split, local, total_norm
 from toolkit.window import Mark, Window
 from toolkit.wrappers import find_ddp, unwrap_optimizer, unwrap_scheduler
 
@@ -38,9 +41,11 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
     marks = _marks(accelerator, window)
     require_fp32_weights(model)
     require_prepared_precision(accelerator, model)
-    ddp = find_ddp(model)
-    if accelerator.num_processes > 1 and ddp is None:
+    ddp, shards = find_ddp(model), shards_of(model)
+    if accelerator.num_processes > 1 and ddp is None and shards is None:
         raise ToolkitError("Each process would train its own model. Pass the model that accelerator.prepare returned.")
+    if ddp is not None and launcher_sharding().asked:
+        raise ToolkitError("The launcher asks for FSDP2, and only a toolkit.Run shards. Use one, or launch on DDP.")
 
     # The count is known only after the last forward pass, so sums go backward and the gradients are divided.
     totals, divisor, loose = Totals(), None, _loose_weights(accelerator, model)
@@ -61,6 +66,8 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
                 with full_precision():
                     accelerator.backward(summed * accelerator.gradient_accumulation_steps)  # which it divides by
 
+        if shards is not None:
+            shards.after_backward()
         _average_gradients(accelerator, loose)
         names = sorted(totals.pairs)
         reduced = accelerator.reduce(torch.stack([totals.pairs[name] for name in names]))
@@ -101,8 +108,7 @@ def update(
     if scaler is not None and weights:
         scaler.unscale_(optimizer)
     gradients = [weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad for weight in weights]
-    norm = nn.utils.get_total_norm(gradients)
-    grad_norm = norm.item()
+    grad_norm = total_norm(gradients).item()
 
     # Gradients and scores are already the same on every rank, so the ranks decide alike without talking.
     skipped = None
@@ -114,7 +120,7 @@ def update(
         skipped = "overflow" if scaler is not None and scaler.get_scale() > 1 else "non-finite"
     else:
         if max_grad_norm and grad_norm > max_grad_norm:
-            nn.utils.clip_grads_with_norm_(weights, max_grad_norm, norm)
+            _scale(weights, max_grad_norm / (grad_norm + 1e-6))
         if scaler is None:
             optimizer.step()
         else:
@@ -149,6 +155,8 @@ def _loose_weights(accelerator: Accelerator, model: nn.Module) -> list[Tensor]:
     if accelerator.num_processes == 1:
         return []
     wrapped = {weight for module in [model, *accelerator._models] for weight in module.parameters()}
+    if shards_of(model) is not None:
+        wrapped = set(filter(is_split, wrapped))
     loose = [weight for weight in _weights(accelerator) if weight.requires_grad and weight not in wrapped]
     for weight in loose:
         if weight not in _made_equal:
@@ -180,10 +188,13 @@ def _update_scale(accelerator: Accelerator) -> None:
                 weight.grad.mul_(after / before)
 
 
+def _scale(weights: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_([local(weight.grad) for weight in weights if weight.grad is not None], factor)
+
+
 def _divide(accelerator: Accelerator, weights: list[Tensor], count: float) -> None:
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
     if count:
-        torch._foreach_mul_(gradients, accelerator.num_processes / count)  # DDP averaged over the processes
+        _scale(weights, accelerator.num_processes / count)  # DDP and FSDP averaged over the processes
         return
     if accelerator not in _told_of_no_targets:
         _told_of_no_targets.add(accelerator)

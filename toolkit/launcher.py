@@ -5,10 +5,52 @@ import io
 import math
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from toolkit.errors import ToolkitError
+
 CGROUP = Path("/sys/fs/cgroup")
+UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism config",
+}
+
+
+class Sharding(NamedTuple):
+    """What the launcher's FSDP config asks for."""
+
+    asked: bool = False
+    blocks: tuple[str, ...] = ()  # class names
+    reshards: bool = True  # whether a block is split again between its forward and its backward pass
+    checkpoints_activations: bool = False
+
+
+def launcher_sharding() -> Sharding:
+    if not _is_on("ACCELERATE_USE_FSDP"):
+        return Sharding()
+    names = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
+    reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
+    return Sharding(True, tuple(names), reshards, _is_on("FSDP_ACTIVATION_CHECKPOINTING"))
+
+
+def require_supported_engine() -> None:
+    for variable, engine in UNSUPPORTED.items():
+        if _is_on(variable):
+            raise ToolkitError(f"The launcher asks for {engine}, which is not supported. Launch on DDP or FSDP2.")
+    if not launcher_sharding().asked:
+        return
+    if os.environ.get("FSDP_VERSION") != "2":
+        raise ToolkitError("The launcher asks for FSDP1, which is not supported. Set fsdp_version to 2.")
+    for name in ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "FSDP_IGNORED_MODULES"):
+        if _is_on(name):
+            raise ToolkitError(f"The launcher sets {name.lower()}, which is not supported. Take it out of its config.")
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "none", "off")
 
 
 def usable_cores() -> int:

@@ -80,6 +80,7 @@ class Settings:
     max_skipped: int = setting(5, "Stop after this many non-finite steps in a row.", at_least=1)
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "Precision of the forward pass.")
+    shard: bool = setting(False, "Split the weights, gradients and optimizer state over the processes (FSDP2).")
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
     compile: bool = setting(False, "Compile the model with torch.compile.")
     threads: int | None = setting(None, "CPU threads per process. Default: its share of the cores.", at_least=1)

@@ -1,6 +1,7 @@
 """What all five fine-tuning recipes promise."""
 
 import json
+import os
 import shutil
 
 import pandas as pd
@@ -61,6 +62,25 @@ def test_process_count_and_micro_batch_size_do_not_change_the_run(name, tmp_path
         lines = [tasks.read_jsonl(folder / "predictions.jsonl") for folder in (one, many)]
         assert [line["index"] for line in lines[1]] == list(range(7))
         assert [line.get("prediction") for line in lines[1]] == [line.get("prediction") for line in lines[0]]
+
+
+@every_recipe
+def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
+    """Whole, as an adapter with a new token, and merged. Each run is resumed from an unsharded step."""
+    values = tasks.workplace(name, tmp_path) | {"dropout": 0.2}
+    adapter = {"lora_rank": 2, "add_tokens": ["ka"]}
+    legs = {"whole": {}, "adapter": adapter, "merged": adapter | {"merge_adapter": True}}
+    expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
+    split = [leg | {"output_dir": tmp_path / f"split-{n}"} for n, leg in legs.items()]
+    run_all(name, values, [leg | {"stop_after": 1} for leg in split[1:]])
+    found = launch(3, run_all, name, values | {"shard": True}, split)[0]
+    for leg, results, wanted in zip(legs, found, expected, strict=True):
+        assert scores(results) == pytest.approx(scores(wanted), rel=1e-5, abs=1e-5)
+        one, many = tmp_path / f"one-{leg}", tmp_path / f"split-{leg}"
+        assert plain.logged(many) == pytest.approx(plain.logged(one), abs=1e-5)
+        assert sorted(os.listdir(many / "model")) == sorted(os.listdir(one / "model"))
+        exports = [logits(name, load(name, folder / "model")) for folder in (many, one)]
+        torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
 
 
 @every_recipe

@@ -23,7 +23,8 @@ def gradients(model):
 
 
 def weights(model):
-    return {name.removeprefix("module."): value.detach().clone() for name, value in model.state_dict().items()}
+    whole = {name: getattr(value, "full_tensor", value.clone)() for name, value in model.state_dict().items()}
+    return {name.removeprefix("module."): value for name, value in whole.items()}
 
 
 def assert_identical(first, second):

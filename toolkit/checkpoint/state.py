@@ -24,6 +24,7 @@ from toolkit.checkpoint.tensors import describe_tensors, read_tensors, write_ten
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint, weights_sketch
 from toolkit.ranks import on_all, patient_group
+from toolkit.sharding.tensors import copy_on_cpu, is_split
 from toolkit.wrappers import plain_name, unwrap, unwrap_optimizer, unwrap_scheduler
 
 BASE = "(frozen base)"
@@ -79,10 +80,9 @@ class State:
             return fingerprint(rest)
 
         def take() -> Snapshot:
-            if not accelerator.is_main_process:  # DDP treats the main process's buffers as the true ones
-                return Snapshot({}, _serialise(rest) if prints[accelerator.process_index] != prints[0] else None)
-            copies = {key: value.to("cpu", copy=True) for key, value in tensors.items()} if copy else tensors
-            return Snapshot(copies, _serialise(rest))
+            main = accelerator.is_main_process  # whose buffers are the true ones, as in DDP
+            kept = {key: copy_on_cpu(t) if copy else t for key, t in tensors.items() if main or is_split(t)}
+            return Snapshot(kept, _serialise(rest) if main or prints[accelerator.process_index] != prints[0] else None)
 
         prints = on_all(accelerator, collect_others)
         mine: list[Snapshot] = []

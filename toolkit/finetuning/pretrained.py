@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,8 +30,10 @@ from toolkit.models import (
     vocabulary_size,
 )
 from toolkit.precision import precision_of
+from toolkit.ranks import main_first
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import flag
+from toolkit.sharding.copies import build_once
 
 Head = Literal["causal", "seq2seq", "classification", "tagging"]
 HEADS = {  # the class's suffix in transformers, and the task's name in peft
@@ -79,7 +82,11 @@ class Pretrained:
         """The model, with a head for `labels`, embeddings for new tokens and, given a `lora_rank`, an adapter.
 
         What is new is drawn from the settings' seed. Weights are fp32, except frozen ones that were saved in bf16.
+        It comes on the device, and sharded if the settings say so. All ranks call this, outside `main_first`.
         """
+        return build_once(accelerator, self.settings, partial(self._build, accelerator, labels, task))
+
+    def _build(self, accelerator: Accelerator, labels: Sequence[str] | None, task: Task | None) -> Any:
         settings = self.settings
         with seeded(derive_seed(settings.seed, "weights")):
             model, in_full = self._read(accelerator, labels) if self._given is None else self._take(labels)
@@ -103,7 +110,8 @@ class Pretrained:
         """`settings.reference_model`, for the same tokens as this model."""
         unset = dict.fromkeys(["revision", "tokenizer", "from_checkpoint", "lora_rank", "lora_alpha", "lora_dropout"])
         own = {"model": self.settings.reference_model, "lora_targets": [], "merge_adapter": False}
-        other = Pretrained(replace(self.settings, **own, **unset), "causal")
+        with main_first(accelerator):
+            other = Pretrained(replace(self.settings, **own, **unset), "causal")
         if other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ToolkitError("--reference-model has another vocabulary than --model. Use one that shares it.")
         return other.load(accelerator)

@@ -18,8 +18,9 @@ from toolkit.objectives.preference import DPO
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.ranks import on_main
 from toolkit.settings import RecipeSettings
+from toolkit.sharding.shards import shards_of
 from toolkit.training.batches import CPU_TOKENS_PER_PASS, GPU_TOKENS_PER_PASS, Batcher, typical_length
-from toolkit.training.identity import data_fingerprint
+from toolkit.training.identity import data_fingerprint, weights_fingerprint
 from toolkit.training.prepared import LossModule
 from toolkit.training.validation import score_set
 
@@ -43,7 +44,7 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
     """Score `pairs` with `model` as it is now, or find the scores in the cache. Call it on every process."""
     precision, root = precision_of(accelerator), cache_root(settings.cache_dir)
     upcast_weights(model, frozen=precision == "fp32")
-    data, weights = on_main(accelerator, lambda: (data_fingerprint(pairs), fingerprint(model.state_dict())))
+    data, weights = on_main(accelerator, lambda: data_fingerprint(pairs)), weights_fingerprint(accelerator, model)
     # Quantised weights may be repacked by a first pass, which a later launch finds in the cache and does not make.
     sketch = weights_sketch(weight for weight in model.parameters() if weight.is_floating_point())
     key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type)
@@ -81,7 +82,7 @@ def _score(accelerator: Accelerator, model: Any, pairs: Any) -> list[list[float]
     budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
     size = max(1, int(budget / typical_length(pairs, objective)))
     batcher = Batcher(objective, size, accelerator.process_index, accelerator.num_processes, 0, False)
-    placed = not getattr(model, "is_quantized", False)
+    placed = not getattr(model, "is_quantized", False) and shards_of(model) is None
     module = accelerator.prepare_model(LossModule(model, objective), device_placement=placed, evaluation_mode=True)
     try:
         return [row.tolist() for row in score_set(accelerator, module, batcher, pairs)[1]]

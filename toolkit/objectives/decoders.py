@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, first_line
 from toolkit.evaluation import evaluation_mode
+from toolkit.sharding.shards import in_pass, shards_of
 from toolkit.wrappers import unwrap
 
 FIRST, SECOND = slice(0, 4), slice(4, 8)  # the halves of a trial row
@@ -68,6 +70,9 @@ def _trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
             yield inner, input_ids
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         raise ToolkitError(f"{type(inner).__name__} failed on a trial batch: {first_line(error)}") from error
+    if (shards := shards_of(inner)) is not None:
+        shards.settle()
+        inner.zero_grad()
 
 
 def _embeddings(model: Any) -> list[nn.Module]:
@@ -77,7 +82,7 @@ def _embeddings(model: Any) -> list[nn.Module]:
 
 
 def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-    output = forward(model, input_ids, position_ids)
+    output = in_pass(model, partial(forward, model, input_ids, position_ids))
     return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # a banned token's logit is infinite
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.console import say
+from toolkit.console import is_main_process, say
 from toolkit.data.order import spread
 from toolkit.evaluation import evaluation_mode
 from toolkit.loss import Loss, Scores
@@ -16,6 +16,7 @@ from toolkit.models import usable_positions
 from toolkit.objectives.causal_lm import CausalLM
 from toolkit.objectives.decoders import forward
 from toolkit.objectives.tokens import IGNORED, padded_inputs
+from toolkit.sharding.shards import gathered
 
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
@@ -47,7 +48,8 @@ class Replies(CausalLM):
         right = (output.logits.argmax(-1) == batch["shift_labels"]).sum(1)
         predictions = {"sum": loss.sums, "count": loss.counts, "right": right}
         if self.scorer.extra:
-            predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}
+            with gathered(model):
+                predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}
         return loss._replace(terms={"token_accuracy": right}, predictions=predictions)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
@@ -82,11 +84,11 @@ class Replies(CausalLM):
         return [texts[place] for place in range(len(prompts))]
 
     def print_samples(self, model: Any, data: Any, count: int) -> None:
-        """The model's replies to a few of the examples, beside the true ones."""
+        """The model's replies to a few of the examples, beside the true ones. All ranks call it."""
         for place in spread(len(data), count):
             prompt, reply = self._last_reply(data[place])
-            with evaluation_mode(model), torch.no_grad():
-                (text,) = self.generate(model, [prompt])
+            with evaluation_mode(model), gathered(model), torch.no_grad():
+                (text,) = self.generate(model, [prompt]) if is_main_process() else [""]
             shown = self.tokenizer.decode(prompt)
             say(f"\nPrompt:   {'...' * (len(shown) > 600)}{shown[-600:]}\nExpected: {reply[:600]}\nSample:   {text}")
 

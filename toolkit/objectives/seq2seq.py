@@ -10,6 +10,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses
+from toolkit.sharding.shards import gathered
 
 
 class Seq2Seq(Objective):
@@ -38,7 +39,8 @@ class Seq2Seq(Objective):
         sums, counts = token_losses(model(**inputs, **decoding, use_cache=False).logits, labels)
         if model.training:
             return Loss(sums, counts)
-        texts = self.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
+        with gathered(model):
+            texts = self.tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True)
         return Loss(sums, counts, predictions={"text": [text.strip() for text in texts], "target": batch["targets"]})
 
     def metrics(self, scores: Scores) -> dict[str, float]:

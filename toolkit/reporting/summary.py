@@ -26,7 +26,8 @@ def announce(
     device, processes = accelerator.device, accelerator.num_processes
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     threads = f" of {_count(torch.get_num_threads(), 'thread', 'threads')}" if device.type == "cpu" else ""
-    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}")
+    sharded = ", sharded" if settings.shard else ""
+    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}{sharded}")
 
     total = sum(weight.numel() for weight in model.parameters())
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

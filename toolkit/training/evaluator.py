@@ -17,7 +17,7 @@ from toolkit.ranks import on_all, on_main
 from toolkit.reporting.reporter import Reporter, format_scores
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher
-from toolkit.training.identity import agreed_fingerprint, data_fingerprint
+from toolkit.training.identity import agreed_fingerprint, data_fingerprint, weights_fingerprint
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import Best, Evaluation, named_sets, score_sets, watched_score
@@ -89,7 +89,7 @@ class Evaluator:
         self.reporter.evaluation(step, evaluation.scores)
         is_last = step >= total_steps or self.out_of_patience
         if is_last and all(len(part) <= (limit or math.inf) for part in self.sets.values()):
-            self._final = self._weights_print(), evaluation
+            self._final = weights_fingerprint(self.accelerator, self.model), evaluation
         return evaluation.scores
 
     def check_metric(self) -> None:
@@ -126,12 +126,9 @@ class Evaluator:
             say(f"Going back to the best weights, of step {step}")
         if not self.sets:  # as when a finished run is run again, and its loop never gets to name the data
             return on_main(self.accelerator, lambda: folder.earlier_scores(step)) | {"step": step}
-        known = self._final is not None and self._final[0] == self._weights_print()
+        known = self._final is not None and self._final[0] == weights_fingerprint(self.accelerator, self.model)
         final = self._final[1] if self._final and known else self.score(self.sets, limit=None)
         say(f"Final  {format_scores(final.scores)}")
         objective = self.batcher.objective
         on_main(self.accelerator, lambda: folder.write_predictions(final.lines(objective, self.sets)))
         return final.scores | on_main(self.accelerator, lambda: final.details(objective)) | {"step": step}
-
-    def _weights_print(self) -> str:
-        return on_main(self.accelerator, lambda: fingerprint(self.model.state_dict()))

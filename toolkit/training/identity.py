@@ -17,6 +17,7 @@ from toolkit.loaders import fetch
 from toolkit.ranks import on_all
 from toolkit.seeds import seeded
 from toolkit.settings import Settings, flag, values_of
+from toolkit.sharding.shards import shards_of
 from toolkit.training.run_folder import start_again
 from toolkit.wrappers import unwrap
 
@@ -47,6 +48,12 @@ def agreed_fingerprint(accelerator: Accelerator, data: Any, what: str) -> str:
             "the Run deals it out."
         )
     return first
+
+
+def weights_fingerprint(accelerator: Accelerator, model: nn.Module) -> str:
+    """Of every weight and buffer, in the present layout."""
+    mine = accelerator.is_main_process or shards_of(model) is not None
+    return "".join(on_all(accelerator, lambda: fingerprint(model.state_dict()) if mine else ""))
 
 
 def describe_run(settings: Settings, model: nn.Module, data: str, tokenizer: Any, rates: list[float]) -> dict[str, Any]:

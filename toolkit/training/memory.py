@@ -21,6 +21,8 @@ from toolkit.objectives.objective import Objective
 from toolkit.ranks import on_all
 from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import seeded
+from toolkit.sharding.shards import shards_of
+from toolkit.sharding.tensors import local
 from toolkit.training.prepared import call
 from toolkit.window import Window
 from toolkit.wrappers import find_ddp, unwrap
@@ -54,10 +56,7 @@ def examples_that_fit(accelerator: Accelerator, module: nn.Module, objective: Ob
     """
 
     def measure() -> int:
-        weights = list(module.parameters())
-        copies = 3 + (accelerator.num_processes > 1)  # a gradient, two moments, and DDP's bucket
-        held = sum(weight.nbytes * (1 + copies * weight.requires_grad) for weight in weights)
-        held += sum(weight.nbytes // 2 for weight in weights if accelerator.native_amp and weight.element_size() == 4)
+        held = _held_bytes(accelerator, module)
         with seeded(0, accelerator.device), explained("on a trial batch of two examples"):
             longest = max(fetch(data, list(spread(len(data), 256))), key=objective.length)
             pair = [objective.augment(longest, 0)] * 2  # batch norm refuses one alone
@@ -66,6 +65,22 @@ def examples_that_fit(accelerator: Accelerator, module: nn.Module, objective: Ob
         return max(1, int((USABLE_SHARE * _capacity(accelerator) - held) / (PEAK_OVER_SAVED * saved or 1)))
 
     return min(on_all(accelerator, measure))
+
+
+def _held_bytes(accelerator: Accelerator, module: nn.Module) -> int:
+    """What this rank needs whatever the micro-batch size."""
+
+    def whole(part: nn.Module) -> int:
+        return sum(weight.numel() * weight.element_size() for weight in part.parameters())
+
+    copies = 3 + (find_ddp(module) is not None)  # a gradient, two moments, and DDP's bucket
+    held = sum(local(weight).nbytes * (1 + copies * weight.requires_grad) for weight in module.parameters())
+    if accelerator.native_amp:  # the casts
+        held += sum(2 * weight.numel() for weight in module.parameters() if weight.element_size() == 4)
+    if (shards := shards_of(module)) is not None:  # what is gathered at once, and its gradients
+        blocks = sorted(map(whole, shards.blocks))
+        held += 2 * (whole(shards) - sum(blocks[:-2])) if shards.reshards else 2 * whole(shards)
+    return held
 
 
 def _capacity(accelerator: Accelerator) -> float:
@@ -87,6 +102,8 @@ def _saved_bytes(module: nn.Module, batch: Any) -> int:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]  # batch norm's move in a training pass
     with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
         module(batch)
+    if (shards := shards_of(module)) is not None:
+        shards.settle()
     for buffer, before in buffers:
         buffer.detach().copy_(before)
     return sum(sizes.values())
@@ -98,8 +115,8 @@ def try_backward(accelerator: Accelerator, module: nn.Module, window: Window) ->
     That is anywhere before the ranks begin to exchange gradients, so they meet just before it.
     """
     ddp, passes = find_ddp(module), 0
-    # A scaler has the ranks exchange counts after their first pass.
-    committed = ddp is not None and accelerator.scaler is not None
+    # Shards are exchanged from the start, and a scaler has the ranks exchange counts after their first pass.
+    committed = shards_of(module) is not None or (ddp is not None and accelerator.scaler is not None)
 
     def meeting(module: nn.Module, batch: Any) -> Loss:
         nonlocal passes, committed

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from toolkit.sharding.tensors import local, own_rows, whole
+
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's Newton-Schulz coefficients
 ITERATIONS = 5
 MOST_STACKED = 2**26  # elements orthogonalised at once, which bounds the temporary memory
@@ -30,7 +32,8 @@ class Muon(torch.optim.Optimizer):
     """Groups with `muon=True` get orthogonalised Nesterov momentum; the others get fused AdamW.
 
     Matrices of one shape are orthogonalised together, in `dtype`; a 3-D weight is a stack of matrices. The update
-    is scaled to AdamW's typical size, so one learning rate serves both.
+    is scaled to AdamW's typical size, so one learning rate serves both. A sharded weight has sharded state, and
+    only a stack of its updates is ever whole.
     """
 
     def __init__(
@@ -65,23 +68,23 @@ class Muon(torch.optim.Optimizer):
                 gradients: list[Any] = [weight.grad for weight in stack]
                 momenta = self._slots(stack, "momentum")
                 torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-                directions = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+                directions = torch.stack([*map(whole, torch._foreach_lerp(gradients, momenta, group["momentum"]))])
                 updates = orthogonalise(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
                 # An orthogonal matrix has an RMS of 1 / sqrt(its longer side); AdamW's updates have about 0.2.
                 step_size = group["lr"] * 0.2 * math.sqrt(max(shape[-2:]))
-                torch._foreach_mul_(stack, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(stack, updates.unbind(), alpha=-step_size)
+                parts = [*map(local, stack)]
+                torch._foreach_mul_(parts, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(parts, updates[:, own_rows(stack[0])].unbind(), alpha=-step_size)
 
     def _adamw(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         for weight in weights:
             state = self.state[weight]  # loading leaves step counts on the CPU; the fused kernel wants them here
-            state["step"] = state["step"].to(weight.device) if "step" in state else weight.new_zeros(()).float()
-        gradients: list[Any] = [weight.grad for weight in weights]
+            state["step"] = state["step"].to(weight.device) if "step" in state else local(weight).new_zeros(()).float()
         adamw(
-            weights,
-            gradients,
-            self._slots(weights, "exp_avg"),
-            self._slots(weights, "exp_avg_sq"),
+            [local(weight) for weight in weights],
+            [local(weight.grad) for weight in weights],
+            [*map(local, self._slots(weights, "exp_avg"))],
+            [*map(local, self._slots(weights, "exp_avg_sq"))],
             max_exp_avg_sqs=[],
             state_steps=self._slots(weights, "step"),
             fused=True,

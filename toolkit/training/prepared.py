@@ -1,5 +1,6 @@
 """The module that a run prepares: its `forward` computes the loss."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +10,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.accelerator import create_accelerator
+from toolkit.console import note
 from toolkit.errors import ToolkitError
+from toolkit.launcher import launcher_sharding
 from toolkit.loss import Loss, LossFunction
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.settings import Settings
+from toolkit.sharding.copies import should_shard
+from toolkit.sharding.shards import in_pass, shard, shards_of
 from toolkit.wrappers import find_ddp, settle_buckets
 
 
 class LossModule(nn.Module):
     """With the loss inside the wrappers, an objective may call any part of the model and still get autocast and
-    gradient sync. The user's model itself is never wrapped or patched, so another run can take it as it is."""
+    gradient sync. The user's model itself is never wrapped, so another run can take it as it is."""
 
     def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
@@ -27,7 +32,7 @@ class LossModule(nn.Module):
         self.idle = nn.Parameter(torch.zeros(1))  # DDP prints a long warning if it seeks unused weights in vain
 
     def forward(self, batch: Any) -> Any:
-        return self.objective(self.model, batch)
+        return in_pass(self.model, partial(self.objective, self.model, batch))
 
 
 def call(module: nn.Module, batch: Any) -> Loss:
@@ -80,8 +85,18 @@ def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerato
     return given
 
 
-def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings: Settings, data: Any) -> nn.Module:
-    """Put the model on the device in fp32, have the objective check it, and wrap it."""
+def prepare(
+    accelerator: Accelerator,
+    model: Any,
+    objective: Objective,
+    settings: Settings,
+    data: Any,
+    optimizer: Optimizer | None = None,
+) -> nn.Module:
+    """Put the model on the device in fp32, have the objective check it, and wrap it.
+
+    It records in `settings` what the launcher's config has added to them.
+    """
     if find_ddp(model) is not None or "_original_forward" in vars(model):
         raise ToolkitError(
             "The model has been through accelerator.prepare. A Run prepares it itself: pass a plain one."
@@ -92,7 +107,13 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
             "resumed. Launch with --dynamo_backend no, and use --compile."
         )
     upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
-    if not getattr(model, "is_quantized", False):  # its loader has placed it, and some kinds cannot be moved
+    if (settings.shard or launcher_sharding().asked) and accelerator.num_processes == 1:
+        note("there is one process, so nothing is sharded.")
+    settings.shard = should_shard(accelerator, settings) or shards_of(model) is not None
+    settings.gradient_checkpointing |= launcher_sharding().checkpoints_activations
+    if settings.shard:
+        _shard(accelerator, model, optimizer)
+    elif not getattr(model, "is_quantized", False):  # its loader has placed it, and some kinds cannot be moved
         model.to(accelerator.device)
     with accelerator.autocast():
         objective.check(model, data)
@@ -108,8 +129,10 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         model = torch.compile(model, dynamic=True, options={"fallback_random": True})
 
     module = LossModule(model, objective)
-    if not any(weight.requires_grad for weight in model.parameters()):
-        return accelerator.prepare_model(module, evaluation_mode=True)
+    if settings.shard or not any(weight.requires_grad for weight in model.parameters()):
+        if isinstance(objective, nn.Module):
+            objective.to(accelerator.device)
+        return accelerator.prepare_model(module, device_placement=False, evaluation_mode=True)  # autocast, no DDP
     handler = accelerator.ddp_handler
     # A weight that some batches leave unused works on one process, so it has to work on several.
     accelerator.ddp_handler = handler or DistributedDataParallelKwargs(find_unused_parameters=True)
@@ -119,3 +142,15 @@ def prepare(accelerator: Accelerator, model: Any, objective: Objective, settings
         accelerator.ddp_handler = handler
     settle_buckets(prepared)
     return prepared
+
+
+def _shard(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None) -> None:
+    """Sharding replaces the weights, so the user's optimizer is given the new ones."""
+    if shards_of(model) is not None:
+        return
+    names = {weight: name for name, weight in model.named_parameters()} if optimizer else {}
+    if optimizer is not None and optimizer.state:
+        raise ToolkitError("The optimizer has state for whole weights already. With --shard, pass a new one.")
+    shard(accelerator, model)
+    for group in optimizer.param_groups if optimizer else ():
+        group["params"] = [model.get_parameter(names[w]) if w in names else w for w in group["params"]]

@@ -26,6 +26,7 @@ from toolkit.reporting.summary import announce
 from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
+from toolkit.sharding.copies import whole_on_main
 from toolkit.training import identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
 from toolkit.training.evaluator import Evaluator
@@ -80,7 +81,7 @@ class Run:
         length = typical_length(train, self.objective)
         settings.precision = precision_of(accelerator)
         self._frozen_norms = frozen_norms(model)
-        self._module = prepare(accelerator, model, self.objective, settings, train)
+        self._module = prepare(accelerator, model, self.objective, settings, train, optimizer)
         self._set_train_mode()
         if settings.micro_batch_size is None:
             saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
@@ -286,7 +287,7 @@ class Run:
         Of a peft model, the adapter is written or, if `merge`, the whole model with the adapter merged in.
         """
         self._meet("run.export")
-        write = partial(export_model, self.model, self.tokenizer, merge=merge)
+        write = partial(export_model, whole_on_main(self.accelerator, self.model), self.tokenizer, merge=merge)
         with self._folder.locked(self.accelerator):
             path = on_main(self.accelerator, lambda: self._folder.write_model(write))
         say(f"Exported the model to {path}")

@@ -107,6 +107,7 @@ class RunFolder:
         layout = {
             "device": accelerator.device.type,
             "processes": accelerator.num_processes,
+            "sharded": settings.shard,
             "threads": torch.get_num_threads(),
             "micro_batch_size": settings.micro_batch_size,
             "precision": settings.precision,

@@ -1,0 +1,92 @@
+"""A sharded model's two other forms: the outline that it is built from, and the whole copy that is exported."""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.console import note
+from toolkit.launcher import launcher_sharding
+from toolkit.ranks import main_first, on_main
+from toolkit.settings import Settings
+from toolkit.sharding.shards import ATTRIBUTE, shard, shards_of
+from toolkit.sharding.tensors import whole
+from toolkit.wrappers import unwrap
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def should_shard(accelerator: Accelerator, settings: Settings) -> bool:
+    return (settings.shard or launcher_sharding().asked) and accelerator.num_processes > 1
+
+
+def build_once(accelerator: Accelerator, settings: Settings, build: Callable[[], M]) -> M:
+    """The model that `build` makes, on the device. All ranks call it, outside `main_first`.
+
+    If the settings shard it, only the main process builds it, in main memory. The others get it without its weights,
+    and then their shares of those.
+    """
+    if not should_shard(accelerator, settings):
+        with main_first(accelerator):
+            model = build()
+        return model if getattr(model, "is_quantized", False) else model.to(accelerator.device)
+    built: list[M] = []
+
+    def outline() -> bytes | None:
+        built.append(build())
+        buffer = io.BytesIO()
+        try:
+            _Outliner(buffer).dump(built[0])
+        except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+            note(f"the model cannot be pickled ({error}), so each process builds a whole one before it is sharded.")
+            return None
+        return buffer.getvalue()
+
+    pickled = on_main(accelerator, outline)
+    model = built.pop() if built else pickle.loads(pickled) if pickled else build()
+    shard(accelerator, model)
+    return model
+
+
+class _Outliner(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, nn.Parameter):
+            return _placeholder, (item.shape, item.dtype, item.requires_grad)
+        return NotImplemented
+
+
+def _placeholder(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
+
+
+def whole_on_main(accelerator: Accelerator, model: nn.Module) -> nn.Module:
+    """On the main process, a sharded model as a plain one in main memory. Otherwise `model`. All ranks call it."""
+    if (shards := shards_of(model)) is None:
+        return model
+    stand_ins: dict[int, Any] = {id(shards): None}
+    for weight in model.parameters():
+        full = whole(weight)
+        if accelerator.is_main_process:
+            stand_ins[id(weight)] = nn.Parameter(full.detach().cpu(), weight.requires_grad)
+    if not accelerator.is_main_process:
+        return model
+
+    for part in model.modules():  # FSDP's hooks and state stay behind
+        for name, value in vars(part).items():
+            if name.endswith("_hooks") or name.startswith("__composable_api"):
+                stand_ins[id(value)] = type(value)()
+    classes = {block: type(block) for block in shards.blocks}
+    try:
+        for block, sharded in classes.items():
+            block.__class__ = sharded.__bases__[-1]  # the sharded one refuses to be copied
+        plain = copy.deepcopy(unwrap(model), stand_ins)
+    finally:
+        for block, sharded in classes.items():
+            block.__class__ = sharded
+    del vars(plain)[ATTRIBUTE]
+    return plain.cpu()

@@ -1,0 +1,60 @@
+"""Tensors whose rows are split over the ranks. Each function takes an ordinary tensor too, as a whole that is held here."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def is_split(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # whose module is slow to import
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's rows. Writing to them changes the tensor."""
+    return tensor._local_tensor if is_split(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every rank's rows. All ranks call it."""
+    return tensor.detach().full_tensor() if is_split(tensor) else tensor
+
+
+def own_rows(tensor: Any) -> slice:
+    """Where this rank's rows stand in the whole."""
+    if not is_split(tensor):
+        return slice(None)
+    first = tensor.device_mesh.get_local_rank() * math.ceil(len(tensor) / tensor.device_mesh.size())
+    return slice(first, first + len(local(tensor)))
+
+
+def copy_on_cpu(tensor: Any) -> Tensor:
+    if not is_split(tensor):
+        return tensor.to("cpu", copy=True)
+    copy = tensor.detach()
+    copy._local_tensor = local(tensor).to("cpu", copy=True)
+    return copy
+
+
+def strided(tensor: Tensor, stride: int) -> Tensor:
+    """`whole(tensor).flatten()[::stride]`, without gathering the rest. All ranks call it."""
+    if not is_split(tensor):
+        return tensor.detach().flatten()[::stride]
+    before = own_rows(tensor).start * tensor.shape[1:].numel()
+    mine = local(tensor).detach().flatten()[-before % stride :: stride]
+    sample = mine.new_full((math.ceil(tensor.numel() / stride),), -math.inf, dtype=torch.float32)
+    sample[math.ceil(before / stride) :][: len(mine)] = mine
+    dist.all_reduce(sample, dist.ReduceOp.MAX)
+    return sample.to(tensor.dtype)
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The same on every rank. Ordinary tensors are taken to be equal on all, and count once."""
+    norm = torch.nn.utils.get_total_norm([tensor for tensor in tensors if not is_split(tensor)])
+    if parts := [local(tensor) for tensor in tensors if is_split(tensor)]:
+        squared = torch.nn.utils.get_total_norm(parts).double().square()
+        dist.all_reduce(squared)
+        return (squared + norm.to(squared).square()).sqrt().float()
+    return norm
