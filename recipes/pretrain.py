@@ -25,6 +25,10 @@ class Settings(tk.RecipeSettings):
     vocab_size: int | None = tk.setting(
         None, "Size of the BPE that is trained if there is no tokenizer.", kind="identity"
     )
+    streaming: bool = tk.setting(False, "Tokenise the data as it is read, and keep none of it.", kind="identity")
+    shuffle_buffer: int = tk.setting(
+        16_000_000, "Characters that a stream shuffles together.", kind="identity", at_least=1
+    )
     prompt: str = tk.setting("", "How the sample at the end begins.")
 
     output_dir: str = "runs/pretrain"
@@ -47,6 +51,8 @@ class Settings(tk.RecipeSettings):
             if getattr(self, name) is None:
                 setattr(self, name, value)
         super().__post_init__()
+        if self.streaming and not (self.steps or self.eval_only or self.prepare_only):
+            raise tk.ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
         if self.objective == "mlm" and self.packing not in (None, "none"):
             raise tk.ToolkitError("--objective mlm gives each document its own rows. Leave out --packing.")
 
@@ -57,7 +63,7 @@ def main(settings: Settings) -> dict[str, Any]:
     masked, pretrained = settings.objective == "mlm", settings.pretrained or settings.eval_only
 
     with tk.main_first(accelerator):  # the other processes then find everything in the cache
-        corpus, scored = tk.load_corpora(settings)
+        corpus, scored = tk.load_corpora(settings, streaming=settings.streaming)
         tokenizer = tk.load_tokenizer(settings)
         if tokenizer is None and pretrained:
             raise tk.ToolkitError(
@@ -69,7 +75,8 @@ def main(settings: Settings) -> dict[str, Any]:
         elif settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
             raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
         objective = tk.MaskedLM(tokenizer, settings.mask_probability) if masked else tk.CausalLM()
-        train_tokens = None if settings.eval_only else tk.tokenize(corpus, tokenizer, masked=masked)
+        stored = {} if settings.eval_only or settings.streaming else corpus.sources
+        train_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in stored.items()}
         valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}
         if settings.prepare_only:
             return {}
@@ -93,9 +100,10 @@ def main(settings: Settings) -> dict[str, Any]:
     if settings.eval_only:
         return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
 
-    run = tk.Run(
-        model, rows(train_tokens), objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator
-    )
+    stream = partial(tk.Stream, tokenizer=tokenizer, pack=rows, masked=masked, buffer=settings.shuffle_buffer)
+    parts = {name: rows(train_tokens[name]) if stored else stream(part) for name, part in corpus.sources.items()}
+    train = tk.mix(parts, settings.weights)
+    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
     for batch in run:
         run.step(batch)
         if run.every(settings.eval_every):

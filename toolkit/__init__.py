@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from toolkit.data.encoders.seq2seq import Seq2SeqEncoder
     from toolkit.data.encoders.tagging import TaggingEncoder
     from toolkit.data.examples import load_examples
+    from toolkit.data.mixture import mix
     from toolkit.data.packing import CausalRows, MaskedRows
     from toolkit.data.preview import preview
+    from toolkit.data.stream import Stream
     from toolkit.data.tokens import tokenize
     from toolkit.errors import ToolkitError
     from toolkit.evaluation import evaluate
@@ -69,8 +71,10 @@ _MODULES = {
     "data.encoders.seq2seq": ["Seq2SeqEncoder"],
     "data.encoders.tagging": ["TaggingEncoder"],
     "data.examples": ["load_examples"],
+    "data.mixture": ["mix"],
     "data.packing": ["CausalRows", "MaskedRows"],
     "data.preview": ["preview"],
+    "data.stream": ["Stream"],
     "data.tokens": ["tokenize"],
     "errors": ["ToolkitError"],
     "evaluation": ["evaluate"],
@@ -138,6 +142,7 @@ __all__ = [
     "Seq2SeqEncoder",
     "Seq2SeqSettings",
     "Settings",
+    "Stream",
     "TagSettings",
     "Tagging",
     "TaggingEncoder",
@@ -157,6 +162,7 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "main_first",
+    "mix",
     "parse_settings",
     "preview",
     "resume",

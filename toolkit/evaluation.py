@@ -21,14 +21,21 @@ from toolkit.seeds import seeded
 from toolkit.window import Window, read_windows
 
 
-def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader[Any], loss_fn: LossFunction) -> Scores:
+def evaluate(
+    accelerator: Accelerator,
+    model: nn.Module,
+    loader: DataLoader[Any],
+    loss_fn: LossFunction,
+    *,
+    presplit: bool = False,
+) -> Scores:
     """The mean loss and terms over every example of `loader`, and the predictions in input order.
 
     Call it on every process; each gets the same result. The loader may be prepared or not, indexed or a stream,
     and its `shuffle` and `drop_last` are set aside. The model's mode and the random generators are left as found.
     """
     roll_call(accelerator, "evaluate")
-    dealt, _ = Dealer(accelerator, loader, every_row=True).deal(seed=0, epoch=0)
+    dealt, _ = Dealer(accelerator, loader, every_row=True, presplit=presplit).deal(seed=0, epoch=0)
     totals, predictions = gather_totals(accelerator, model, dealt, loss_fn)
     return totals.scores(predictions)
 

@@ -17,7 +17,7 @@ from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.launcher import launcher_sharding
 from toolkit.loaders import real_rows_now
-from toolkit.loss import LossFunction, Scores, Totals, as_loss
+from toolkit.loss import LossFunction, Scores, Totals, as_loss, by_source
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.roll_call import roll_call
 from toolkit.seeds import seeded
@@ -56,7 +56,7 @@ def backward(accelerator: Accelerator, model: nn.Module, window: Sequence[Any], 
                 torch.clear_autocast_cache()  # a user's long autocast region may hold stale, gradient-free casts
                 with _must_call(model if ddp is not None else None):
                     loss = as_loss(loss_fn(model, batch), mark.rows)
-                summed = totals.add(loss, mark.keep)
+                summed = totals.add(by_source(loss, mark.sources), mark.keep)
                 if not summed.requires_grad:
                     raise ToolkitError("The loss depends on no trainable weight. Is it detached, or the model frozen?")
                 if accelerator.scaler is not None:  # fp16 cannot hold the gradient of a sum: divide by an estimate

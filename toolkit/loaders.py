@@ -26,7 +26,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.ranks import on_all, on_main
-from toolkit.roll_call import roll_call
+from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seeded
 from toolkit.window import Mark, Window, read_windows, window_loader
 
@@ -38,15 +38,21 @@ WORKER_OPTIONS = (
     "multiprocessing_context",
     "prefetch_factor",
 )
+ROUND: tuple[Call, ...] = ("a batch of its own", "the end of its stream")
 BATCHES_PER_DRAW = 1024  # seeding once for this many keeps skipping cheap, and an endless sampler usable
 
 _passes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _compared: WeakSet[Any] = WeakSet()  # loaders whose examples were found equal on all ranks
 
 
-def windows(accelerator: Accelerator, loader: DataLoader[Any], accumulation: int = 1) -> Iterator[Window]:
-    """One epoch of `loader`, as lists of `accumulation` batches for `backward`. The last may be shorter."""
-    dealer, epoch = Dealer(accelerator, loader), _passes.get(loader, 0)
+def windows(
+    accelerator: Accelerator, loader: DataLoader[Any], accumulation: int = 1, *, presplit: bool = False
+) -> Iterator[Window]:
+    """One epoch of `loader`, as lists of `accumulation` batches for `backward`. The last may be shorter.
+
+    `presplit` says that the loader is a stream which gives each process a part of its own, of any length.
+    """
+    dealer, epoch = Dealer(accelerator, loader, presplit=presplit), _passes.get(loader, 0)
     _passes[loader] = epoch + 1
     dealt, _ = dealer.deal(dealer.draw_seed(), epoch)
     return join_windows(read_windows(accelerator, dealt), accumulation)
@@ -65,13 +71,18 @@ class Dealer:
     With `every_row`, it neither shuffles nor drops a short batch, and leaves the epoch as training has set it.
     """
 
-    def __init__(self, accelerator: Accelerator, loader: Any, *, every_row: bool = False) -> None:
+    def __init__(
+        self, accelerator: Accelerator, loader: Any, *, every_row: bool = False, presplit: bool = False
+    ) -> None:
         if not isinstance(loader, DataLoader):
             raise ToolkitError(f"Expected a torch DataLoader, not a {type(loader).__name__}. Wrap the data in one.")
         self.accelerator, self.loader, self.every_row = accelerator, loader, every_row
         dataset: Any = loader.dataset
         self.dataset: Any = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
         self.streams = isinstance(self.dataset, IterableDataset)
+        if presplit and not self.streams:
+            raise ToolkitError("presplit is for an IterableDataset. Give every process the whole of an indexed one.")
+        self.presplit = presplit and accelerator.num_processes > 1
         self.collates = loader.batch_sampler is not None
 
         sampler: Any = loader.batch_sampler if self.collates else loader.sampler
@@ -98,7 +109,7 @@ class Dealer:
 
     def layout(self) -> dict[str, int | None]:
         """What a position in this loader depends on, beside the process count."""
-        size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        size = len(self.dataset) if hasattr(self.dataset, "__len__") and not self.presplit else None
         return {"batch size": self.batch_size, "number of examples": size}
 
     def draw_seed(self) -> int:
@@ -124,6 +135,12 @@ class Dealer:
         batches = self._global_batches(seed, epoch)
         start = list(islice(batches, 1 if self.streams else 16))
         order = fingerprint(start)
+        if self.presplit:
+            firsts = on_all(self.accelerator, lambda: start)
+            if start and len({fingerprint(first) for first in firsts}) == 1:
+                raise ToolkitError("With presplit, every process would train on the same rows. Leave it out.")
+            share = self._own_share(chain(start, batches), filler=next(chain(*firsts), None))
+            return window_loader(_Stream(share)), fingerprint(firsts)
         if self.accelerator.num_processes > 1:
             self._require_same_data(order, start)
         share = self._share(chain(start, batches))
@@ -150,7 +167,7 @@ class Dealer:
             raise ToolkitError(
                 "The loader gives different data on different processes, so dealing it out would lose some. Give every "
                 "process the whole data, seed any random split, sampler or stream alike on all of them, and leave "
-                "dispatch_batches at its default."
+                "dispatch_batches at its default. For a stream that is split by process on purpose, pass presplit=True."
             )
         _compared.add(self.loader)
 
@@ -166,6 +183,8 @@ class Dealer:
                 part.generator.manual_seed(derive_seed(seed, "order", epoch))
             if isinstance(part, SeedableRandomSampler):
                 part.initial_seed = derive_seed(seed, "order", epoch)
+        if self.presplit:
+            seed = derive_seed(seed, self.accelerator.process_index)
         with seeded(derive_seed(seed, "start", epoch)):
             source = iter(self._stream_loader() if self.streams else self.sampler)
         for draw in count():
@@ -181,6 +200,14 @@ class Dealer:
             size //= self.accelerator.num_processes
         options = self._worker_options(collate_fn=self.loader.collate_fn, drop_last=self.drops)
         return DataLoader(self.dataset, size, **options)
+
+    def _own_share(self, batches: Iterator[Any], filler: Any) -> Iterator[tuple[int, Any, int | None]]:
+        """This rank's own batches, and then fillers until every rank has run out."""
+        for number in count():
+            mine = list(islice(batches, 1))
+            if "a batch of its own" not in roll_call(self.accelerator, ROUND[not mine], ROUND):
+                return
+            yield (number, mine[0], None) if mine else (number, filler, 0)
 
     def _share(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any, int | None]]:
         """(number, batch, rows to keep) for this rank, one per round of dealing."""

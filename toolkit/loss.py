@@ -1,7 +1,7 @@
 """A loss is a sum and a count for each example. It is divided once, after everything has been added up."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -118,6 +118,19 @@ def as_loss(returned: Any, rows: int | None = None) -> Loss:
         raise ToolkitError(f"The loss's penalty is {_describe(returned.penalty)}. Give a scalar tensor.")
     counts = torch.ones_like(sums) if returned.counts is None else returned.counts
     return returned._replace(sums=vector("sums", sums), counts=vector("counts", counts), terms=terms)
+
+
+def by_source(loss: Loss, sources: Mapping[str, Sequence[bool]] | None) -> Loss:
+    """With a term `loss_<name>` over the rows of each source."""
+    terms = dict(loss.terms or {})
+    for name, rows in (sources or {}).items():
+        if loss.counts is None or len(rows) != len(loss.sums):
+            raise ToolkitError(
+                f"To tell a mixture's sources apart, the loss needs one row for each of {len(rows)} examples."
+            )
+        chosen = torch.tensor(rows, device=loss.sums.device)
+        terms[f"loss_{name}"] = loss.sums.where(chosen, 0), loss.counts.where(chosen, 0)
+    return loss._replace(terms=terms)
 
 
 def _describe(value: Any) -> str:

@@ -93,7 +93,9 @@ def _meet(accelerator: Accelerator, result: Any = None, error: Exception | None 
     except RuntimeError as lost:
         if error is not None:
             raise error from None
-        raise ToolkitError(f"Another process has ended ({first_line(lost)[:200]}). If it failed, see its error.") from lost
+        raise ToolkitError(
+            f"Another process has ended ({first_line(lost)[:200]}). If it failed, see its error."
+        ) from lost
     failures = [message for _, message in outcomes if message is not None]
     if failures and error is None:
         raise ToolkitError(failures[0])

@@ -101,9 +101,11 @@ class Progress:
     def every(self, steps: int) -> bool:
         return self.step % steps == 0
 
-    def windows(self, loader: DataLoader[Any], accumulation: int = 1, epochs: int | None = None) -> Iterator[Window]:
+    def windows(
+        self, loader: DataLoader[Any], accumulation: int = 1, epochs: int | None = None, *, presplit: bool = False
+    ) -> Iterator[Window]:
         """The remaining windows of `accumulation` batches: up to `epochs` in all, or else of the current epoch."""
-        at, dealer = self._at, Dealer(self._accelerator, loader)
+        at, dealer = self._at, Dealer(self._accelerator, loader, presplit=presplit)
         layout = dealer.layout() | {"accumulation": accumulation}
         for name, saved in (at.layout or {}).items():
             _refuse_change(name, saved, layout[name])

@@ -14,6 +14,8 @@ from toolkit.ranks import patient_group
 
 Call = Literal[
     "a new epoch",
+    "a batch of its own",
+    "the end of its stream",
     "backward",
     "evaluate",
     "progress.save",
@@ -33,6 +35,7 @@ Call = Literal[
 CALLS: tuple[Call, ...] = get_args(Call)
 # Ranks wait in these whenever one of them is busy with work of its own, so a long wait there says nothing.
 ROUTINE: tuple[Call, ...] = ("a new epoch", "backward", "the last backward pass", "the run's next step")
+ROUTINE += ("a batch of its own", "the end of its stream")
 LONG_WAIT = timedelta(minutes=1)
 
 

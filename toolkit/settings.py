@@ -138,6 +138,7 @@ class RecipeSettings(Settings):
     dropout: float | None = setting(None, "Overrides every dropout rate of the model.", kind="identity", at_least=0)
     attention: str | None = setting(None, "Attention implementation, such as sdpa or eager.")
     data: list[str] = setting([], "Files, folders, globs or Hub data sets.")
+    weights: list[float] = setting([], "Mix the sources of --data in these proportions, not by their sizes.")
     eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")
     text_column: str | None = setting(None, "The column that holds the text. Default: detected.")
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
@@ -155,6 +156,8 @@ class RecipeSettings(Settings):
             if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
                 raise ToolkitError(f"--delimiter is one character other than a quote, or tab, not {self.delimiter!r}.")
         self.model = self.model.rstrip("/") or self.model
+        if any(weight <= 0 for weight in self.weights):
+            raise ToolkitError("--weights must all be above 0. To drop a source, take it out of --data.")
         if self.dropout is not None and self.dropout >= 1:
             raise ToolkitError(f"--dropout must be below 1, not {self.dropout}.")
 

@@ -1,6 +1,6 @@
 """A window: the batches that one process runs for one optimizer update."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,12 +17,14 @@ class Mark(NamedTuple):
     rows: the number of examples, if known.
     seed: what its forward and backward pass draw from; None leaves the generators alone.
     positions: where its rows stand in the evaluation set; None if batches come in order.
+    sources: for each source of a mixture, which rows are from it.
     """
 
     keep: int | None = None
     rows: int | None = None
     seed: int | None = None
     positions: Sequence[int] | None = None
+    sources: Mapping[str, Sequence[bool]] | None = None
 
 
 class Window(list[Any]):
@@ -35,6 +37,7 @@ class Window(list[Any]):
         super().__init__(batches)
         self.marks = list(marks)
         self.tokens = tokens  # of all processes, without padding
+        self.cursors: dict[str, Any] = {}  # where each stream stands after it
 
 
 def window_loader(source: Any, **options: Any) -> DataLoader[Window]:
@@ -50,5 +53,6 @@ def read_windows(accelerator: Accelerator, loader: Any, skip: int = 0) -> Genera
     """The loader's windows after the first `skip`, on the device."""
     for window in skip_first_batches(loader, skip) if skip else loader:
         if accelerator.device_placement:
-            window[:] = send_to_device(list(window), accelerator.device, non_blocking=loader.pin_memory)
+            pinned = getattr(loader, "pin_memory", False)
+            window[:] = send_to_device(list(window), accelerator.device, non_blocking=pinned)
         yield window

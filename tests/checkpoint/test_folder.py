@@ -40,7 +40,10 @@ def train_with_saboteur(folder, how=None):
 def test_a_save_that_fails_on_one_rank_is_absent_and_the_last_one_is_used(tmp_path, how):
     """R9, R10."""
     failures = outcomes(2, train_with_saboteur, tmp_path / "broken", how)
-    assert [failure.kind for failure in failures] == ["ToolkitError", "exit" if how == "killed" else "ToolkitError"] or (
+    assert [failure.kind for failure in failures] == [
+        "ToolkitError",
+        "exit" if how == "killed" else "ToolkitError",
+    ] or (
         how == "killed" and failures[0].kind == "RuntimeError"  # if it was in the middle of a backward pass
     )
     assert how == "killed" or all("No space left" in failure.message for failure in failures)

@@ -83,6 +83,18 @@ def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
         torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["classify", "preference"])
+def test_weighted_sources_are_trained_on_and_scored_apart(name, tmp_path, capsys):
+    values, rows = tasks.workplace(name, tmp_path), tasks.records(name, 40)
+    values |= {"data": [rows[:30], rows[30:]], "eval_data": [], "weights": [1, 3]}
+    tasks.run(name, values, preview=True)
+    assert "Training set_2: " in capsys.readouterr().out
+    results = tasks.run(name, values)
+    assert results["eval_examples"] == results["eval_set_1_examples"] + results["eval_set_2_examples"]
+    assert "set_2: 75.0% of the examples" in capsys.readouterr().out
+    assert list(plain.logged(tmp_path / "run", "loss_set_2")) == list(range(1, 7))
+
+
 @every_recipe
 def test_an_adapter_its_merge_and_the_trained_model_agree(name, tmp_path):
     """R14. With a new token, and a head whose first layer is new too."""

@@ -1,3 +1,4 @@
+import gzip
 import json
 import math
 import random
@@ -11,6 +12,7 @@ import toolkit as tk
 from recipes import pretrain
 from tests.support import models, plain
 from tests.support.processes import ROOT, accelerate_launch, launch
+from tests.support.text import prose
 
 WORDS = ["the", "union", "is", "strong", "naïve", "people", "of", "congress", "1776", "and", "peace", "日本"]
 
@@ -57,6 +59,23 @@ def test_a_mistake_ends_the_launch_with_a_message_and_no_traceback_of_ours(corpu
     assert finished.stderr.count("Error: There is no file or folder") == 1
     assert "ToolkitError" not in finished.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm"])
+def test_weighted_streams_go_from_one_process_to_three_to_two_sharded(corpus, tmp_path, objective):
+    shards = tmp_path / "web.jsonl.gz"
+    shards.write_bytes(gzip.compress("".join(json.dumps({"text": prose(20, n)}) + "\n" for n in range(40)).encode()))
+    options = ["--objective", objective, "--data", shards, "--weights", 2, 1, "--streaming", "--shuffle-buffer", 300]
+    expected = main(corpus, tmp_path / "unbroken", *options)
+    main(corpus, tmp_path / "moved", *options, "--stop-after", 2)
+    launch(3, main, corpus, tmp_path / "moved", *options, "--stop-after", 4)
+    results, _ = launch(2, main, corpus, tmp_path / "moved", *options, "--shard")
+    assert results == pytest.approx(expected, rel=1e-5)
+    for name in ("loss", "loss_corpus", "loss_web", "eval_web_loss"):
+        losses = plain.logged(tmp_path / "moved", name)
+        assert losses == pytest.approx(plain.logged(tmp_path / "unbroken", name), abs=1e-5)
+        assert 6 in losses
+    assert transformers.AutoModel.from_pretrained(tmp_path / "moved/model").config.vocab_size == 280
 
 
 @pytest.mark.parametrize("objective", ["causal", "mlm"])

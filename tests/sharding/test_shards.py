@@ -34,7 +34,9 @@ def test_one_checkpoint_resumes_on_any_process_count_sharded_or_not(tmp_path, op
     for processes, shard, stop_after in [(1, False, 3), (3, False, 7), (2, True, 11), (3, True, 15), (1, False, None)]:
         launch(processes, train, tmp_path / "moved", shard=shard, stop_after=stop_after, **options)
     for name in ("loss", "eval_loss"):
-        assert plain.logged(tmp_path / "moved", name) == pytest.approx(plain.logged(tmp_path / "unbroken", name), abs=1e-5)
+        assert plain.logged(tmp_path / "moved", name) == pytest.approx(
+            plain.logged(tmp_path / "unbroken", name), abs=1e-5
+        )
 
 
 @pytest.mark.parametrize(("optimizer", "precision"), [("adamw", "fp32"), ("muon", "bf16"), ("adamw", "fp16")])
@@ -44,7 +46,7 @@ def test_a_killed_sharded_run_ends_bit_identical(tmp_path, optimizer, precision)
     expected = launch(3, train, tmp_path / "unbroken", **options)[0]
     assert {failure.message for failure in outcomes(3, train, tmp_path / "broken", kill_at=7, **options)} == {"-9"}
     ids, weights, results = launch(3, train, tmp_path / "broken", **options)[0]
-    assert (min(ids), results) == (5, expected[2])
+    assert (min(ids), results) == (6, expected[2])  # step 5 was saved as the best
     plain.assert_identical(weights, expected[1])
     assert plain.logged(tmp_path / "broken") == plain.logged(tmp_path / "unbroken")
 
@@ -119,7 +121,8 @@ def test_the_launchers_fsdp2_config_is_honoured(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variables", "message"), [({"FSDP_VERSION": "1"}, "FSDP1"), ({"FSDP_OFFLOAD_PARAMS": "true"}, "fsdp_offload_params")]
+    ("variables", "message"),
+    [({"FSDP_VERSION": "1"}, "FSDP1"), ({"FSDP_OFFLOAD_PARAMS": "true"}, "fsdp_offload_params")],
 )
 def test_what_the_config_asks_in_vain_is_refused(tmp_path, variables, message):
     with pytest.raises(tk.ToolkitError, match=message):

@@ -1,24 +1,37 @@
 """Documents to train on and to score. They are read only when the cache lacks what is made from them."""
 
+import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from toolkit.data.cache import cache_root
-from toolkit.data.documents import Document, Reader
-from toolkit.data.sources import Named, find_sources, short_names, source_key, standard_library, without_scored
+from toolkit.data.cache import cache_root, cached
+from toolkit.data.documents import Document, Reader, up_to
+from toolkit.data.order import shuffled
+from toolkit.data.pieces import Pieces, cut_into_pieces, read_patiently
+from toolkit.data.sources import (
+    Named,
+    find_sources,
+    short_names,
+    source_groups,
+    source_key,
+    standard_library,
+    without_scored,
+)
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.settings import RecipeSettings
 
 HELD_OUT_SHARE = 0.05
 MOST_HELD_OUT = 4_000_000  # characters or ids: about a million targets, enough for a steady loss
+STREAM_SAMPLE = 32_000_000  # characters, from which a tokenizer is trained and a part held out
 SHORTEST_PIECE = 2  # of ready ids, one is no target
 
 
@@ -31,25 +44,41 @@ class Corpus:
     key: str
     cache: Path
     read: Callable[[Counter[str]], Iterator[Document]]
+    pieces: Pieces | None = None  # all of a streamed corpus, of which `read` yields only a sample
+    weighted: dict[str, "Corpus"] | None = None
+
+    @property
+    def sources(self) -> dict[str, "Corpus"]:
+        """What to mix, by name: its weighted parts, or itself alone."""
+        return self.weighted or {"": self}
 
 
-def load_corpora(settings: RecipeSettings) -> tuple[Corpus, dict[str, Corpus]]:
+def load_corpora(settings: RecipeSettings, *, streaming: bool = False) -> tuple[Corpus, dict[str, Corpus]]:
     """The training corpus, and the evaluation corpora by name (a lone one's is "").
 
-    With no `data`, it is Python's standard library. With no `eval_data`, a part is held out.
+    With no `data`, it is Python's standard library. With no `eval_data`, a part is held out, of each source if they
+    have `weights`. With `streaming`, nothing is downloaded or read whole.
     """
     reader, root = Reader(settings.text_column, settings.encoding, settings.delimiter), cache_root(settings.cache_dir)
+
+    def find(spec: str, evaluation: bool = False) -> list[Named]:
+        return [(spec, source) for source in find_sources(spec, evaluation=evaluation, streaming=streaming)]
+
+    def corpus(name: str, sources: list[Named], sample: int) -> Corpus:
+        return _streamed(name, sources, reader, root, sample) if streaming else _corpus(name, sources, reader, root)
+
     specs = list(dict.fromkeys(settings.eval_data))
-    scored = [[(spec, source) for source in find_sources(spec, evaluation=True)] for spec in specs]
-    sources = [(spec, source) for spec in settings.data for source in find_sources(spec)]
-    sources = sources or [("", path) for path in standard_library()]
-    kept = without_scored(sources, [item for found in scored for item in found], settings.eval_only)
-    train = _corpus(", ".join(settings.data) or "Python's standard library", kept, reader, root)
-    if not scored:
-        train, held_out = hold_out(train)
-        return train, {"": held_out}
-    corpora = [_corpus(spec, found, reader, root) for spec, found in zip(specs, scored, strict=True)]
-    return train, dict(zip(short_names(specs), corpora, strict=True))
+    scored = [find(spec, evaluation=True) for spec in specs]
+    parts, valid = {}, {}
+    for name, group in source_groups(settings).items():
+        sources = [item for spec in group for item in find(spec)] or [("", path) for path in standard_library()]
+        kept = without_scored(sources, [item for found in scored for item in found], settings.eval_only)
+        parts[name] = corpus(", ".join(group) or "Python's standard library", kept, STREAM_SAMPLE)
+        if not scored:
+            parts[name], valid[name] = hold_out(parts[name])
+    for name, spec, found in zip(short_names(specs), specs, scored, strict=True):
+        valid[name] = corpus(spec, found, MOST_HELD_OUT)
+    return parts[""] if len(parts) == 1 else _together(parts), valid
 
 
 def _corpus(name: str, sources: list[Named], reader: Reader, root: Path) -> Corpus:
@@ -59,6 +88,35 @@ def _corpus(name: str, sources: list[Named], reader: Reader, root: Path) -> Corp
 
     keys = [source_key(root, named) for named in sources]
     return Corpus(name, fingerprint(keys, reader.column, reader.encoding, reader.delimiter), root, read)
+
+
+def _streamed(name: str, sources: list[Named], reader: Reader, root: Path, sample: int) -> Corpus:
+    """Its sample is `sample` characters of pieces that are drawn without the run's seed."""
+    pieces = cut_into_pieces(sources, reader, root)
+
+    def everything(events: Counter[str]) -> Iterator[Document]:
+        for turn in range(pieces.count):
+            for document, happened in read_patiently(pieces.read, *shuffled([turn], pieces.count, seed=0)):
+                events.update(happened)
+                yield from [document] if document else []
+
+    def read(events: Counter[str]) -> Iterator[Document]:
+        yield from up_to(documents := everything(events), sample)
+        if next(documents, None):
+            events["characters after which the rest of the stream was left unread"] = sample
+
+    return Corpus(name, fingerprint(pieces.key, sample), root, read, pieces)
+
+
+def _together(parts: dict[str, Corpus]) -> Corpus:
+    first, keys = next(iter(parts.values())), [part.key for part in parts.values()]
+    if len(set(keys)) < len(keys):
+        raise ToolkitError("Two of the sources in --data are the same. Name it once, with the sum of their --weights.")
+
+    def read(events: Counter[str]) -> Iterator[Document]:
+        return chain.from_iterable(part.read(events) for part in parts.values())
+
+    return Corpus(", ".join(part.name for part in parts.values()), fingerprint(keys), first.cache, read, weighted=parts)
 
 
 def content_hash(document: Document) -> int:
@@ -80,37 +138,54 @@ def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
     """Split off about 5%, by content alone: not by seed, name or order, and with exact duplicates on one side.
 
     Whole documents are held out. Where they are too few and large for that, the end of each large one is.
+    Of a stream, they are chosen from its sample, and passed over wherever they come.
     """
 
     @cache
     def plan() -> tuple[set[int], float]:
-        hashes, sizes = survey(corpus)
-        distinct, groups = np.unique(hashes, return_inverse=True)
-        target = min(HELD_OUT_SHARE * sizes.sum(), MOST_HELD_OUT)
-        chosen, held = set(), 0.0
-        for digest, size in zip(distinct, np.bincount(groups, weights=sizes), strict=True):
-            if held >= target:
-                break
-            if held + size <= 2 * target:
-                chosen.add(int(digest))
-                held += size
-        if held >= target / 2:
-            return chosen, 0.0
-        tail = float(target / sizes.sum())
-        if round(tail * sizes.max()) < SHORTEST_PIECE:
-            raise ToolkitError(f"{corpus.name} is too little to hold a part out. Give more --data, or --eval-data.")
-        return set(), tail
+        def build(folder: Path) -> None:
+            (folder / "plan.json").write_text(json.dumps(_plan(corpus)))
 
-    def part(held_out: bool) -> Corpus:
-        def read(events: Counter[str]) -> Iterator[Document]:
-            chosen, tail = plan()
-            for document in corpus.read(Counter() if held_out else events):  # events are told once
-                if (size := round(tail * len(document.content))) >= SHORTEST_PIECE:
-                    yield document._replace(content=document.content[-size:] if held_out else document.content[:-size])
-                elif (content_hash(document) in chosen) == held_out:
-                    yield document
+        chosen, tail = json.loads((cached(corpus.cache, "held-out", corpus.key, build) / "plan.json").read_text())
+        return set(chosen), tail
 
-        name = f"the held-out part of {corpus.name}" if held_out else corpus.name
-        return replace(corpus, name=name, key=fingerprint(corpus.key, "held out", held_out), read=read)
+    def sift(documents: Iterator[Document], held_out: bool) -> Iterator[Document]:
+        chosen, tail = plan()
+        for document in documents:
+            is_chosen = content_hash(document) in chosen
+            if is_chosen and tail:
+                size = round(tail * len(document.content))
+                yield document._replace(content=document.content[-size:] if held_out else document.content[:-size])
+            elif is_chosen == held_out:
+                yield document
 
-    return part(False), part(True)
+    train = replace(
+        corpus,
+        key=fingerprint(corpus.key, "held out", False),
+        read=lambda events: sift(corpus.read(events), held_out=False),
+    )
+    if (pieces := corpus.pieces) is not None:
+        kept = replace(pieces, read=lambda number, events: sift(pieces.read(number, events), held_out=False))
+        train = replace(train, pieces=kept)
+    name, key = f"the held-out part of {corpus.name}", fingerprint(corpus.key, "held out", True)
+    return train, Corpus(name, key, corpus.cache, lambda _: sift(corpus.read(Counter()), True))  # events are told once
+
+
+def _plan(corpus: Corpus) -> tuple[list[int], float]:
+    """The hashes of the documents to hold out, and the share of each that is; 0 for all of it."""
+    hashes, sizes = survey(corpus)
+    distinct, groups = np.unique(hashes, return_inverse=True)
+    target = min(HELD_OUT_SHARE * sizes.sum(), MOST_HELD_OUT)
+    chosen, held = [], 0.0
+    for digest, size in zip(distinct, np.bincount(groups, weights=sizes), strict=True):
+        if held >= target:
+            break
+        if held + size <= 2 * target:
+            chosen.append(int(digest))
+            held += size
+    if held >= target / 2:
+        return chosen, 0.0
+    tail = float(target / sizes.sum())
+    if not (large := np.round(tail * sizes) >= SHORTEST_PIECE).any():
+        raise ToolkitError(f"{corpus.name} is too little to hold a part out. Give more --data, or --eval-data.")
+    return hashes[large].tolist(), tail

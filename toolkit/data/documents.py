@@ -20,6 +20,14 @@ class Document(NamedTuple):
     where: str
 
 
+def up_to(documents: Iterable[Document], size: int) -> Iterator[Document]:
+    """The first documents, until they have `size` characters or ids."""
+    for document in documents:
+        yield document
+        if (size := size - len(document.content)) <= 0:
+            return
+
+
 @dataclass(frozen=True)
 class Reader:
     """Its methods count what they drop, cut or alter in `events`, under the words to tell the user."""
@@ -32,11 +40,12 @@ class Reader:
         """`source` is a file's path, a `datasets.Dataset`, a DataFrame or a list of records."""
         suffix = format_suffix(source) if isinstance(source, Path) else None
         if suffix is None or suffix in RECORD_SUFFIXES:
-            rows = read_rows(source, name, self.encoding, self.delimiter, events, self._columns_to_read)
-            documents = self._from_records(rows, events, typed_in=suffix in WORKBOOK_SUFFIXES)
-        else:
-            documents = (Document(text, where) for where, text in text_rows(source, self.encoding, events))
-        for document in documents:
+            rows = read_rows(source, name, self.encoding, self.delimiter, events, self.columns_to_read)
+            return self.read_rows(rows, events, typed_in=suffix in WORKBOOK_SUFFIXES)
+        return self.read_rows(text_rows(source, self.encoding, events), events)
+
+    def read_rows(self, rows: Iterable[Row], events: Counter[str], typed_in: bool = False) -> Iterator[Document]:
+        for document in self._from_records(rows, events, typed_in):
             if document.content.strip() if isinstance(document.content, str) else len(document.content) > 1:
                 yield document
             else:
@@ -65,7 +74,7 @@ class Reader:
             else:
                 raise ToolkitError(f"{where}: expected text or a list of token ids, but found {str(value)[:60]}.")
 
-    def _columns_to_read(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
+    def columns_to_read(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
         column = self._column(sample, columns, where)
         return [name for name in columns if name in (column, "attention_mask")]
 

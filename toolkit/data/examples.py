@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from toolkit.console import ProgressBar, note, say
 from toolkit.data.cache import cache_root, cached
 from toolkit.data.columns import Columns, Row
 from toolkit.data.encoders.encoder import Encoder
+from toolkit.data.mixture import mix
+from toolkit.data.sources import source_groups
 from toolkit.data.tables import Table, load_tables
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
@@ -49,31 +52,40 @@ class Examples:
         return Examples, (self.folder, self.chosen)  # a loader's worker maps the files; it is not sent a copy
 
 
-def load_examples(encoder: Encoder) -> tuple[Examples | None, dict[str, Examples]]:
+def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
     """The training examples, and the evaluation sets by name (a lone one's is ""), for the encoder's settings.
 
-    Every record has been checked when this returns. With no evaluation data, a part is held out. There are no training
-    examples only under `eval_only` or `preview`.
+    Every record has been checked when this returns. With no evaluation data, a part is held out. With `weights`, the
+    training examples are a mixture. They are None only under `eval_only` or `preview`.
     """
     settings = encoder.settings
     if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
         raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
-    root = cache_root(settings.cache_dir)
-    tables, scored = load_tables(settings, encoder.plain)
-    encoder.adopt(_survey(encoder, tables or [table for part in scored.values() for table in part], root))
-    train = _encode(encoder, tables, root) if tables and not (settings.eval_only and scored) else None
-    if train is not None and not scored:
-        train, held_out = _hold_out(train)
-        say(f"Held out {len(held_out):,} of {len(train) + len(held_out):,} examples to score on.")
-        if settings.eval_only:
-            note("only that part of --data is scored, as in training. To score a whole file, give it as --eval-data.")
-        return train, {"": held_out}
-    valid = {name: _encode(encoder, part, root) for name, part in scored.items()}
-    if train is not None:
-        seen = sum(np.isin(part.entries["group"], train.entries["group"]).sum() for part in valid.values())
-        if seen:
-            note(f"evaluation examples whose input is also in the training data: {seen:,}.")
-    return train, valid
+    root, groups = cache_root(settings.cache_dir), source_groups(settings, pairs=encoder.plain == "pairs")
+    found = {name: load_tables(replace(settings, data=group), encoder.plain) for name, group in groups.items()}
+    surveyed = [table for tables, _ in found.values() for table in tables]
+    encoder.adopt(_survey(encoder, surveyed or [table for part in found[""][1].values() for table in part], root))
+
+    parts, valid = {}, {}
+    for source, (tables, scored) in found.items():
+        if tables and not (settings.eval_only and scored):
+            parts[source] = _encode(encoder, tables, root)
+        if not scored:
+            parts[source], valid[source] = _hold_out(whole := parts[source])
+            say(f"Held out {len(valid[source]):,} of {len(whole):,} examples to score on.")
+            if settings.eval_only:
+                note(
+                    "only that part of --data is scored, as in training. To score a whole file, give it as --eval-data."
+                )
+        for name, part in scored.items():
+            if (name := name if settings.eval_data else source or name) not in valid:
+                valid[name] = _encode(encoder, part, root)
+    if not parts:
+        return None, valid
+    trained = np.concatenate([part.entries["group"] for part in parts.values()])
+    if seen := sum(np.isin(part.entries["group"], trained).sum() for part in valid.values()):
+        note(f"evaluation examples whose input is also in the training data: {seen:,}.")
+    return mix(parts, settings.weights) if len(parts) == len(found) else None, valid
 
 
 def _rows(encoder: Encoder, tables: list[Table], events: Counter[str], layouts: list[str]) -> Iterator[Row]:

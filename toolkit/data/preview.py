@@ -7,14 +7,16 @@ import numpy as np
 from toolkit.console import printable, say
 from toolkit.data.encoders.encoder import Encoder
 from toolkit.data.examples import Examples
+from toolkit.data.mixture import Mixture
 from toolkit.data.order import spread
 
 SHOWN = 3
 
 
-def preview(encoder: Encoder, train: Examples | None, valid: Mapping[str, Examples]) -> None:
+def preview(encoder: Encoder, train: Examples | Mixture | None, valid: Mapping[str, Examples]) -> None:
     """Print a few examples with what is trained on in ⟦brackets⟧, and each set's lengths and losses."""
-    sets = {} if train is None else {"Training": train}
+    parts = train.sources if isinstance(train, Mixture) else {} if train is None else {"": train}
+    sets = {f"Training {name}".strip(): examples for name, examples in parts.items()}
     sets |= {f"Evaluation {name}".strip(): examples for name, examples in valid.items()}
     first = next(iter(sets.values()))
     for place in spread(len(first), SHOWN):
@@ -26,6 +28,6 @@ def preview(encoder: Encoder, train: Examples | None, valid: Mapping[str, Exampl
         marks = np.percentile(examples.entries["tokens"], [50, 90, 99, 100], method="inverted_cdf")
         lengths = "median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(*map(int, marks))
         say(f"{name}: {len(examples):,} examples. Tokens: {lengths}.")
-        if train is None or examples is train or examples.folder != train.folder:
+        if all(examples is part or examples.folder != part.folder for part in parts.values()):
             cut = examples.info["events"].get(encoder.cut_event, 0)
             say(f"  Of {examples.info['records']:,} records read: {cut:,} cut, {examples.info['dropped']:,} dropped.")

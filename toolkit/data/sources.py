@@ -10,12 +10,12 @@ from typing import Any
 
 from toolkit.console import note
 from toolkit.data.cache import content_key
-from toolkit.data.formats.arrow import is_dataset
+from toolkit.data.formats.arrow import is_dataset, is_stream
 from toolkit.data.formats.memory import memory_key
 from toolkit.data.formats.rows import CONLL_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 from toolkit.data.text_files import DESCRIPTIONS, OPENERS, format_suffix, is_binary, zip_members
 from toolkit.errors import ToolkitError
-from toolkit.settings import InMemory
+from toolkit.settings import InMemory, RecipeSettings
 
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 FILE_SUFFIXES = (".txt", ".md", *RECORD_SUFFIXES, *CONLL_SUFFIXES, *OTHER_SPREADSHEETS, *OPENERS)
@@ -40,20 +40,20 @@ def standard_library() -> list[Path]:
     return sorted(path for path in found if path.stat().st_size)
 
 
-def find_sources(spec: str, *, evaluation: bool = False) -> list[Source]:
+def find_sources(spec: str, *, evaluation: bool = False, streaming: bool = False) -> list[Source]:
     """The sources of documents that `spec` names."""
-    found = locate(spec, tables=False)
+    found = locate(spec, tables=False, streaming=streaming)
     return [pick_split(spec, found, evaluation)] if isinstance(found, dict) else found
 
 
-def locate(spec: str, *, tables: bool) -> list[Source] | dict[str, Source]:
+def locate(spec: str, *, tables: bool, streaming: bool = False) -> list[Source] | dict[str, Source]:
     """The sources that `spec` names or, for a data set with splits of which it names none, those by name.
 
     A local path wins over a Hub id. `name:config@split` picks a part of a data set. Unless `tables` are what is
     wanted, a few of them in a folder of other files are left out.
     """
     if isinstance(spec, InMemory):
-        return _given(spec)
+        return _given(spec, streaming)
     path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
@@ -77,7 +77,7 @@ def locate(spec: str, *, tables: bool) -> list[Source] | dict[str, Source]:
         Path(name).suffix.lower() in FILE_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     ):
         raise ToolkitError(f"There is no file or folder {spec}.")
-    return _load_dataset(spec)
+    return _load_dataset(spec, streaming)
 
 
 def pick_split(spec: str, splits: Mapping[str, Source], evaluation: bool) -> Source:
@@ -112,7 +112,7 @@ def without_scored(sources: list[Named], scored: list[Named], eval_only: bool) -
 
     def identity(source: Source) -> object:
         return (
-            source.resolve() if isinstance(source, Path) else source._fingerprint if is_dataset(source) else id(source)
+            source.resolve() if isinstance(source, Path) else source._fingerprint if _is_stored(source) else id(source)
         )
 
     excluded = {identity(source) for _, source in scored}
@@ -143,20 +143,39 @@ def short_names(specs: list[str]) -> list[str]:
     return [f"{stem or 'set'}_{number}" for number, stem in enumerate(stems, 1)]
 
 
+def source_groups(settings: RecipeSettings, *, pairs: bool = False) -> dict[str, list[str]]:
+    """The values of `data` that each weight is for, by short name. Without weights, all are one source, named "".
+
+    With `pairs`, one weight may be for two aligned files.
+    """
+    data, count = settings.data, len(settings.weights)
+    if not count:
+        return {"": data}
+    if len(data) not in (count, 2 * count if pairs else count):
+        raise ToolkitError(f"--weights has {count} values and --data {len(data)}. Give one weight for each source.")
+    size = len(data) // count
+    return {name: data[size * n : size * (n + 1)] for n, name in enumerate(short_names(data[::size]))}
+
+
 def some_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
 
 
-def _given(spec: InMemory) -> list[Source] | dict[str, Source]:
+def _given(spec: InMemory, streaming: bool) -> list[Source] | dict[str, Source]:
     rows = spec.rows
     if isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values()))):
         found: list[Source] | dict[str, Source] = dict(rows)
     else:
         found = [rows]
     for part in found.values() if isinstance(found, dict) else found:
-        if not hasattr(part, "__len__"):
-            raise ToolkitError(f"{spec} is a stream, and the data is read more than once. Give a Dataset or a list.")
+        if not hasattr(part, "__len__") and not (streaming and is_stream(part)):
+            way_out = "To pretrain on it, set streaming." if is_stream(part) else "Give a Dataset or a list."
+            raise ToolkitError(f"{spec} is a stream, and the data is read more than once. {way_out}")
     return found
+
+
+def _is_stored(source: Source) -> bool:
+    return is_dataset(source) and not is_stream(source)
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -212,7 +231,7 @@ def _saved_to_disk(path: Path) -> bool:
     )
 
 
-def _load_dataset(spec: str) -> list[Source] | dict[str, Source]:
+def _load_dataset(spec: str, streaming: bool = False) -> list[Source] | dict[str, Source]:
     import datasets  # slow to import, and not needed for local files
 
     parts = None if Path(spec).expanduser().is_dir() else HUB_NAME.fullmatch(spec)
@@ -222,7 +241,9 @@ def _load_dataset(spec: str) -> list[Source] | dict[str, Source]:
         if _saved_to_disk(path):
             loaded = datasets.load_from_disk(path)
         else:
-            loaded = datasets.load_dataset(str(path) if path.is_dir() else name, config, split=split)
+            loaded = datasets.load_dataset(
+                str(path) if path.is_dir() else name, config, split=split, streaming=streaming
+            )
     except Exception as error:  # the Hub client and the format readers raise many kinds
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"

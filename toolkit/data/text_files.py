@@ -38,6 +38,7 @@ BYTE_ORDER_MARKS = [
 ]
 UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+AS_CP1252 = "files read as Windows-1252, since they are not UTF-8 (--encoding overrides that)"
 ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -93,7 +94,7 @@ def is_binary(path: Path) -> bool:
             head = file.read(4096)
     except UNREADABLE as error:
         raise ToolkitError(f"Could not read {path}: {error}.") from error
-    return head.startswith(b"%PDF") or (b"\0" in head and _wide_encoding(head) is None)
+    return head.startswith(b"%PDF") or (b"\0" in head and wide_encoding(head) is None)
 
 
 def whole_lines(path: Path, encoding: str | None, events: Counter[str], newline: str | None = None) -> Iterator[str]:
@@ -111,7 +112,7 @@ def read_lines(
     try:
         chosen = codecs.lookup(encoding).name if encoding else _detect_encoding(path)
         if chosen == "cp1252" and not encoding:
-            events["files read as Windows-1252, since they are not UTF-8 (--encoding overrides that)"] += 1
+            events[AS_CP1252] += 1
         # Escaping, and looking for the escapes, finds the line of a bad byte; a strict decoder reads ahead of it.
         errors = "strict" if chosen.startswith(("utf-16", "utf-32")) else "surrogateescape"
         with io.TextIOWrapper(open_bytes(path), chosen, errors, newline) as file:
@@ -129,7 +130,7 @@ def read_lines(
         raise ToolkitError(f"Could not read {path}: {error}.") from error
 
 
-def _wide_encoding(head: bytes) -> str | None:
+def wide_encoding(head: bytes) -> str | None:
     """The encoding that a byte-order mark names, or UTF-16 if every other byte is mostly zero."""
     for mark, encoding in BYTE_ORDER_MARKS:
         if head.startswith(mark):
@@ -144,20 +145,20 @@ def _detect_encoding(path: Path) -> str:
     """It takes a whole pass over a file of ASCII, and a table is opened many times, so a large file's is kept."""
     status = path.stat()
     if status.st_size < 1 << 20:
-        return _scan_encoding(path)
+        return scan_encoding(open_bytes(path))
     return _kept_encoding(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache
 def _kept_encoding(path: Path, *_stamp: int) -> str:
-    return _scan_encoding(path)
+    return scan_encoding(open_bytes(path))
 
 
-def _scan_encoding(path: Path) -> str:
-    """Decided by the first block that is not plain ASCII."""
-    with open_bytes(path) as file:
+def scan_encoding(file: Any) -> str:
+    """Decided by the first block that is not plain ASCII. It closes the file."""
+    with file:
         block = file.read(1 << 20)
-        if encoding := _wide_encoding(block[:4096]):
+        if encoding := wide_encoding(block[:4096]):
             return encoding
         while block and block.isascii():
             block = file.read(1 << 20)

@@ -1,9 +1,10 @@
-"""A corpus, tokenised once into a memory-mapped file."""
+"""Documents as tokens: in memory, or a whole corpus once, into a memory-mapped file."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,50 +22,82 @@ from toolkit.fingerprint import fingerprint
 CHARACTERS_PER_CALL = 2_000_000  # enough to busy every core; the tokenizer needs some 100 bytes for each
 
 
+@dataclass
 class Tokens:
     """Document i is `ids[offsets[i]:offsets[i + 1]]`, and its text had `sizes[i]` bytes of UTF-8."""
 
+    ids: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    fingerprint: str
+
+
+class CachedTokens(Tokens):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
         self.ids = np.memmap(folder / "ids.bin", self.info["dtype"], "r", shape=self.info["tokens"])
         self.offsets = np.memmap(folder / "offsets.bin", "<i8", "r", shape=self.info["documents"] + 1)
         self.sizes = np.memmap(folder / "sizes.bin", "<i8", "r", shape=self.info["documents"])
-        self.fingerprint: str = self.info["fingerprint"]
+        self.fingerprint = self.info["fingerprint"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.folder,)  # a loader's worker maps the files; it is not sent a copy
+        return CachedTokens, (self.folder,)  # a loader's worker maps the files; it is not sent a copy
 
 
-def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> Tokens:
+class Splitter:
     """Each text becomes BOS, its tokens and EOS or, if `masked`, CLS, its tokens and SEP.
 
     A special token spelled out in the text stays text. Ready ids are taken as they are, except that an encoder's
     get CLS and SEP where they lack them.
     """
-    start, end = _edges(tokenizer, masked)
-    vocabulary = tokenizer.get_vocab()
-    largest = max(vocabulary.values())
-    dtype = "<u2" if largest < 2**16 else "<u4"
 
-    def encode(documents: list[Document]) -> Iterator[tuple[list[int], int]]:
-        texts = [document.content for document in documents if isinstance(document.content, str)]
+    def __init__(self, tokenizer: Any, masked: bool) -> None:
+        self.tokenizer, self.masked, vocabulary = tokenizer, masked, tokenizer.get_vocab()
+        self.start, self.end = _edges(tokenizer, masked)
+        self.largest = max(vocabulary.values())
+        self.dtype = "<u2" if self.largest < 2**16 else "<u4"
+        self.key = fingerprint(splitting_rules(tokenizer), vocabulary, self.start, self.end, masked)
+
+    def split(self, documents: Iterable[Document], events: Counter[str]) -> Iterator[tuple[np.ndarray, int]]:
+        """Each document's ids, and the bytes of its text."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-        encoded = iter(tokenizer(texts, verbose=False, **options)["input_ids"] if texts else [])
-        for content, where in documents:
-            if isinstance(content, str):
-                yield [start, *next(encoded), end], len(content.encode())
-                continue
-            if not 0 <= min(content) <= max(content) <= largest:
-                wrong = min(content) if min(content) < 0 else max(content)
-                raise ToolkitError(
-                    f"{where}: token id {wrong} is outside 0 to {largest}. Is --tokenizer the right one?"
-                )
-            predicted = content if masked else content[1:]  # bytes that cost no bits would flatter the score
-            size = len(tokenizer.decode(predicted, skip_special_tokens=True).encode())
-            if masked:
-                content = [start] * (content[0] != start) + content + [end] * (content[-1] != end)
-            yield content, size
+        for batch in _batches(documents):
+            texts = [document.content for document in batch if isinstance(document.content, str)]
+            encoded = iter(self.tokenizer(texts, verbose=False, **options)["input_ids"] if texts else [])
+            for content, where in batch:
+                if isinstance(content, str):
+                    ids, size = [self.start, *next(encoded), self.end], len(content.encode())
+                else:
+                    ids, size = self._ready(content, where)
+                if ids == [self.start, self.end]:
+                    events["documents dropped because they have no tokens"] += 1
+                else:
+                    yield np.array(ids, self.dtype), size
+
+    def hold(self, documents: Iterable[Document], events: Counter[str]) -> Tokens:
+        """The documents' tokens, in memory."""
+        parts = list(self.split(documents, events))
+        ids = np.concatenate([np.empty(0, self.dtype), *(ids for ids, _ in parts)])
+        offsets = np.cumsum([0, *(len(ids) for ids, _ in parts)])
+        return Tokens(ids, offsets, np.array([size for _, size in parts]), fingerprint(ids, offsets))
+
+    def _ready(self, ids: list[int], where: str) -> tuple[list[int], int]:
+        if not 0 <= min(ids) <= max(ids) <= self.largest:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise ToolkitError(
+                f"{where}: token id {wrong} is outside 0 to {self.largest}. Is --tokenizer the right one?"
+            )
+        predicted = ids if self.masked else ids[1:]  # bytes that cost no bits would flatter the score
+        size = len(self.tokenizer.decode(predicted, skip_special_tokens=True).encode())
+        if self.masked:
+            return [self.start] * (ids[0] != self.start) + ids + [self.end] * (ids[-1] != self.end), size
+        return ids, size
+
+
+def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> CachedTokens:
+    """The corpus between BOS and EOS or, if `masked`, CLS and SEP, from the cache. Of a streamed one, its sample."""
+    splitter = Splitter(tokenizer, masked)
 
     def build(folder: Path) -> None:
         events: Counter[str] = Counter()
@@ -76,26 +109,21 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> Tokens:
             (folder / "sizes.bin").open("wb") as sizes_file,
         ):
             offsets_file.write(bytes(8))
-            for batch in _batches(corpus.read(events)):
-                for ids, size in encode(batch):
-                    if ids == [start, end]:
-                        events["documents dropped because they have no tokens"] += 1
-                        continue
-                    tokens, documents = tokens + len(ids), documents + 1
-                    data, offset = np.array(ids, dtype).tobytes(), tokens.to_bytes(8, "little")
-                    ids_file.write(data)
-                    offsets_file.write(offset)
-                    sizes_file.write(size.to_bytes(8, "little"))
-                    digest.update(data + offset)
-                progress.advance(tokens - progress.done)
+            for ids, size in splitter.split(corpus.read(events), events):
+                tokens, documents = tokens + len(ids), documents + 1
+                data, offset = ids.tobytes(), tokens.to_bytes(8, "little")
+                ids_file.write(data)
+                offsets_file.write(offset)
+                sizes_file.write(size.to_bytes(8, "little"))
+                digest.update(data + offset)
+                progress.advance(len(ids))
             progress.advance(0, f"in {documents:,} documents", always=True)
         if not documents:
             raise ToolkitError(f"{corpus.name} holds no text.")
-        info = {"dtype": dtype, "tokens": tokens, "documents": documents, "fingerprint": digest.hexdigest()}
+        info = {"dtype": splitter.dtype, "tokens": tokens, "documents": documents, "fingerprint": digest.hexdigest()}
         atomic.write_json(folder / "info.json", info | {"events": dict(events)})
 
-    key = fingerprint(corpus.key, splitting_rules(tokenizer), vocabulary, start, end, masked)
-    result = Tokens(cached(corpus.cache, "tokens", key, build))
+    result = CachedTokens(cached(corpus.cache, "tokens", fingerprint(corpus.key, splitter.key), build))
     for event, count in result.info["events"].items():
         note(f"{corpus.name}: {event}: {count:,}.")
     return result

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 
 from toolkit.console import say
 from toolkit.data.cache import cache_root, cached
+from toolkit.data.mixture import Mixture
 from toolkit.fingerprint import fingerprint, weights_sketch
 from toolkit.loss import Loss
 from toolkit.objectives.preference import DPO
@@ -40,8 +41,11 @@ class WithReference:
         return self.pairs[place] | {"reference": self.scores[place]}
 
 
-def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> WithReference:
+def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> Any:
     """Score `pairs` with `model` as it is now, or find the scores in the cache. Call it on every process."""
+    if isinstance(pairs, Mixture):
+        parts = {name: with_reference(accelerator, model, part, settings) for name, part in pairs.sources.items()}
+        return Mixture(parts, list(pairs.shares.values()))
     precision, root = precision_of(accelerator), cache_root(settings.cache_dir)
     upcast_weights(model, frozen=precision == "fp32")
     data, weights = on_main(accelerator, lambda: data_fingerprint(pairs)), weights_fingerprint(accelerator, model)

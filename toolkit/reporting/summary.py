@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.console import note, say
+from toolkit.data.mixture import Mixture, is_streamed
 from toolkit.data.order import steps_per_epoch
 from toolkit.settings import Settings
 from toolkit.wrappers import unwrap
@@ -34,21 +35,40 @@ def announce(
     frozen = f" ({trainable:,} trainable)" if trainable != total else ""
     say(f"Model   {type(unwrap(model)).__name__}, {total:,} parameters{frozen}, {type(optimizer).__name__}")
 
-    if isinstance(getattr(data, "token_count", None), int):
-        tokens = f", {data.token_count:,} tokens"
-    else:
-        tokens = f", about {round(typical_length * len(data)):,} tokens" if typical_length > 1 else ""
-    say(f"Data    {_count(len(data), 'example', 'examples')}{tokens}")
+    mixed = isinstance(data, Mixture)
+    endless = mixed or is_streamed(data)
+    batch, micro = (
+        settings.batch_size if endless else min(settings.batch_size, len(data)),
+        settings.micro_batch_size or 1,
+    )
+    for name, part in data.sources.items() if mixed else ():
+        epochs = (
+            "" if is_streamed(part) else f", {data.taken((steps - data_from) * batch)[name] / len(part):.3g} epochs"
+        )
+        say(f"Data    {name}: {float(data.shares[name]):.1%} of the examples, from {_size(part, 1)}{epochs}")
+    if not mixed:
+        say(f"Data    {_size(data, typical_length)}")
 
-    batch, micro = min(settings.batch_size, len(data)), settings.micro_batch_size or 1
-    epochs = (steps - data_from) / steps_per_epoch(len(data), settings.batch_size)
-    passes = f"{epochs:.3g} epochs" + (f" after step {data_from:,}" if data_from else "")
-    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps ({passes})")
+    passes = ""
+    if not endless:
+        after = f" after step {data_from:,}" if data_from else ""
+        passes = f" ({(steps - data_from) / steps_per_epoch(len(data), settings.batch_size):.3g} epochs{after})"
+    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps{passes}")
     if batch < settings.batch_size:
         note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
     if (busy := math.ceil(batch / micro)) < processes:
         way_out = f"Lower --micro-batch-size to {batch // processes}" if batch >= processes else "Raise --batch-size"
         note(f"only {busy} of the {processes} processes have work in each step. {way_out} to use them all.")
+
+
+def _size(data: Any, typical_length: float) -> str:
+    if is_streamed(data):
+        return "a stream"
+    if isinstance(getattr(data, "token_count", None), int):
+        tokens = f", {data.token_count:,} tokens"
+    else:
+        tokens = f", about {round(typical_length * len(data)):,} tokens" if typical_length > 1 else ""
+    return _count(len(data), "example", "examples") + tokens
 
 
 def _count(number: int, one: str, several: str) -> str:

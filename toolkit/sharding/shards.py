@@ -154,7 +154,9 @@ def shard(accelerator: Accelerator, model: nn.Module) -> None:
             _take_from_main(weight, accelerator.device)
         scalars = {weight for weight in own.values() if not weight.ndim}
         places = {names.pop(weight): (unit, key) for key, weight in own.items()}  # `pop` lets the whole one go
-        fully_shard(unit, mesh=mesh, reshard_after_forward=shards.reshards and unit is not shards, ignored_params=scalars)
+        fully_shard(
+            unit, mesh=mesh, reshard_after_forward=shards.reshards and unit is not shards, ignored_params=scalars
+        )
         unit.register_forward_pre_hook(partial(shards.watch, places))
         unit.register_forward_hook(_drop_casts)
     shards.set_reduce_scatter_unused_params(True)  # ranks may use different ones, and must send alike
@@ -183,7 +185,9 @@ def _blocks(model: nn.Module, named: tuple[str, ...]) -> list[nn.Module]:
     """
     classes = {*named} or {name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()}
     if unknown := {*named} - {type(part).__name__ for part in model.modules()}:
-        raise ToolkitError(f"The launcher's fsdp_transformer_layer_cls_to_wrap names {min(unknown)}, which is not used.")
+        raise ToolkitError(
+            f"The launcher's fsdp_transformer_layer_cls_to_wrap names {min(unknown)}, which is not used."
+        )
 
     def outermost(parent: nn.Module) -> Iterator[nn.Module]:
         for part in parent.children():

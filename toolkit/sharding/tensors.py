@@ -1,4 +1,4 @@
-"""Tensors whose rows are split over the ranks. Each function takes an ordinary tensor too, as a whole that is held here."""
+"""Tensors whose rows are split over the ranks. Each function takes an ordinary tensor too."""
 
 import math
 from typing import Any

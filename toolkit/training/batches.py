@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, IterableDataset
 
-from toolkit.data.order import cut, deal, spread, step_examples
+from toolkit.data.order import cut, deal, spread
 from toolkit.errors import ToolkitError
 from toolkit.loaders import fetch
 from toolkit.objectives.objective import Objective
@@ -66,12 +66,8 @@ class Batcher:
             objective, settings.micro_batch_size, *layout, settings.workers, accelerator.device.type == "cuda"
         )
 
-    def training(self, data: Any, settings: Settings, steps: int, data_from: int = 0) -> DataLoader[Window]:
-        """A window for each step. The data's first epoch begins after step `data_from`."""
-        return self._loader(_Steps(self, data, settings.batch_size, settings.seed, steps, data_from))
-
     def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
-        return self._loader(_Chunks(self, data, spread(len(data), limit)))
+        return self.loader(_Chunks(self, data, spread(len(data), limit)))
 
     def window(self, data: Any, indices: Sequence[int], seed: int) -> Window:
         """Noise is seeded per example and dropout per micro-batch, so neither depends on the rank."""
@@ -91,27 +87,10 @@ class Batcher:
             window.marks.append(Mark(None if counts else 0, len(places), derive_seed(seed, "pass", number), positions))
         return window
 
-    def _loader(self, source: Any) -> DataLoader[Window]:
+    def loader(self, source: Any) -> DataLoader[Window]:
         return window_loader(
             source, num_workers=self.workers, pin_memory=self.pin_memory, worker_init_fn=ignore_signals
         )
-
-
-@dataclass
-class _Steps:
-    batcher: Batcher
-    data: Any
-    batch_size: int
-    seed: int
-    steps: int
-    data_from: int
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __getitem__(self, done: int) -> Window:
-        indices = step_examples(done + 1 - self.data_from, len(self.data), self.batch_size, self.seed)
-        return self.batcher.window(self.data, indices, derive_seed(self.seed, "step", done + 1))
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths
 from toolkit.console import note
+from toolkit.data.mixture import Mixture
 from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
@@ -33,6 +34,8 @@ def data_fingerprint(data: Any) -> str:
     by their length and a sample, unless they have a `fingerprint` attribute."""
     if isinstance(getattr(data, "fingerprint", None), str):
         return data.fingerprint
+    if isinstance(data, Mixture):
+        return fingerprint([(str(data.shares[name]), data_fingerprint(part)) for name, part in data.sources.items()])
     whole = isinstance(data, list | tuple | TensorDataset) or type(data).__module__.startswith("datasets.")
     indices = spread(len(data), None if whole else SAMPLED_EXAMPLES)
     with seeded(0):
@@ -90,7 +93,8 @@ def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings) 
         raise ToolkitError(f"{refusal}: {changes}. Change it back, {way_out}.")
     if then["data"] != now["data"]:
         raise ToolkitError(
-            f"{refusal}: the training data (--data) or its --tokenizer has changed. Restore it, {way_out}."
+            f"{refusal}: the training data (--data), its --weights or its --tokenizer has changed. "
+            f"Restore it, {way_out}."
         )
     _check_same_model(then, now, refusal, f"Change it back, {way_out}.")
     changes = _changed_flags(then, now, "schedule")

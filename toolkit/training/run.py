@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.state import State
 from toolkit.console import note, say
+from toolkit.data.mixture import is_streamed, sample_of
 from toolkit.errors import ToolkitError
 from toolkit.gradients import update
 from toolkit.loss import LossFunction, Scores
@@ -31,13 +32,14 @@ from toolkit.training import identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
 from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
+from toolkit.training.feed import Feed
 from toolkit.training.optim import Optimization
 from toolkit.training.preemption import UNFINISHED, Preemption
 from toolkit.training.prepared import accelerator_for, as_objective, frozen_norms, prepare, require_trained
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import named_sets, watched_score
-from toolkit.window import Window, read_windows
+from toolkit.window import Window
 
 PREEMPTIONS: tuple[Call, ...] = ("Ctrl-C", "a stop signal", "the time limit")
 JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save", *PREEMPTIONS)
@@ -48,6 +50,7 @@ class Run:
     """A training run whose result depends on its settings, and not on its layout. It resumes by itself.
 
     `train` and `valid` are lists or indexed data sets of examples; `valid` may be a dict of them by name.
+    `train` may also be a `Stream`, or what `mix` returns.
     `optimizer` and `scheduler` replace those that the settings describe. `state` names further objects, with
     `state_dict` and `load_state_dict`, to keep in checkpoints.
 
@@ -72,20 +75,25 @@ class Run:
         self.settings = settings = replace(settings or Settings())
         self.accelerator = accelerator = accelerator_for(settings, accelerator)
         self.model, self.tokenizer, self.objective = model, tokenizer, as_objective(objective)
-        require_examples(train, "training data")
+        sample = sample_of(train)
+        require_examples(sample, "training data")
+        if is_streamed(train) and not settings.steps:
+            raise ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
+        if is_streamed(train) and settings.workers:
+            note("--workers is not used for a stream, which a thread reads ahead.")
         if not named_sets(valid) and (settings.patience or settings.export == "best"):
             raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
-        self._train, self._folder = train, RunFolder(settings.output_dir)
+        self._folder = RunFolder(settings.output_dir)
         with self._folder.locked(accelerator):
             newest = self._folder.find_newest(accelerator, settings)
-        length = typical_length(train, self.objective)
+        length = typical_length(sample, self.objective)
         settings.precision = precision_of(accelerator)
         self._frozen_norms = frozen_norms(model)
-        self._module = prepare(accelerator, model, self.objective, settings, train, optimizer)
+        self._module = prepare(accelerator, model, self.objective, settings, sample, optimizer)
         self._set_train_mode()
         if settings.micro_batch_size is None:
             saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
-            most = memory.examples_that_fit(accelerator, self._module, self.objective, train)
+            most = memory.examples_that_fit(accelerator, self._module, self.objective, sample)
             fresh = automatic_micro_batch_size(accelerator, settings.batch_size, length, most)
             settings.micro_batch_size = saved if saved and saved <= most else fresh
         self._batcher = Batcher.create(accelerator, self.objective, settings)
@@ -97,7 +105,8 @@ class Run:
         data = identity.agreed_fingerprint(accelerator, train, "training data")
         command = identity.describe_run(settings, model, data, tokenizer, self._optimization.peaks)
         self._start = start = Start.find(accelerator, settings, command, newest)
-        self.steps_done, self.total_steps, self._record = start.step, start.total_steps(len(train)), start.record
+        self.steps_done, self.total_steps, self._record = start.step, start.total_steps(len(sample)), start.record
+        self._feed = Feed(self._batcher, train, settings, self.total_steps, self._record)
         self._optimization.plan(self.total_steps)
         start.load(accelerator, self._state, self._optimization)
         self.results: dict[str, Any] = {}
@@ -169,8 +178,7 @@ class Run:
         """From the next step on. Those that were cut ahead of time are dropped if the micro-batch size changes."""
         while True:
             size = self._batcher.micro_batch_size
-            loader = self._batcher.training(self._train, self.settings, self.total_steps, self._record.data_from)
-            with closing(read_windows(self.accelerator, loader, skip=self.steps_done)) as windows:
+            with closing(self._feed.windows(self.accelerator, self.steps_done)) as windows:
                 while size == self._batcher.micro_batch_size:
                     window = next(windows)
                     self._as_cut = list(window)
@@ -222,7 +230,7 @@ class Run:
         with memory.explained("in the optimizer's update", "Use a smaller --model, or train fewer of its weights."):
             outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
         self._optimization.after_step()
-        self.steps_done = step
+        self.steps_done, record.cursors = step, batch.cursors
 
         if outcome.skipped:
             record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
@@ -390,4 +398,6 @@ class Run:
             "stopped_early": stopped_early,
             "skipped_steps": sum(self._record.skipped.values()),
         }
+        if events := self._feed.stream_events():
+            self.results["stream_events"] = events
         on_main(self.accelerator, lambda: self._folder.write_results(self.results, self.accelerator, self.settings))

@@ -27,6 +27,7 @@ class Record:
     pinned: list[int] = field(default_factory=list)  # checkpoints that rotation never deletes
     source: list[Any] | None = None  # the run id and step that it branched from
     data_from: int = 0  # the step after which the data's first epoch began
+    cursors: dict[str, Any] = field(default_factory=dict)  # where each stream stands, by its fingerprint
 
 
 @dataclass
@@ -54,14 +55,16 @@ class Start:
             return Start(settings, command)
         source = on_main(accelerator, lambda: identity.branch_point(command, settings))
         source.verify(accelerator, "Give another --from-checkpoint.")
-        then, data_from = source.info["command"], Record(**source.info["record"]).data_from
+        then, before = source.info["command"], Record(**source.info["record"])
+        record = Record(source=identity.source_of(source), data_from=before.data_from, cursors=before.cursors)
         if then["data"] != command["data"] or then["identity"]["batch_size"] != settings.batch_size:
-            data_from = source.step
+            record.data_from = source.step
             note(
-                f"the branch has other data or another batch size, so step {data_from + 1:,} begins a first epoch. "
+                f"the branch has other data or another batch size, so step {source.step + 1:,} begins a first epoch"
+                f"{', except of a stream that both have' if record.cursors else ''}. "
                 "--epochs counts from there; --steps and the schedule count from the first run's beginning."
             )
-        return Start(settings, command, source, record=Record(source=identity.source_of(source), data_from=data_from))
+        return Start(settings, command, source, record=record)
 
     @property
     def step(self) -> int:

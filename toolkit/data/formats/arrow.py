@@ -23,23 +23,49 @@ def is_dataset(source: Any) -> bool:
     return hasattr(type(source), "select_columns")
 
 
-def parquet_rows(path: Path, choose: Choose | None) -> Iterator[Row]:
+def is_stream(source: Any) -> bool:
+    """Whether it is an `IterableDataset` of `datasets`."""
+    return is_dataset(source) and hasattr(type(source), "num_shards")
+
+
+def row_groups(path: Path) -> int:
+    try:
+        return pq.read_metadata(path).num_row_groups
+    except (pa.ArrowException, OSError) as error:
+        raise ToolkitError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) -> Iterator[Row]:
+    """The rows of the file, or of one of its row groups."""
+    groups = None if group is None else [group]
     try:
         with open_seekable(path) as stream:
             file = pq.ParquetFile(stream)
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             if choose:
-                first: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(batch_size=1)), [])
+                first: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1, groups)), [])
                 columns = choose(first, columns, str(path))
             rows = chain.from_iterable(
-                batch.to_pylist() for batch in file.iter_batches(ROWS_PER_BATCH, columns=columns)
+                batch.to_pylist() for batch in file.iter_batches(ROWS_PER_BATCH, groups, columns)
             )
-            yield from _numbered(rows, str(path), _saved_features(file.schema_arrow, columns))
+            before = sum(file.metadata.row_group(earlier).num_rows for earlier in range(group or 0))
+            yield from _numbered(rows, str(path), _saved_features(file.schema_arrow, columns), before)
     except (pa.ArrowException, OSError) as error:
         raise ToolkitError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
 
 
-def dataset_rows(dataset: Any, name: str, events: Counter[str], choose: Choose | None) -> Iterator[Row]:
+def stream_rows(stream: Any, name: str, shard: int) -> Iterator[Row]:
+    """The rows of one shard of an `IterableDataset`."""
+    part = stream.shard(stream.num_shards, shard).with_format(None)
+    try:
+        yield from _numbered(part.decode(False) if part.features else part, f"{name}, shard {shard}", {})
+    except Exception as error:  # the Hub client and the format readers raise many kinds
+        raise ToolkitError(f"Could not read shard {shard} of {name}: {first_line(error)}") from error
+
+
+def dataset_rows(
+    dataset: Any, name: str, events: Counter[str], choose: Choose | None, before: int = 0
+) -> Iterator[Row]:
     dataset = dataset.with_format(None)
     if choose:
         columns = choose(dataset.select(range(min(1, len(dataset)))).to_list(), dataset.column_names, name)
@@ -50,7 +76,7 @@ def dataset_rows(dataset: Any, name: str, events: Counter[str], choose: Choose |
     dataset = dataset.select_columns(columns)
     batches = (zip(*(batch[column] for column in columns), strict=True) for batch in dataset.iter(ROWS_PER_BATCH))
     rows = (dict(zip(columns, cells, strict=True)) for cells in chain.from_iterable(batches))
-    return _numbered(rows, name, dataset.features)
+    return _numbered(rows, name, dataset.features, before)
 
 
 def class_names(source: Any) -> dict[str, list[str]]:
@@ -72,9 +98,9 @@ def _saved_features(schema: pa.Schema, columns: list[str]) -> dict[str, Any]:
     return {name: feature for name, feature in Features.from_arrow_schema(schema).items() if name in columns}
 
 
-def _numbered(rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any]) -> Iterator[Row]:
+def _numbered(rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any], before: int = 0) -> Iterator[Row]:
     classes = {column: names for column, feature in features.items() if (names := _class_names(feature))}
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows, before + 1):
         where = f"{name}, row {number}"
         for column, names in classes.items():
             row[column] = _named(row[column], names, where)

@@ -51,6 +51,13 @@ def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
             raise _invalid(path, number, error) from error
 
 
+def is_one_record_line(line: str) -> bool:
+    try:
+        return not isinstance(DECODER.decode(line), list) or _is_one_record(line.strip(), 0)
+    except (ValueError, RecursionError):
+        return False
+
+
 def _opens_long_value(line: str, path: Path) -> bool:
     """In a file named as JSON lines, a first record that breaks off is a broken one."""
     if line.startswith("["):

@@ -1,0 +1,78 @@
+"""Several sources in each batch, by weight."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import accumulate, groupby
+from typing import Any
+
+from toolkit.data.order import shuffled
+from toolkit.errors import ToolkitError
+from toolkit.seeds import derive_seed
+
+
+def mix(sources: Mapping[str, Any], weights: Sequence[float]) -> Any:
+    """Training data that draws its examples from named data sets or streams, in the proportions of `weights`.
+
+    Each source goes through epochs of its own, and has its loss logged as `loss_<name>`. A lone source is returned.
+    """
+    if len(sources) == 1 and len(weights) <= 1:
+        return next(iter(sources.values()))
+    return Mixture(sources, weights)
+
+
+def is_streamed(data: Any) -> bool:
+    parts = data.sources.values() if isinstance(data, Mixture) else [data]
+    return any(type(part).__name__ == "Stream" and hasattr(part, "sample") for part in parts)
+
+
+def sample_of(data: Any) -> Any:
+    """Examples that can be had by index: all of them, or a stream's first few."""
+    return data.sample if is_streamed(data) and not isinstance(data, Mixture) else data
+
+
+class Mixture:
+    """By index, it is its sources end to end. Which of them a step takes is a function of the step alone."""
+
+    def __init__(self, sources: Mapping[str, Any], weights: Sequence[float | Fraction]) -> None:
+        if len(weights) != len(sources) or not all(0 < weight < math.inf for weight in weights):
+            raise ToolkitError(f"Give one weight above 0 for each of the {len(sources)} sources, not {list(weights)}.")
+        self.sources, self._names = dict(sources), list(sources)
+        exact = [Fraction(str(weight)) for weight in weights]
+        self.shares = {name: weight / sum(exact) for name, weight in zip(sources, exact, strict=True)}
+        for name, part in sources.items():
+            if not hasattr(sample_of(part), "__len__") or not len(sample_of(part)):
+                raise ToolkitError(f"The source {name!r} is empty, or has no len().")
+        self._firsts = [0, *accumulate(len(sample_of(part)) for part in sources.values())]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        part = bisect_right(self._firsts, range(len(self))[index]) - 1
+        return sample_of(self.sources[self._names[part]])[index - self._firsts[part]]
+
+    def taken(self, total: int) -> dict[str, int]:
+        """How many of the first `total` examples each source gives.
+
+        Each takes its share of what those before it left. So no count ever falls as the total grows, and each is
+        off by less than the number of sources.
+        """
+        counts, rest = {}, Fraction(1)
+        for name, share in self.shares.items():
+            counts[name] = math.floor(total * share / rest + Fraction(1, 2))
+            total, rest = total - counts[name], rest - share
+        return counts
+
+    def turns(self, step: int, batch_size: int) -> dict[str, range]:
+        """For step `step` (from 1), the places in each source's endless order."""
+        before, after = self.taken((step - 1) * batch_size), self.taken(step * batch_size)
+        return {name: range(before[name], after[name]) for name in self.sources}
+
+    def indices(self, name: str, places: range, seed: int) -> list[int]:
+        """The examples of an indexed source that stand at `places` of its order."""
+        size, found = len(self.sources[name]), []
+        for epoch, part in groupby(places, lambda place: place // size):
+            found += shuffled([p % size for p in part], size, derive_seed(seed, "mix", self._names.index(name), epoch))
+        return found

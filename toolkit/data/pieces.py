@@ -1,0 +1,124 @@
+"""Sources cut into numbered pieces, each of which can be read without those before it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.console import note
+from toolkit.data.documents import Document, Reader
+from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, parquet_rows, row_groups, stream_rows
+from toolkit.data.formats.stretches import can_be_cut, ends_fingerprint, stretch_rows
+from toolkit.data.sources import Named, source_key
+from toolkit.data.text_files import OPENERS
+from toolkit.errors import ToolkitError, first_line
+from toolkit.fingerprint import fingerprint
+
+PIECE_BYTES = 1 << 19
+PIECE_ROWS = 1024
+WAITS = (1, 2, 4, 8, 15, 30)  # seconds before each new try
+NETWORK_LIBRARIES = ("httpx", "httpx2", "httpcore", "aiohttp")
+
+ReadPiece = Callable[[int, Counter[str]], Iterator[Document]]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """`read(number, events)` yields a piece's documents. `key` changes with the sources, as far as a glance shows."""
+
+    count: int
+    key: str
+    read: ReadPiece
+
+
+def cut_into_pieces(sources: list[Named], reader: Reader, cache: Path) -> Pieces:
+    parts = [_pieces_of(named, reader, cache) for named in sources]
+    firsts = np.cumsum([0, *(part.count for part in parts)])
+
+    def read(number: int, events: Counter[str]) -> Iterator[Document]:
+        part = int(np.searchsorted(firsts, number, side="right")) - 1
+        return parts[part].read(number - int(firsts[part]), events)
+
+    options = reader.column, reader.encoding, reader.delimiter, PIECE_BYTES, PIECE_ROWS
+    return Pieces(int(firsts[-1]), fingerprint([(part.count, part.key) for part in parts], options), read)
+
+
+def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
+    spec, source = named
+    choose = reader.columns_to_read
+
+    def of_rows(number: int, key: object, rows: Callable[[int, Counter[str]], Any]) -> Pieces:
+        return Pieces(number, fingerprint(key), lambda piece, events: reader.read_rows(rows(piece, events), events))
+
+    def uncut(key: object) -> Pieces:
+        return Pieces(1, fingerprint(key), lambda _, events: reader.read(source, spec, events))
+
+    def stretch(piece: int, events: Counter[str]) -> Any:
+        return stretch_rows(source, piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES, reader.encoding, events)
+
+    def selection(piece: int, events: Counter[str]) -> Any:
+        places = range(len(source))[piece * PIECE_ROWS : (piece + 1) * PIECE_ROWS]
+        return dataset_rows(source.select(places), spec, events, choose, places.start)
+
+    if is_stream(source):
+        shards = of_rows(source.num_shards, None, lambda piece, _: stream_rows(source, spec, piece))
+        first, _ = next(read_patiently(shards.read, 0), (None, None))
+        return Pieces(shards.count, fingerprint(first and first.content), shards.read)
+    if is_dataset(source):
+        return of_rows(math.ceil(len(source) / PIECE_ROWS), source_key(cache, named), selection)
+    if not isinstance(source, Path):
+        return uncut(source_key(cache, named))
+    key, size = ends_fingerprint(source), source.stat().st_size
+    if source.suffix.lower() == ".parquet":
+        return of_rows(row_groups(source), key, lambda piece, _: parquet_rows(source, choose, piece))
+    if source.suffix.lower() not in OPENERS and size > PIECE_BYTES and can_be_cut(source, reader.encoding):
+        return of_rows(math.ceil(size / PIECE_BYTES), key, stretch)
+    return uncut(key)
+
+
+def read_patiently(read: ReadPiece, number: int, skip: int = 0) -> Iterator[tuple[Document | None, Counter[str]]]:
+    """A piece's documents after the first `skip`, and then None, each with the events since the one before.
+
+    After an error of the disk or the network, it waits, opens the piece again, and goes on where it was.
+    """
+    failures = 0
+    while True:
+        events: Counter[str] = Counter()
+        try:
+            documents = read(number, events)
+            for place in count():
+                document = next(documents, None)
+                if place >= skip or document is None:
+                    yield document, events.copy()
+                    skip, failures = skip + 1, 0
+                events.clear()
+                if document is None:
+                    return
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            if failures == len(WAITS):
+                raise ToolkitError(
+                    f"Reading the data failed {failures + 1} times in a row: {first_line(error)} "
+                    "Run again to resume from the last checkpoint."
+                ) from error
+            note(f"reading the data failed, and will be tried again in {WAITS[failures]} s: {first_line(error)}")
+            time.sleep(WAITS[failures])
+            failures += 1
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Decompressors raise OSError for a broken file too, but without an error number."""
+    while error is not None:
+        from_system = isinstance(error, OSError) and bool(error.errno)
+        libraries = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        if from_system or isinstance(error, ConnectionError | TimeoutError) or libraries & {*NETWORK_LIBRARIES}:
+            return True
+        error = error.__cause__
+    return False

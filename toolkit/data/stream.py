@@ -1,0 +1,147 @@
+"""Rows from data that is never held, or tokenised, as a whole.
+
+Each epoch takes the pieces in a new order, and fills one buffer after another with their documents. A buffer is
+shuffled, tokenised and packed by itself, so a position is a buffer's beginning and a row of it.
+"""
+
+import copy
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+from toolkit.console import note
+from toolkit.data.corpus import Corpus
+from toolkit.data.documents import Document, up_to
+from toolkit.data.order import shuffled
+from toolkit.data.pieces import read_patiently
+from toolkit.data.tokens import Splitter, Tokens
+from toolkit.errors import ToolkitError
+from toolkit.fingerprint import fingerprint
+from toolkit.seeds import derive_seed
+
+T = TypeVar("T")
+BUFFER = 16_000_000  # characters, or ready ids
+SAMPLE = 100_000
+
+
+class Place(NamedTuple):
+    epoch: int
+    piece: int  # in the epoch's order
+    document: int  # in the piece
+
+
+class Cursor(TypedDict):
+    """Where a stream stands, as JSON: after `rows` rows of the buffer that begins at `place`."""
+
+    seed: int
+    place: list[int]
+    rows: int
+    digest: str  # of that buffer's tokens
+    events: dict[str, int]  # what has been dropped or altered, up to that buffer's end
+
+
+@dataclass
+class _Buffer:
+    place: Place
+    rows: Sequence[Any]
+    digest: str
+    events: Counter[str]
+
+
+class Stream:
+    """Training data for a `Run`, from a corpus that was loaded with `streaming`. It goes round as often as needed.
+
+    `pack` makes rows of tokens, as `CausalRows` does. `buffer` is the number of characters shuffled together.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: Any,
+        pack: Callable[[Tokens], Sequence[Any]],
+        *,
+        masked: bool = False,
+        buffer: int = BUFFER,
+    ) -> None:
+        if corpus.pieces is None:
+            raise ToolkitError("The corpus cannot be streamed. Load it with load_corpora(settings, streaming=True).")
+        self.name, self._pieces, self._pack, self._size = corpus.name, corpus.pieces, pack, buffer
+        self._splitter = Splitter(copy.deepcopy(tokenizer), masked)  # its own, since it works in a thread
+        first = [part._replace(content=part.content[:SAMPLE]) for part in up_to(corpus.read(Counter()), SAMPLE)]
+        if not (tokens := self._splitter.hold(first, Counter())).sizes.size:
+            raise ToolkitError(f"{corpus.name} holds no text.")
+        self.sample = pack(tokens)  # for trials, and for typical lengths
+        self.fingerprint = fingerprint(corpus.key, self._splitter.key, buffer, len(self.sample), self.sample[0])
+
+    def rows(self, seed: int, cursor: Cursor | None = None) -> Generator[tuple[Any, Cursor], None, None]:
+        """The endless rows after `cursor`, whose own seed then holds, each with the cursor after it."""
+        seed, place = (cursor["seed"], Place(*cursor["place"])) if cursor else (seed, Place(0, 0, 0))
+        events, epoch, closed = Counter(cursor["events"] if cursor else {}), place.epoch, threading.Event()
+        try:
+            for buffer in _one_ahead(self._buffers(seed, place, closed)):
+                if cursor is not None and buffer.digest != cursor["digest"]:
+                    raise ToolkitError(f"{self.name} has changed where the run had got to. Restore it, or start again.")
+                if cursor is None:
+                    for event in buffer.events.keys() - events.keys():
+                        note(
+                            f"{self.name}: {event}: {buffer.events[event]:,} so far. results.json will have the total."
+                        )
+                    events += buffer.events
+                if epoch == 0 and (epoch := buffer.place.epoch):
+                    note(f"{self.name} has been read to its end, and is now repeated in a new order.")
+                size, skip, cursor = len(buffer.rows), cursor["rows"] if cursor else 0, None
+                at = Cursor(seed=seed, place=[*buffer.place], rows=0, digest=buffer.digest, events=dict(events))
+                order = shuffled(range(skip, size), size, derive_seed(seed, "rows", *buffer.place))
+                for done, row in enumerate(order, skip + 1):
+                    yield buffer.rows[row], at | {"rows": done}
+        finally:
+            closed.set()
+
+    def _buffers(self, seed: int, start: Place, closed: threading.Event) -> Iterator[_Buffer]:
+        """None spans two epochs, so each epoch has every document once."""
+        for epoch in count(start.epoch):
+            place = start if epoch == start.epoch else Place(epoch, 0, 0)
+            events: Counter[str] = Counter()
+            documents, size, is_empty = [], 0, not (place.piece or place.document)
+            for document, after in takewhile(lambda _: not closed.is_set(), self._epoch(seed, place, events)):
+                if document is not None:
+                    documents.append(document)
+                    size += len(document.content)
+                if documents and (size >= self._size or document is None):
+                    order = shuffled(range(len(documents)), len(documents), derive_seed(seed, "documents", *place))
+                    tokens = self._splitter.hold((documents[i] for i in order if not closed.is_set()), events)
+                    yield _Buffer(place, self._pack(tokens), tokens.fingerprint, events.copy())
+                    documents, size, place, is_empty = [], 0, after, False
+                    events.clear()
+            if closed.is_set():
+                return
+            if is_empty:
+                raise ToolkitError(f"{self.name} holds no text.")
+
+    def _epoch(self, seed: int, start: Place, events: Counter[str]) -> Iterator[tuple[Document | None, Place]]:
+        """The rest of an epoch's documents and then None, each with the place after it."""
+        epoch, pieces = start.epoch, self._pieces
+        for turn in range(start.piece, pieces.count):
+            (number,) = shuffled([turn], pieces.count, derive_seed(seed, "pieces", epoch))
+            skip = start.document if turn == start.piece else 0
+            for done, (document, happened) in enumerate(read_patiently(pieces.read, number, skip), skip + 1):
+                events.update(happened)
+                if document is not None:
+                    yield document, Place(epoch, turn, done)
+        yield None, Place(epoch + 1, 0, 0)
+
+
+def _one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """While one item is in use, a thread makes the next."""
+    source, thread = iter(items), ThreadPoolExecutor(1)
+    try:
+        coming = thread.submit(source.__next__)
+        while True:
+            item, coming = coming.result(), thread.submit(source.__next__)
+            yield item
+    finally:
+        thread.shutdown(wait=False)
