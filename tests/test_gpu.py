@@ -21,7 +21,7 @@ def train(folder, dropout=0.0, **changes):
     assert run.accelerator.device.type == "cuda"
     assert (run.accelerator.scaler is not None) == (changes.get("precision") == "fp16")
     run.fit()
-    return plain.weights(model.cpu()), run.results
+    return {name: value.cpu() for name, value in plain.weights(model).items()}, run.results
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -31,6 +31,16 @@ def test_a_resumed_run_is_bit_identical(tmp_path, optimizer, precision):
     launch(1, train, tmp_path / "broken", stop_after=7, **options)
     ((found, _),), ((expected, _),) = (launch(1, train, tmp_path / name, **options) for name in ("broken", "unbroken"))
     plain.assert_identical(found, expected)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_sharding_does_not_change_the_losses(tmp_path, optimizer):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    launch(1, train, tmp_path / "one", optimizer=optimizer)
+    for shard, stop_after in [(True, 7), (False, 13), (True, None)]:
+        launch(2, train, tmp_path / "many", optimizer=optimizer, shard=shard, stop_after=stop_after)
+    assert plain.logged(tmp_path / "many") == pytest.approx(plain.logged(tmp_path / "one"), abs=1e-5)
 
 
 def test_the_layout_does_not_change_the_losses(tmp_path):

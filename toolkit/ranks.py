@@ -1,10 +1,13 @@
 """Slow work between ranks: nobody times out, and an error on one rank is raised on all."""
 
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,6 +17,7 @@ from accelerate import Accelerator
 from toolkit.errors import ToolkitError, first_line
 
 T = TypeVar("T")
+SHARING_SECONDS = 90.0  # NFS may show a new file a minute late
 
 _patient_groups: WeakKeyDictionary[Any, dict[bool, Any]] = WeakKeyDictionary()
 _in_background = ContextVar("in_background", default=False)
@@ -76,6 +80,38 @@ def main_first(accelerator: Accelerator) -> Iterator[None]:
     if accelerator.is_main_process:
         _meet(accelerator)
     _meet(accelerator)
+
+
+def require_shared(accelerator: Accelerator, folder: Path) -> None:
+    """Refuse a folder that is not the same one on every machine: each would keep a part of a checkpoint."""
+    if accelerator.num_processes == 1:
+        return
+
+    def leave_sign() -> str:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (sign := folder / f".shared-{uuid.uuid4().hex}").touch()
+        except OSError as error:
+            raise ToolkitError(f"Could not write to {folder}: {error}.") from error
+        return sign.name
+
+    def look() -> None:
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not any(folder.glob(f"{name}*")):  # listing, since a network file system remembers a failed look-up
+            if time.monotonic() > deadline:
+                raise ToolkitError(
+                    f"Process {accelerator.process_index} does not see what the first writes to {folder}. "
+                    "Put the run on a file system that all machines share."
+                )
+            time.sleep(0.1)
+
+    name = on_main(accelerator, leave_sign)
+    try:
+        on_all(accelerator, look)
+    finally:
+        if accelerator.is_main_process:
+            for sign in folder.glob(".shared-*"):
+                sign.unlink()
 
 
 def _meet(accelerator: Accelerator, result: Any = None, error: Exception | None = None) -> list[Any]:

@@ -4,7 +4,7 @@ import gzip
 import json
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import datasets
 import pytest
@@ -48,7 +48,7 @@ def test_each_epoch_has_each_document_once_and_any_cursor_goes_on_exactly(tmp_pa
     numbers, cursors = take(stream, 230)
     assert sorted(numbers[:100]) == sorted(numbers[100:200]) == list(range(100))
     assert len({tuple(numbers[:100]), tuple(numbers[100:200]), tuple(take(stream, 100, seed=1)[0])}) == 3
-    assert sum(b == a + 1 for a, b in zip(numbers, numbers[1:], strict=False)) < 50
+    assert sum(b == a + 1 for a, b in pairwise(numbers)) < 50
     for done in (1, 9, 10, 20, 47, 99, 100, 101, 200):
         assert take(stream, 230 - done, cursor=cursors[done - 1]) == (numbers[done:], cursors[done:])
 

@@ -19,7 +19,7 @@ from toolkit import atomic
 from toolkit.checkpoint.state import State
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import file_fingerprint, fingerprint
-from toolkit.ranks import in_background, on_all, on_main
+from toolkit.ranks import in_background, on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
 OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
@@ -134,6 +134,7 @@ class Checkpoints:
     ) -> None:
         if keep_last < 1:
             raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
+        require_shared(accelerator, run_folder)
         self.accelerator, self.run_folder = accelerator, run_folder
         self.keep_last, self.keep_every = keep_last, keep_every
         self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
@@ -169,8 +170,10 @@ class Checkpoints:
             if add_files is not None:
                 add_files(draft)
 
-        def checksums() -> dict[str, str]:
-            names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+        def listing() -> list[str]:
+            return [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+
+        def checksums(names: set[str]) -> dict[str, str]:
             return {name: file_fingerprint(draft / name) for name in _share(accelerator, names)}
 
         def finish(shares: list[dict[str, str]]) -> None:
@@ -183,7 +186,8 @@ class Checkpoints:
         def write() -> None:
             with self._drafting(path):
                 snapshot.write(accelerator, draft)
-                shares = on_all(accelerator, checksums)
+                names = set().union(*on_all(accelerator, listing))  # a machine may be slow to see the others' files
+                shares = on_all(accelerator, lambda: checksums(names))
                 on_main(accelerator, lambda: finish(shares))
             if keep is not None:
                 self._rotate(keep)

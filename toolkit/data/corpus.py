@@ -146,7 +146,10 @@ def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
         def build(folder: Path) -> None:
             (folder / "plan.json").write_text(json.dumps(_plan(corpus)))
 
-        chosen, tail = json.loads((cached(corpus.cache, "held-out", corpus.key, build) / "plan.json").read_text())
+        if corpus.pieces is None:
+            chosen, tail = _plan(corpus)
+        else:  # a stream needs it at every start
+            chosen, tail = json.loads((cached(corpus.cache, "held-out", corpus.key, build) / "plan.json").read_text())
         return set(chosen), tail
 
     def sift(documents: Iterator[Document], held_out: bool) -> Iterator[Document]:

@@ -43,7 +43,11 @@ def can_be_cut(path: Path, encoding: str | None) -> bool:
         if not seekable or wide_encoding(file.read(4096)) not in (None, "utf-8"):
             return False
         file.seek(0)
-        lines = (line for line in iter(lambda: file.readline(LONGEST_VALUE), b"") if line.strip())
+        lines = (
+            line
+            for line in iter(lambda: file.readline(LONGEST_VALUE), b"")
+            if line.removeprefix(codecs.BOM_UTF8).strip()
+        )
         return suffix not in JSON_SUFFIXES or (
             is_one_record_line(next(lines, b"").decode("utf-8-sig", "replace")) and bool(next(lines, None))
         )

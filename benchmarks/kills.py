@@ -1,0 +1,132 @@
+"""Kill a pretraining run at random moments, and check that it ends exactly as an unbroken run does.
+
+    python benchmarks/kills.py --kills 100 --processes 2
+
+Further flags, such as --shard or --streaming, go to the recipe.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import toolkit as tk
+
+CONTEXT = multiprocessing.get_context("forkserver")  # which imports torch once, not at every start
+LOADED = ["toolkit.training.run", "toolkit.models", "transformers.models.qwen3.modeling_qwen3"]
+FLAGS = (
+    "--max-length 32 --batch-size 4 --micro-batch-size 2 --vocab-size 300 --dropout 0.1 --precision fp32 --threads 1"
+)
+INTERVALS = "--log-every 1 --save-every 2 --eval-every 9 --eval-limit 8"
+STEPS_PER_KILL = 4
+PATIENCE = 300  # seconds
+
+
+def rank_main(environment: dict[str, str], flags: list[str], output: Path) -> None:
+    os.environ.update(environment)
+    sys.stdout = sys.stderr = output.open("a", buffering=1)
+    from toolkit.recipes import pretrain
+
+    pretrain.main(tk.parse_settings(pretrain.Settings, flags))
+
+
+def start(folder: Path, flags: list[str], processes: int) -> list[Any]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}
+    ranks = []
+    for rank in map(str, range(processes)):
+        own = group | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {}
+        arguments = {"ACCELERATE_USE_CPU": "true"} | own, [*flags, f"--output-dir={folder}"], folder.with_suffix(".log")
+        ranks.append(CONTEXT.Process(target=rank_main, args=arguments))
+        ranks[-1].start()
+    return ranks
+
+
+def wait(ranks: list[Any], until: Callable[[], object] = bool) -> None:
+    """Until the condition holds, or every rank has ended."""
+    deadline = time.monotonic() + PATIENCE
+    while any(rank.is_alive() for rank in ranks) and not until():
+        if time.monotonic() > deadline:
+            for rank in ranks:
+                rank.kill()
+            raise TimeoutError("The run hangs.")
+        time.sleep(0.001)
+
+
+def finish(folder: Path, flags: list[str], processes: int) -> None:
+    wait(ranks := start(folder, flags, processes))
+    if any(rank.exitcode for rank in ranks):
+        raise RuntimeError(folder.with_suffix(".log").read_text()[-3000:])
+
+
+def kill_once(folder: Path, flags: list[str], processes: int, aim: str, draw: random.Random) -> str:
+    """Start the run and kill it. Returns what it was doing, judged by the files that it left."""
+    began, ranks = time.time(), start(folder, flags, processes)
+
+    def is_new(pattern: str) -> bool:
+        try:
+            return any(path.stat().st_mtime > began for path in folder.glob(pattern))
+        except FileNotFoundError:  # renamed just now
+            return False
+
+    signs = {"export": ".model.draft", "save": "checkpoints/.step-*.draft", "training": "metrics.jsonl"}
+    if aim != "start":
+        wait(ranks, lambda: is_new(signs[aim]))
+    time.sleep(draw.uniform(0, {"export": 0.005, "save": 0.1, "training": 0.6, "start": 1.0}[aim]))
+    # One rank alone only once the group has formed: the others must then end by themselves.
+    victims = [draw.choice(ranks)] if aim == "training" else ranks
+    for rank in victims:
+        rank.kill()
+    wait(ranks)
+    if all(rank.exitcode != -9 for rank in victims):
+        if any(rank.exitcode for rank in ranks):
+            raise RuntimeError(folder.with_suffix(".log").read_text()[-3000:])
+        return "missed"
+    return next((doing for doing, sign in signs.items() if is_new(sign)), "start")
+
+
+def kill_often(place: Path, kills: int, processes: int, seed: int, more: list[str]) -> Counter[str]:
+    """Leaves the runs `unbroken` and `killed` in `place`, and returns how many kills hit what."""
+    draw, hits = random.Random(seed), Counter[str]()
+    words = ["".join(draw.choices("abcdefgh", k=draw.randint(1, 6))) for _ in range(200)]
+    documents = (" ".join(draw.choices(words, k=draw.randint(3, 40))) for _ in range(300))
+    (place / "text.jsonl").write_text("".join(f'{{"text": "{document}"}}\n' for document in documents))
+    flags = [*FLAGS.split(), *INTERVALS.split(), f"--steps={STEPS_PER_KILL * kills}", f"--data={place / 'text.jsonl'}"]
+    flags += [f"--cache-dir={place / 'cache'}", *more]
+
+    finish(place / "unbroken", flags, processes)
+    while (done := hits.total() - hits["missed"]) < kills:
+        last = done >= kills - max(1, kills // 20) or hits["missed"]
+        aim = "export" if last else draw.choices(["start", "training", "save"], [1, 4, 5])[0]
+        hits[kill_once(place / "killed", flags, processes, aim, draw)] += 1
+    finish(place / "killed", flags, processes)
+    return hits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in {"--kills": 100, "--processes": 2, "--seed": 0}.items():
+        parser.add_argument(name, type=int, default=default)
+    given, more = parser.parse_known_args()
+    CONTEXT.set_forkserver_preload(LOADED)
+    with tempfile.TemporaryDirectory() as folder:
+        hits = kill_often(Path(folder), given.kills, given.processes, given.seed, more)
+        runs = Path(folder, "killed"), Path(folder, "unbroken")
+        comparison = tk.compare_runs(*runs)
+        same_bytes = len({(run / "model/model.safetensors").read_bytes() for run in runs}) == 1
+    print("Kills during: " + ", ".join(f"{doing} {count}" for doing, count in hits.most_common()))
+    print(f"Largest gap in loss {comparison.loss_gap}, in weights {comparison.weight_gap}; same bytes: {same_bytes}")
+    sys.exit(not (comparison.agrees and same_bytes))
+
+
+if __name__ == "__main__":
+    main()
