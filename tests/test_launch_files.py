@@ -18,7 +18,8 @@ import os, signal, sys, torch, toolkit as tk
 
 torch.manual_seed(0)
 model, data = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)), list(torch.randn(20, 3))
-options = {"steps": 6, "batch_size": 8, "micro_batch_size": 2, "learning_rate": 0.1, "log_every": 1, "precision": "fp32"}
+options = {"steps": 6, "batch_size": 8, "micro_batch_size": 2, "learning_rate": 0.1, "log_every": 1}
+options |= {"precision": "fp32"}
 run = tk.Run(model, data, lambda model, x: model(x).square().sum(1), tk.Settings(output_dir=sys.argv[1], **options))
 for batch in run:
     run.step(batch)
