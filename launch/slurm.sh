@@ -25,7 +25,8 @@ srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=120 \
     bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python "$@"' rank "$@"
 status=$?
 
-if [ "$status" -eq 75 ]; then # saved, and unfinished
+# 75: saved, and unfinished. 138: SIGUSR1 came before or after the loop, as during the export.
+if [ "$status" -eq 75 ] || [ "$status" -eq 138 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -111,4 +111,7 @@ def test_a_run_folder_that_not_every_process_sees_is_refused(tmp_path):
     assert all(
         "Process 1 does not see" in failure.message for failure in outcomes(2, train_in_own_folder, tmp_path, False)
     )
+    train(tmp_path / "0/run", steps=1)
+    assert "Process 1 does not see" in outcomes(2, train_in_own_folder, tmp_path, False)[0].message
+    assert checkpoints(tmp_path / "0/run") == [1]
     assert launch(2, train_in_own_folder, tmp_path, True) == [1, 1]

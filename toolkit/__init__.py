@@ -54,8 +54,7 @@ if TYPE_CHECKING:
     from toolkit.reporting.compare import compare_runs
     from toolkit.resumption import Progress, resume
     from toolkit.settings import RecipeSettings, Settings, setting
-    from toolkit.sharding.copies import build_once
-    from toolkit.sharding.shards import gathered
+    from toolkit.sharding.copies import build_once, gathered
     from toolkit.training.eval_only import score_model
     from toolkit.training.run import Run
 
@@ -107,8 +106,7 @@ _MODULES = {
     "reporting.compare": ["compare_runs"],
     "resumption": ["Progress", "resume"],
     "settings": ["RecipeSettings", "Settings", "setting"],
-    "sharding.copies": ["build_once"],
-    "sharding.shards": ["gathered"],
+    "sharding.copies": ["build_once", "gathered"],
     "training.eval_only": ["score_model"],
     "training.run": ["Run"],
 }

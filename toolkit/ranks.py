@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,14 +33,19 @@ def patient_group(accelerator: Accelerator) -> dist.ProcessGroup | None:
     return groups[_in_background.get()]
 
 
+def background_context(accelerator: Accelerator) -> Context:
+    """The first call makes its group, for which all ranks, and their launcher, have to be there."""
+    context = copy_context()
+    context.run(_in_background.set, True)
+    context.run(patient_group, accelerator)
+    return context
+
+
 def in_background(accelerator: Accelerator, work: Callable[[], T]) -> Future[T]:
     """Start `work` in a thread on every rank. What it exchanges goes through a group of its own, so it cannot cross
     the training's messages. Only one such piece of work may run at a time."""
-    context = copy_context()
-    context.run(_in_background.set, True)
-    context.run(patient_group, accelerator)  # made now, while the ranks are together
     threads = ThreadPoolExecutor(1)
-    future = threads.submit(context.run, work)
+    future = threads.submit(background_context(accelerator).run, work)
     threads.shutdown(wait=False)
     return future
 

@@ -39,6 +39,22 @@ class Window(list[Any]):
         self.tokens = tokens  # of all processes, without padding
         self.cursors: dict[str, Any] = {}  # where each stream stands after it
 
+    def contents(self) -> list[tuple[Any, int]]:
+        """Everything in the batches, with how often it has been written to."""
+        return [(leaf, getattr(leaf, "_version", 0)) for leaf in _leaves(self)]
+
+    def differs_from(self, before: list[tuple[Any, int]]) -> bool:
+        """Whether anything has been replaced or written to since `contents` returned `before`."""
+        return [(id(leaf), writes) for leaf, writes in self.contents()] != [
+            (id(leaf), writes) for leaf, writes in before
+        ]
+
+
+def _leaves(item: Any) -> list[Any]:
+    if isinstance(item, Mapping | list | tuple):
+        return [leaf for part in (item.values() if isinstance(item, Mapping) else item) for leaf in _leaves(part)]
+    return [item]
+
 
 def window_loader(source: Any, **options: Any) -> DataLoader[Window]:
     """A loader over a data set whose items are whole windows.

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 import toolkit as tk
-from tests.support import plain
+from tests.support import models, plain
 from tests.support.processes import launch
-from tests.support.runs import train
+from tests.support.runs import TRAIN, settings, train
 from toolkit.checkpoint.folder import checkpoint_paths
 
 
@@ -96,3 +96,21 @@ def test_a_branch_from_a_damaged_checkpoint_is_refused(tmp_path):
     truncate(source := tmp_path / "first/checkpoints/step-4")
     with pytest.raises(tk.ToolkitError, match="Give another --from-checkpoint"):
         train(tmp_path / "branch", from_checkpoint=source)
+
+
+def test_the_best_of_the_checkpoint_before_is_still_there_to_fall_back_on(tmp_path):
+    def fit(**changes):
+        scores = {1: 2.0, 2: 3.0, 3: 1.0, 4: 5.0}
+
+        class Scripted(tk.CausalLM):
+            def metrics(self, _):
+                return {"error": scores[run.steps_done]} if run else {"error": 0}
+
+        options = {"steps": 4, "eval_every": 1, "save_every": 1, "export": "best", "best_metric": "error"}
+        run = None
+        run = tk.Run(models.llama(), TRAIN, Scripted(), settings(tmp_path, **options | changes), valid=TRAIN[:2])
+        return run.fit()
+
+    fit(stop_after=3)
+    (tmp_path / "checkpoints/step-3/state.pt").unlink()
+    assert fit()["best_step"] == 3

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -106,6 +107,30 @@ def test_ones_own_module_and_optimizer_train_as_unsharded_with_unused_and_loose_
     assert (expected[0]["never"].tolist(), expected[0]["rare"].tolist() == [1, 1]) == ([1, 1], False)
 
 
+def fit_with_average(folder, shard):
+    """The in-place ReLU works on a view, and the average is put into the model for the export."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 5), nn.ReLU(inplace=True), nn.Linear(5, 1))
+    average, data = torch.optim.swa_utils.AveragedModel(model), list(torch.randn(8, 3, 2))
+    chosen = settings(folder, shard=shard, steps=4, micro_batch_size=None)
+    run = tk.Run(model, data, lambda model, x: model(x).square().sum((1, 2)), chosen, state={"average": average})
+    for batch in run:
+        run.step(batch)
+        average.update_parameters(model)
+    with tk.gathered(average):
+        averaged = {name.removeprefix("module."): value for name, value in average.state_dict().items() if "." in name}
+    with tk.gathered(model):
+        for name, weight in model.named_parameters():
+            weight.data.copy_(averaged[name])
+    return averaged, safetensors.torch.load_file(run.export() / "model.safetensors")
+
+
+def test_an_average_is_sharded_alike_and_what_is_written_while_gathered_lasts(tmp_path):
+    expected, _ = fit_with_average(tmp_path / "one", False)
+    for found in launch(2, fit_with_average, tmp_path / "split", True)[1]:
+        torch.testing.assert_close(found, dict(expected))
+
+
 def train_as_configured(folder, variables):
     os.environ.update(FSDP2 | variables)
     return train(folder, steps=6)
@@ -138,8 +163,18 @@ def mistakes(folder):
     def skipping(**_):
         return transformers.OPTForCausalLM(transformers.OPTConfig(**models.SHAPE, ffn_dim=8, layerdrop=0.1))
 
+    def choosing():
+        heads, chosen = (
+            nn.ModuleList([nn.Linear(1, 2), nn.Linear(1, 2)]),
+            settings(folder.parent / "scored", shard=True),
+        )
+        tk.score_model(
+            nn.Sequential(heads), [0, 0, 1, 1], lambda _, x: heads[x[0]](torch.ones(len(x), 1)).sum(1), chosen
+        )
+
     cases = {
         "layerdrop is 0.1": lambda: train(folder, build=skipping, shard=True),
+        "ran different blocks": choosing,
         "only a toolkit.Run shards": own_loop,
         "names Absent": lambda: train_as_configured(folder, {"FSDP_TRANSFORMER_CLS_TO_WRAP": "Absent"}),
     }

@@ -37,7 +37,7 @@ def train_short_of_memory(folder, where, fits=2, replace=False, **changes):
     run = tk.Run(models.llama(), TRAIN, Hungry(), settings(folder, **options))
     for batch in run:
         if replace:
-            batch[0] = dict(batch[0])
+            batch[0]["input_ids"][0, 0] = 5
         run.step(batch)
 
 
@@ -60,7 +60,7 @@ def test_a_step_that_runs_out_is_redone_in_halves_on_the_same_batch(processes, w
     [
         (2, {"where": ("backward", 3)}, "in a pass that cannot be redone"),
         (2, {"where": None, "fits": 0}, "on a single example"),
-        (1, {"where": ("forward", 1), "replace": True}, "batches that the loop has replaced"),
+        (1, {"where": ("forward", 1), "replace": True}, "batches that the loop has changed"),
     ],
 )
 def test_where_it_cannot_be_redone_all_stop_and_the_setting_is_named(processes, options, message, tmp_path):
@@ -91,3 +91,16 @@ def test_measuring_memory_leaves_batch_norm_as_it_was(tmp_path):
     options = settings(tmp_path, micro_batch_size=None)
     tk.Run(model, list(torch.randn(8, 3)), lambda model, x: model(x).sum(1), options)
     assert (model[1].num_batches_tracked, model[1].running_mean.any()) == (0, False)
+
+
+def test_an_activation_with_a_weights_shape_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text(str(30 * 10**6))
+
+    def size_for(length):
+        model = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Tanh())
+        options = settings(tmp_path / str(length), batch_size=12, micro_batch_size=None)
+        run = tk.Run(model, [torch.ones(length, 600)] * 12, lambda model, x: model(x).mean((1, 2)), options)
+        return run.settings.micro_batch_size
+
+    assert [size_for(length) for length in (299, 300, 301)] == [6, 6, 6]

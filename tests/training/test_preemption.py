@@ -203,3 +203,19 @@ def test_an_error_on_one_rank_ends_all_of_them(tmp_path):
     kinds = [failure.kind for failure in outcomes(3, train_with, tmp_path, fail)]
     assert kinds[-1] == "ZeroDivisionError"
     assert "hang" not in kinds
+
+
+def save_and_break_on_a_full_disk(folder):
+    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(folder))
+    for batch in run:
+        run.step(batch)
+        fill_disk(run, 20_000)
+        run.save()
+        break
+    fill_disk(run, resource.RLIM_INFINITY)
+    run.export()
+
+
+def test_a_save_that_fails_behind_a_break_is_raised_by_the_next_call(tmp_path):
+    (failure,) = outcomes(1, save_and_break_on_a_full_disk, tmp_path)
+    assert (failure.kind, "step-1" in failure.message) == ("ToolkitError", True)

@@ -19,7 +19,7 @@ from toolkit import atomic
 from toolkit.checkpoint.state import State
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import file_fingerprint, fingerprint
-from toolkit.ranks import in_background, on_all, on_main, require_shared
+from toolkit.ranks import background_context, in_background, on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
 OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
@@ -73,14 +73,18 @@ class Checkpoint:
     def damage(self, accelerator: Accelerator) -> str | None:
         """What is wrong, if a file fails its checksum. Each rank checks a share of them, and all get the answer."""
 
-        def check() -> str | None:
-            for name in _share(accelerator, self.files):
-                file = self.path / name
-                if not file.is_file() or file_fingerprint(file) != self.files[name]:
-                    return _changed(file)
-            return None
+        def first_changed(names: list[str]) -> str | None:
+            changed = (
+                n for n in names if not (self.path / n).is_file() or file_fingerprint(self.path / n) != self.files[n]
+            )
+            return next(changed, None)
 
-        return next(filter(None, on_all(accelerator, check)), None)
+        name = next(filter(None, on_all(accelerator, lambda: first_changed(_share(accelerator, self.files)))), None)
+        if name and not on_main(accelerator, lambda: first_changed([name])):
+            raise ToolkitError(
+                f"The processes see {self.path / name} differently. Check their file system, and run again."
+            )
+        return name and _changed(self.path / name)
 
     def verify(self, accelerator: Accelerator, way_out: str) -> None:
         if problem := self.damage(accelerator):
@@ -135,6 +139,7 @@ class Checkpoints:
         if keep_last < 1:
             raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
         require_shared(accelerator, run_folder)
+        background_context(accelerator)
         self.accelerator, self.run_folder = accelerator, run_folder
         self.keep_last, self.keep_every = keep_last, keep_every
         self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
@@ -209,9 +214,9 @@ class Checkpoints:
             pending, self._pending = self._pending, None
             pending.result()
 
-    @property
-    def has_failed(self) -> bool:
-        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+    def failure(self, *, wait: bool = False) -> BaseException | None:
+        """Why a save in the background has failed, if one has. `wait` still raises it."""
+        return self._pending.exception() if self._pending is not None and (wait or self._pending.done()) else None
 
     @contextmanager
     def _drafting(self, path: Path) -> Iterator[None]:
@@ -225,11 +230,16 @@ class Checkpoints:
             raise
 
     def _rotate(self, keep: Collection[int | None]) -> None:
-        """Delete all but the newest `keep_last`, the multiples of `keep_every`, and the steps in `keep`."""
+        """Delete all but the newest `keep_last`, the multiples of `keep_every`, and the steps in `keep`.
+
+        A step that the info of one of the newest `needs` stays too, since a run may fall back to that one.
+        """
 
         def delete() -> None:
+            newest = read_manifests(self.run_folder)[0][-self.keep_last :]
+            kept = {*keep, *(checkpoint.info.get("needs") for checkpoint in newest)}
             for step, path in list(checkpoint_paths(self.run_folder).items())[: -self.keep_last]:
-                if step not in keep and not (self.keep_every and step % self.keep_every == 0):
+                if step not in kept and not (self.keep_every and step % self.keep_every == 0):
                     atomic.remove(path)
 
         on_main(self.accelerator, delete)

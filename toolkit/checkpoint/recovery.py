@@ -10,7 +10,7 @@ from toolkit import atomic
 from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths, is_ours, read_manifests
 from toolkit.console import note
 from toolkit.errors import ToolkitError
-from toolkit.ranks import on_main
+from toolkit.ranks import on_main, require_shared
 
 SET_ASIDE = "damaged-"
 
@@ -27,6 +27,8 @@ def newest_whole(accelerator: Accelerator, run_folder: Path, way_out: str) -> Ch
         return read_manifests(run_folder)
 
     found, damaged = on_main(accelerator, survey)
+    if found:
+        require_shared(accelerator, run_folder)
     for checkpoint in reversed(found):
         if problem := checkpoint.damage(accelerator):
             damaged[checkpoint.path] = problem

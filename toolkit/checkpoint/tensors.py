@@ -33,7 +33,7 @@ METADATA_CLASSES = {
 def write_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
     """Every rank calls this, with the tensors that it is to write. `group` is None on one process."""
     with _plain_errors(f"Could not write {folder}"):
-        writer = dcp.FileSystemWriter(folder)
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # which, in a thread, would use GPU 0
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
 

@@ -1,7 +1,7 @@
 """Documents from one file or one data set."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence", "inpu
 
 
 class Document(NamedTuple):
-    content: str | list[int]  # text, or ready token ids
+    content: str | Sequence[int]  # text, or ready token ids
     where: str
 
 

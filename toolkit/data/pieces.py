@@ -4,7 +4,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from toolkit.data.documents import Document, Reader
 from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, parquet_rows, row_groups, stream_rows
 from toolkit.data.formats.stretches import can_be_cut, ends_fingerprint, stretch_rows
 from toolkit.data.sources import Named, source_key
-from toolkit.data.text_files import OPENERS
+from toolkit.data.text_files import OPENERS, UNREADABLE, open_bytes
 from toolkit.errors import ToolkitError, first_line
 from toolkit.fingerprint import fingerprint
 
@@ -57,7 +58,7 @@ def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
         return Pieces(number, fingerprint(key), lambda piece, events: reader.read_rows(rows(piece, events), events))
 
     def uncut(key: object) -> Pieces:
-        return Pieces(1, fingerprint(key), lambda _, events: reader.read(source, spec, events))
+        return Pieces(1, fingerprint(key), lambda _, events: _without_scan(reader, source).read(source, spec, events))
 
     def stretch(piece: int, events: Counter[str]) -> Any:
         return stretch_rows(source, piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES, reader.encoding, events)
@@ -80,6 +81,16 @@ def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
     if source.suffix.lower() not in OPENERS and size > PIECE_BYTES and can_be_cut(source, reader.encoding):
         return of_rows(math.ceil(size / PIECE_BYTES), key, stretch)
     return uncut(key)
+
+
+def _without_scan(reader: Reader, source: Any) -> Reader:
+    """Detecting the encoding would read a file of ASCII to its end. One that begins so is taken for UTF-8."""
+    if reader.encoding or not isinstance(source, Path):
+        return reader
+    with suppress(*UNREADABLE), open_bytes(source) as file:  # reading it says what is wrong
+        if len(head := file.read(1 << 20)) == 1 << 20 and head.isascii() and b"\0" not in head:
+            return replace(reader, encoding="utf-8")
+    return reader
 
 
 def read_patiently(read: ReadPiece, number: int, skip: int = 0) -> Iterator[tuple[Document | None, Counter[str]]]:

@@ -6,9 +6,11 @@ shuffled, tokenised and packed by itself, so a position is a buffer's beginning 
 
 import copy
 import threading
+from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any, NamedTuple, TypedDict, TypeVar
@@ -25,6 +27,7 @@ from toolkit.seeds import derive_seed
 
 T = TypeVar("T")
 BUFFER = 16_000_000  # characters, or ready ids
+MOST_DOCUMENTS = 200_000  # in a buffer: each costs some 500 bytes, however short it is
 SAMPLE = 100_000
 
 
@@ -109,9 +112,9 @@ class Stream:
             documents, size, is_empty = [], 0, not (place.piece or place.document)
             for document, after in takewhile(lambda _: not closed.is_set(), self._epoch(seed, place, events)):
                 if document is not None:
-                    documents.append(document)
+                    documents.append(_compact(document))
                     size += len(document.content)
-                if documents and (size >= self._size or document is None):
+                if documents and (size >= self._size or len(documents) >= MOST_DOCUMENTS or document is None):
                     order = shuffled(range(len(documents)), len(documents), derive_seed(seed, "documents", *place))
                     tokens = self._splitter.hold((documents[i] for i in order if not closed.is_set()), events)
                     yield _Buffer(place, self._pack(tokens), tokens.fingerprint, events.copy())
@@ -133,6 +136,15 @@ class Stream:
                 if document is not None:
                     yield document, Place(epoch, turn, done)
         yield None, Place(epoch + 1, 0, 0)
+
+
+def _compact(document: Document) -> Document:
+    """A list of ids takes 36 bytes for each."""
+    with suppress(OverflowError):  # tokenising names such an id
+        return (
+            document if isinstance(document.content, str) else document._replace(content=array("i", document.content))
+        )
+    return document
 
 
 def _one_ahead(items: Iterable[T]) -> Iterator[T]:

@@ -69,7 +69,7 @@ class Splitter:
                 if isinstance(content, str):
                     ids, size = [self.start, *next(encoded), self.end], len(content.encode())
                 else:
-                    ids, size = self._ready(content, where)
+                    ids, size = self._ready(list(content), where)
                 if ids == [self.start, self.end]:
                     events["documents dropped because they have no tokens"] += 1
                 else:

@@ -16,7 +16,7 @@ from toolkit.models import usable_positions
 from toolkit.objectives.causal_lm import CausalLM
 from toolkit.objectives.decoders import forward
 from toolkit.objectives.tokens import IGNORED, padded_inputs
-from toolkit.sharding.shards import gathered
+from toolkit.sharding.copies import gathered
 
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 

@@ -10,7 +10,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses
-from toolkit.sharding.shards import gathered
+from toolkit.sharding.copies import gathered
 
 
 class Seq2Seq(Objective):

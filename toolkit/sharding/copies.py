@@ -1,9 +1,10 @@
-"""A sharded model's two other forms: the outline that it is built from, and the whole copy that is exported."""
+"""A sharded model's other forms: the outline that it is built from, gathered on every rank, and whole for export."""
 
 import copy
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from toolkit.launcher import launcher_sharding
 from toolkit.ranks import main_first, on_main
 from toolkit.settings import Settings
 from toolkit.sharding.shards import ATTRIBUTE, shard, shards_of
-from toolkit.sharding.tensors import whole
+from toolkit.sharding.tensors import is_split, local, own_rows, whole
 from toolkit.wrappers import unwrap
 
 M = TypeVar("M", bound=nn.Module)
@@ -62,6 +63,47 @@ class _Outliner(pickle.Pickler):
 
 def _placeholder(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
+
+
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Inside, a sharded model is whole on every rank, and each may use it as it likes without gradients: to generate,
+    say. All ranks enter. To change a weight, change it alike on all. Any other model is left as it is."""
+    shards: Any = shards_of(model)
+    if shards is None or not any(map(is_split, model.parameters())):
+        yield
+        return
+    if not (in_pass := shards.is_open):
+        shards.refresh()
+    split = list(shards.parameters())
+    with ExitStack() as undo, torch.no_grad():
+
+        def override(holder: Any, name: str, value: Any) -> None:
+            undo.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+
+        if not in_pass:
+            shards.unshard()
+            undo.callback(shards.settle)
+        for block in shards.blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+            block.unshard()
+            undo.callback(block.reshard)
+            undo.callback(block.set_reshard_after_forward, shards.reshards, recurse=False)
+        override(shards, "is_open", True)
+        override(shards, "checks_order", False)
+        for part in shards.modules():
+            override(part, "_is_fsdp_managed_module", False)  # or `generate` would wait for the others at each token
+            override(part, "_state_dict_pre_hooks", {})  # which would split the weights again
+        undo.enter_context(model.register_state_dict_post_hook(_outlast))
+        yield
+        for weight, full in zip(split, shards.parameters(), strict=True) if not in_pass else ():
+            local(weight).copy_(full[own_rows(weight)] if is_split(weight) else full)
+
+
+def _outlast(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:
+    """A gathered weight's memory is freed at the end."""
+    entries.update({name: item.to("cpu", copy=True) for name, item in entries.items() if torch.is_tensor(item)})
 
 
 def whole_on_main(accelerator: Accelerator, model: nn.Module) -> nn.Module:

@@ -1,9 +1,7 @@
 """A model split over the ranks by `fully_shard`, block by block."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,10 +9,12 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.utils._pytree import tree_any, tree_map_only
 
 from toolkit.errors import ToolkitError
 from toolkit.launcher import launcher_sharding
 from toolkit.precision import precision_of, upcast_weights
+from toolkit.ranks import patient_group
 from toolkit.sharding.tensors import is_split
 from toolkit.wrappers import unwrap
 
@@ -29,9 +29,10 @@ class Shards(nn.Module):
     while it runs, so every rank must run the same blocks in the same order.
     """
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], reshards: bool) -> None:
+    def __init__(self, accelerator: Accelerator, model: nn.Module, blocks: list[nn.Module], reshards: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._group = model, patient_group(accelerator)
+        self.checks_order = False
         self.blocks: list[Any] = blocks
         self.reshards, self.is_open = reshards, False
         self._watched: set[Tensor] = set()
@@ -40,9 +41,21 @@ class Shards(nn.Module):
     def forward(self, work: Callable[[], T]) -> T:
         self.is_open = True
         try:
-            return work()
+            result = work()
+            self.agree(-1)
+            return result
         finally:
             self.is_open = False
+
+    def agree(self, block: int, *_: Any) -> None:
+        """Refuse ranks that are about to gather different blocks, which would get parts of each other's."""
+        if self.checks_order and self.is_open:
+            dist.all_reduce(ends := torch.tensor([block, -block], device="cpu"), dist.ReduceOp.MAX, self._group)
+            if ends.sum():
+                raise ToolkitError(
+                    "The processes ran different blocks of the model, which --shard cannot do. Name the classes that "
+                    "every pass runs, as in model._no_split_modules = ['Layer'], or leave out --shard."
+                )
 
     def refresh(self) -> None:
         """Find the root's weights again. `model.to()` moves them without the root, which would train on stale ones."""
@@ -98,37 +111,6 @@ def in_pass(model: nn.Module, work: Callable[[], T]) -> T:
     return result
 
 
-@contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Inside, a sharded model is whole on every rank, and each may use it as it likes without gradients: to generate,
-    say. All ranks enter. It does nothing to any other model."""
-    shards: Any = shards_of(model)
-    if shards is None or all(not is_split(weight) for weight in model.parameters()):
-        yield
-        return
-    was_open, shards.is_open = shards.is_open, True
-    if not was_open:
-        shards.refresh()
-        shards.unshard()
-    for block in shards.blocks:
-        block.set_reshard_after_forward(False, recurse=False)
-        block.unshard()
-    # By this mark, transformers' `generate` would wait for the other ranks at every token.
-    marked = [part for part in model.modules() if vars(part).pop("_is_fsdp_managed_module", False)]
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        shards.is_open = was_open
-        for part in marked:
-            vars(part)["_is_fsdp_managed_module"] = True
-        for block in shards.blocks:
-            block.set_reshard_after_forward(shards.reshards, recurse=False)
-            block.reshard()
-        if not was_open:
-            shards.settle()
-
-
 def shard(accelerator: Accelerator, model: nn.Module) -> None:
     """Split the main process's weights over the ranks, in place. Other ranks' weights may be on the meta device.
 
@@ -143,7 +125,8 @@ def shard(accelerator: Accelerator, model: nn.Module) -> None:
     _require_shardable(model)
     upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
     options = launcher_sharding()
-    shards: Any = Shards(model, _blocks(model, options.blocks), options.reshards)
+    shards: Any = Shards(accelerator, model, _blocks(model, options.blocks), options.reshards)
+    shards.checks_order = bool(options.blocks) or not hasattr(model, "save_pretrained")  # whose layers all run
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     names = {weight: name for name, weight in model.named_parameters()}
     for buffer in model.buffers():
@@ -154,15 +137,26 @@ def shard(accelerator: Accelerator, model: nn.Module) -> None:
             _take_from_main(weight, accelerator.device)
         scalars = {weight for weight in own.values() if not weight.ndim}
         places = {names.pop(weight): (unit, key) for key, weight in own.items()}  # `pop` lets the whole one go
+        unit.register_forward_hook(_without_views)
         fully_shard(
             unit, mesh=mesh, reshard_after_forward=shards.reshards and unit is not shards, ignored_params=scalars
         )
         unit.register_forward_pre_hook(partial(shards.watch, places))
         unit.register_forward_hook(_drop_casts)
+    for number, block in enumerate(shards.blocks):
+        block.register_forward_pre_hook(partial(shards.agree, number), prepend=True)
     shards.set_reduce_scatter_unused_params(True)  # ranks may use different ones, and must send alike
     shards._get_fsdp_state()._lazy_init()  # or a block that ran first would take itself for the root
     vars(model)[ATTRIBUTE] = shards  # not as a submodule, which would make a cycle
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPShards\) returned a view")  # a loss is only read
+
+
+def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
+    """An in-place operation on a view would drop the hook that gathers the weights for the backward pass."""
+
+    def is_view(item: Any) -> bool:
+        return isinstance(item, Tensor) and item.requires_grad and item._base is not None
+
+    return tree_map_only(is_view, torch.clone, output) if tree_any(is_view, output) else output
 
 
 def _drop_casts(*_: Any) -> None:

@@ -101,10 +101,13 @@ class Evaluator:
     def out_of_patience(self) -> bool:
         return self.best.evaluations_since >= (self.settings.patience or math.inf)
 
+    @property
+    def exports_best(self) -> bool:
+        return (self.settings.export or ("best" if self.settings.patience else "last")) == "best"
+
     def best_checkpoint(self, folder: Path, step: int) -> Checkpoint | None:
         """The checkpoint, verified, to go back to if the run ended at `step`. None if it would keep its weights."""
-        export = self.settings.export or ("best" if self.settings.patience else "last")
-        if export != "best" or self.best.step in (None, step):
+        if not self.exports_best or self.best.step in (None, step):
             return None
         path = folder / "checkpoints" / f"step-{self.best.step}"
         way_out = "Put the best checkpoint back, or run again with --export last."

@@ -57,14 +57,22 @@ def examples_that_fit(accelerator: Accelerator, module: nn.Module, objective: Ob
 
     def measure() -> int:
         held = _held_bytes(accelerator, module)
-        with seeded(0, accelerator.device), explained("on a trial batch of two examples"):
-            longest = max(fetch(data, list(spread(len(data), 256))), key=objective.length)
-            pair = [objective.augment(longest, 0)] * 2  # batch norm refuses one alone
-            batch = send_to_device(objective.collate(pair), accelerator.device)
-            saved = _saved_bytes(unwrap(module), batch) / 2
+        longest = max(fetch(data, list(spread(len(data), 256))), key=objective.length)
+
+        def saved_by(count: int) -> int:
+            batch = objective.collate([objective.augment(longest, 0)] * count)
+            return _saved_bytes(unwrap(module), send_to_device(batch, accelerator.device))
+
+        try:
+            saved = max(0, saved_by(3) - saved_by(2))  # casts of the weights cancel; batch norm refuses one alone
+        except (RuntimeError, MemoryError) as error:
+            if shards_of(module) is not None or not is_out_of_memory(error):
+                raise
+            return 1
         return max(1, int((USABLE_SHARE * _capacity(accelerator) - held) / (PEAK_OVER_SAVED * saved or 1)))
 
-    return min(on_all(accelerator, measure))
+    with seeded(0, accelerator.device), explained("on a trial batch"):
+        return min(on_all(accelerator, measure))
 
 
 def _held_bytes(accelerator: Accelerator, module: nn.Module) -> int:
@@ -90,12 +98,12 @@ def _capacity(accelerator: Accelerator) -> float:
 
 
 def _saved_bytes(module: nn.Module, batch: Any) -> int:
-    """What a forward pass keeps for the backward pass, less weights and their casts. It leaves no trace."""
+    """What a forward pass keeps for the backward pass, less the weights. It leaves no trace."""
     sizes: dict[int, int] = {}
-    shapes = {tuple(sorted(weight.shape)) for weight in module.parameters()}
 
     def count(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and tuple(sorted(tensor.shape)) not in shapes:
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        if tensor.layout == torch.strided and not is_weight:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # the objective may take gradients of its own
 

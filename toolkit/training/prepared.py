@@ -1,5 +1,6 @@
 """The module that a run prepares: its `forward` computes the loss."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -142,6 +143,14 @@ def prepare(
         accelerator.ddp_handler = handler
     settle_buckets(prepared)
     return prepared
+
+
+def shard_mirrors(accelerator: Accelerator, model: nn.Module, objects: Iterable[Any]) -> None:
+    """Shard modules with a sharded model's shapes, such as an average of it, so that their weights can be combined."""
+    shapes = [weight.shape for weight in model.parameters()]
+    for item in objects if shards_of(model) is not None else ():
+        if isinstance(item, nn.Module) and [weight.shape for weight in item.parameters()] == shapes:
+            shard(accelerator, item)
 
 
 def _shard(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None) -> None:

@@ -35,7 +35,14 @@ from toolkit.training.export import export_model
 from toolkit.training.feed import Feed
 from toolkit.training.optim import Optimization
 from toolkit.training.preemption import UNFINISHED, Preemption
-from toolkit.training.prepared import accelerator_for, as_objective, frozen_norms, prepare, require_trained
+from toolkit.training.prepared import (
+    accelerator_for,
+    as_objective,
+    frozen_norms,
+    prepare,
+    require_trained,
+    shard_mirrors,
+)
 from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import named_sets, watched_score
@@ -100,6 +107,7 @@ class Run:
         self._optimization = Optimization(accelerator, model, settings, optimizer, scheduler)
         self.optimizer = self._optimization.optimizer
         require_trained(self.objective, model, self.optimizer)
+        shard_mirrors(accelerator, model, (state or {}).values())
         self._state = self._collect_state(state or {})
 
         data = identity.agreed_fingerprint(accelerator, train, "training data")
@@ -121,11 +129,11 @@ class Run:
             self._evaluator.best_checkpoint(self._folder.path, self.steps_done)  # miss it now, not after the training
 
         # Everything has been checked. Only now does the folder change.
+        run_id = newest.run_id if newest else None
+        self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
         with self._folder.locked(accelerator):
             on_main(accelerator, lambda: self._folder.open(settings))
             on_main(accelerator, lambda: self._reporter.log.cut_after(newest.step if newest else -1))
-        run_id = newest.run_id if newest else None
-        self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
         announce(accelerator, settings, model, self.optimizer, train, length, self.total_steps, self._record.data_from)
         start.announce()
 
@@ -181,7 +189,7 @@ class Run:
             with closing(self._feed.windows(self.accelerator, self.steps_done)) as windows:
                 while size == self._batcher.micro_batch_size:
                     window = next(windows)
-                    self._as_cut = list(window)
+                    self._as_cut = window.contents()
                     yield window
 
     @contextmanager
@@ -190,17 +198,22 @@ class Run:
         self._in_steps = True
         try:
             yield
+        except BaseException:  # a `break` too, through which nothing can be raised: the next save or export raises it
+            if failure := self._checkpoints.failure(wait=True):
+                self._saved_step = None
+                note(f"the last save failed: {failure}")
+            raise
         finally:
             self._in_steps = False
-            self._checkpoints.wait()
+        self._checkpoints.wait()
 
     def _backward(self, batch: Window) -> Scores:
         """Out of memory, halve the micro-batch size for good, and redo the step on the same examples."""
         while (scores := memory.try_backward(self.accelerator, self._module, batch)) is None:
             step, size = self.steps_done + 1, min(self._batcher.micro_batch_size, self.settings.batch_size)
-            altered = any(now is not then for now, then in zip(batch, self._as_cut, strict=True))
+            altered = batch.differs_from(self._as_cut)
             if size == 1 or any(on_all(self.accelerator, partial(bool, altered))):
-                why = "on a single example" if size == 1 else "on batches that the loop has replaced"
+                why = "on a single example" if size == 1 else "on batches that the loop has changed"
                 raise ToolkitError(f"Out of memory in step {step}, {why}. {memory.WAY_OUT}")
             size = self._batcher.micro_batch_size = self.settings.micro_batch_size = (size + 1) // 2
             self._start.command["free"]["micro_batch_size"] = size
@@ -210,7 +223,7 @@ class Run:
         return scores
 
     def _wish(self) -> Call:
-        if self._checkpoints.has_failed:
+        if self._checkpoints.failure():
             return "a failed save"
         if self._preemption.signalled:
             return "Ctrl-C" if self._preemption.interrupted else "a stop signal"
@@ -295,6 +308,7 @@ class Run:
         Of a peft model, the adapter is written or, if `merge`, the whole model with the adapter merged in.
         """
         self._meet("run.export")
+        self._checkpoints.wait()
         write = partial(export_model, whole_on_main(self.accelerator, self.model), self.tokenizer, merge=merge)
         with self._folder.locked(self.accelerator):
             path = on_main(self.accelerator, lambda: self._folder.write_model(write))
@@ -356,7 +370,12 @@ class Run:
             self._write_checkpoint()
 
     def _write_checkpoint(self) -> None:
-        info = {"command": self._start.command, "record": asdict(self._record), "best": asdict(self._evaluator.best)}
+        info: dict[str, Any] = {
+            "command": self._start.command,
+            "record": asdict(self._record),
+            "best": asdict(self._evaluator.best),
+        }
+        info |= {"needs": self._evaluator.best.step} if self._evaluator.exports_best else {}
 
         def add_files(draft: Path) -> None:
             self._reporter.log.flush()  # a checkpoint must never be ahead of the log
