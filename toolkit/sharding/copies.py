@@ -79,7 +79,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo, torch.no_grad():
 
         def override(holder: Any, name: str, value: Any) -> None:
-            undo.callback(setattr, holder, name, getattr(holder, name))
+            undo.callback(setattr, holder, name, getattr(holder, name, False))
             setattr(holder, name, value)
 
         if not in_pass:
