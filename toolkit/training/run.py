@@ -1,6 +1,7 @@
 """`Run`: the helpers put together around a global batch."""
 
 import math
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
@@ -21,7 +22,7 @@ from toolkit.gradients import update
 from toolkit.loss import LossFunction, Scores
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
-from toolkit.ranks import on_all, on_main
+from toolkit.ranks import on_main
 from toolkit.reporting.reporter import Reporter
 from toolkit.reporting.summary import announce
 from toolkit.roll_call import Call, roll_call
@@ -34,6 +35,7 @@ from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
 from toolkit.training.feed import Feed
 from toolkit.training.optim import Optimization
+from toolkit.training.passes import Passes
 from toolkit.training.preemption import UNFINISHED, Preemption
 from toolkit.training.prepared import (
     accelerator_for,
@@ -122,6 +124,8 @@ class Run:
         self._stopping, self._in_steps, self._preemption = False, False, Preemption(settings)
 
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
+        me = weakref.proxy(self)  # a cycle would keep the optimizer's state in memory after `del run`
+        self._passes = Passes(accelerator, self._module, self._feed, start, self._reporter, lambda: me.steps_done)
         self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
         if valid is not None:
             self._evaluator.watch(valid)
@@ -164,7 +168,7 @@ class Run:
     def _steps(self) -> Generator[Window, None, set[Call]]:
         """Returns what the ranks asked for after the last step."""
         calls: set[Call] = set()
-        with closing(self._windows()) as batches, self._stepping():
+        with closing(self._passes.windows()) as batches, self._stepping():
             while not self.finished and self.steps_done < (self.settings.stop_after or math.inf):
                 batch, step = next(batches), self.steps_done + 1
                 # For whatever the user's loop or optimizer draws. Forward passes have their own seeds.
@@ -182,16 +186,6 @@ class Run:
                     break
         return calls
 
-    def _windows(self) -> Generator[Window, None, None]:
-        """From the next step on. Those that were cut ahead of time are dropped if the micro-batch size changes."""
-        while True:
-            size = self._batcher.micro_batch_size
-            with closing(self._feed.windows(self.accelerator, self.steps_done)) as windows:
-                while size == self._batcher.micro_batch_size:
-                    window = next(windows)
-                    self._as_cut = window.contents()
-                    yield window
-
     @contextmanager
     def _stepping(self) -> Iterator[None]:
         """Saves run in the background only inside, and are whole by its end."""
@@ -206,21 +200,6 @@ class Run:
         finally:
             self._in_steps = False
         self._checkpoints.wait()
-
-    def _backward(self, batch: Window) -> Scores:
-        """Out of memory, halve the micro-batch size for good, and redo the step on the same examples."""
-        while (scores := memory.try_backward(self.accelerator, self._module, batch)) is None:
-            step, size = self.steps_done + 1, min(self._batcher.micro_batch_size, self.settings.batch_size)
-            altered = batch.differs_from(self._as_cut)
-            if size == 1 or any(on_all(self.accelerator, partial(bool, altered))):
-                why = "on a single example" if size == 1 else "on batches that the loop has changed"
-                raise ToolkitError(f"Out of memory in step {step}, {why}. {memory.WAY_OUT}")
-            size = self._batcher.micro_batch_size = self.settings.micro_batch_size = (size + 1) // 2
-            self._start.command["free"]["micro_batch_size"] = size
-            self._reporter.halved(step, size)
-            with closing(self._windows()) as windows:
-                batch = next(windows)
-        return scores
 
     def _wish(self) -> Call:
         if self._checkpoints.failure():
@@ -239,7 +218,7 @@ class Run:
         self._set_train_mode()
         self._module.zero_grad()
         rate = self._optimization.set_rate(step)
-        scores = self._backward(batch)
+        scores = self._passes.backward(batch)
         with memory.explained("in the optimizer's update", "Use a smaller --model, or train fewer of its weights."):
             outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
         self._optimization.after_step()
