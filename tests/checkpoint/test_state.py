@@ -91,7 +91,8 @@ def test_any_optimizer_resumes_with_buffers_loose_weights_and_unused_ones(tmp_pa
 
     saved, restored = parts(0), parts(1)
     step(*saved), step(*saved)
-    state(*saved).save(tk.create_accelerator("fp32"), tmp_path)
+    accelerator = tk.create_accelerator("fp32")
+    state(*saved).snapshot(accelerator, copy=True).write(accelerator, tmp_path)
     state(*restored).load(tmp_path)
     for _ in range(2):
         step(*saved), step(*restored)
@@ -99,7 +100,8 @@ def test_any_optimizer_resumes_with_buffers_loose_weights_and_unused_ones(tmp_pa
 
 
 def test_another_model_is_refused_before_any_weight_changes(tmp_path):
-    State({"model": nn.Linear(3, 4)}).save(tk.create_accelerator("fp32"), tmp_path)
+    accelerator = tk.create_accelerator("fp32")
+    State({"model": nn.Linear(3, 4)}).snapshot(accelerator, copy=True).write(accelerator, tmp_path)
     model = nn.Linear(5, 4)
     before = plain.weights(model)
     with pytest.raises(tk.ToolkitError, match=r"model/weight is \[4, 3\] there and \[4, 5\] here"):
@@ -126,7 +128,8 @@ class Touch:
 @pytest.mark.parametrize("name", [".metadata", "state.pt"])
 def test_loading_runs_no_code_from_the_files(tmp_path, name):
     state = State({"model": nn.Linear(3, 4)})
-    state.save(tk.create_accelerator("fp32"), tmp_path)
+    accelerator = tk.create_accelerator("fp32")
+    state.snapshot(accelerator, copy=True).write(accelerator, tmp_path)
     with (tmp_path / name).open("wb") as file:
         (pickle.dump if name == ".metadata" else torch.save)(Touch(tmp_path / "ran"), file)
     with pytest.raises(tk.ToolkitError, match=name):
