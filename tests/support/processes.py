@@ -23,9 +23,10 @@ import torch
 ROOT = Path(__file__).parents[2]
 PATIENCE = float(os.environ.get("TOOLKIT_TEST_PATIENCE", 90))  # seconds, before a process counts as hung
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["tests.support.models", "toolkit.training.run", "toolkit.resumption", "datasets", "pytest"]
-)
+LOADED = ["tests.support.models", "tests.support.tasks", "toolkit.training.run", "toolkit.resumption", "pytest"]
+LOADED += ["toolkit.finetuning.pretrained", "toolkit.metrics.built_in", "transformers.models.qwen3.modeling_qwen3"]
+LOADED += ["datasets", "peft", "rouge_score.rouge_scorer", "sacrebleu", "seqeval.metrics", "torch.distributed.fsdp"]
+CONTEXT.set_forkserver_preload(LOADED)
 
 
 @dataclass
