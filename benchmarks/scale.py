@@ -27,7 +27,6 @@ import torch
 
 import toolkit as tk
 
-PRESET = "350m"
 REPEATS = 3
 
 
@@ -52,9 +51,7 @@ def peak_megabytes() -> int:
 
 
 def large_run(work: Path, **changes: Any) -> Any:
-    settings = tk.RecipeSettings(
-        model=PRESET, output_dir=str(work / "large"), overwrite=True, precision="fp32", **changes
-    )
+    settings = tk.RecipeSettings(output_dir=str(work / "large"), overwrite=True, precision="fp32", **changes)
     accelerator, tokenizer = tk.create_accelerator("fp32"), tk.train_bpe(tk.load_corpora(settings)[0], 4096)
     model = tk.build_once(accelerator, settings, partial(tk.load_model, settings, tokenizer))
     rows = [{"input_ids": list(range(number, number + 32))} for number in range(64)]
@@ -62,7 +59,7 @@ def large_run(work: Path, **changes: Any) -> Any:
 
 
 def train_large(work: Path, layout: str) -> object:
-    run = large_run(work, shard=layout == "sharded", batch_size=4, micro_batch_size=1, steps=9)
+    run = large_run(work, model="125m", shard=layout == "sharded", batch_size=4, micro_batch_size=1, steps=9)
     for batch in islice(run, 2):
         run.step(batch)
     return run.accelerator.gather(torch.tensor([peak_megabytes()])).tolist()
@@ -77,7 +74,10 @@ def memory(work: Path) -> None:
 
 def pause(work: Path) -> None:
     for background in (False, True):
-        run, pauses = large_run(work, batch_size=1, steps=REPEATS + 1, keep_last=1, background_saves=background), []
+        run, pauses = (
+            large_run(work, model="350m", batch_size=1, steps=REPEATS + 1, keep_last=1, background_saves=background),
+            [],
+        )
         for batch in islice(run, REPEATS):
             run.step(batch)
             started = time.perf_counter()
@@ -118,25 +118,15 @@ def training_data(work: Path, kind: str, megabytes: str = "500") -> Any:
     return tk.Stream(corpus, tokenizer, pack) if kind == "streamed" else pack(tk.tokenize(corpus, tokenizer))
 
 
-def read_stream(work: Path, megabytes: str) -> object:
+def stream(work: Path) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    data, tokens = training_data(work, "streamed", megabytes), 0
+    data, tokens = training_data(work, "streamed", "50"), 0
     started = time.perf_counter()
     for row, cursor in data.rows(seed=0):
         if cursor["place"][0]:
             break
         tokens += len(row["input_ids"])
-    return round(tokens / (time.perf_counter() - started)), peak_megabytes()
-
-
-def stream(work: Path) -> None:
-    for megabytes in ("50", "500"):
-        training_data(work, "streamed", megabytes)  # trains the tokenizer
-        print(
-            "{} MB: {:,} tokens/s on a core, peak {} MiB".format(
-                megabytes, *in_new_processes(read_stream, work, megabytes)
-            )
-        )
+    print(f"{tokens / (time.perf_counter() - started):,.0f} tokens/s on one core")
 
 
 def next_batch(work: Path, kind: str, step: str) -> object:
@@ -167,7 +157,7 @@ def resume(work: Path) -> None:
 
 
 def main() -> None:
-    workers: dict[str, Any] = {task.__name__: task for task in (train_large, fill_cache, read_stream, next_batch)}
+    workers: dict[str, Any] = {task.__name__: task for task in (train_large, fill_cache, next_batch)}
     if sys.argv[1:] and sys.argv[1] in workers:
         found = workers[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
         if os.environ.get("RANK", "0") == "0":
