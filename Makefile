@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/accelerate launch recipes/pretrain.py
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-hub: install
 	$(BIN)/pytest -m hub

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from accelerate.state import AcceleratorState, GradientState
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects, which every full collection would walk
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ a launch from the command line costs ten. `accelerate_launch` is for tests of th
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -95,6 +96,7 @@ def free_port():
 
 
 def _work(environment, call, file):
+    gc.freeze()  # or the first full collection walks, and so copies, all that the server imported
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.dump_traceback_later(PATIENCE - 2, file=sys.__stderr__)  # where it hangs
