@@ -66,7 +66,7 @@ def train_large(work: Path, layout: str) -> object:
 
 
 def memory(work: Path) -> None:
-    for processes, layout in [(1, "whole"), (2, "whole"), (2, "sharded"), (4, "sharded")]:
+    for processes, layout in [(1, "whole"), (2, "whole"), (2, "sharded"), (4, "whole"), (4, "sharded")]:
         print(
             f"{processes} {layout}: peak MiB by rank {in_new_processes(train_large, work, layout, processes=processes)}"
         )
