@@ -27,6 +27,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 LOADED = ["tests.support.models", "tests.support.tasks", "toolkit.training.run", "toolkit.resumption", "pytest"]
 LOADED += ["toolkit.finetuning.pretrained", "toolkit.metrics.built_in", "transformers.models.qwen3.modeling_qwen3"]
 LOADED += ["datasets", "peft", "rouge_score.rouge_scorer", "sacrebleu", "seqeval.metrics", "torch.distributed.fsdp"]
+LOADED += ["torch.distributed.algorithms.ddp_comm_hooks", "toolkit.data.examples", "tests.support.runs"]
 CONTEXT.set_forkserver_preload(LOADED)
 
 
