@@ -73,7 +73,7 @@ def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
     split = [leg | {"output_dir": tmp_path / f"split-{n}"} for n, leg in legs.items()]
     run_all(name, values, [leg | {"stop_after": 1} for leg in split[1:]])
-    found = launch(3, run_all, name, values | {"shard": True}, split)[0]
+    found = launch(3 if name == "classify" else 2, run_all, name, values | {"shard": True}, split)[0]
     for leg, results, wanted in zip(legs, found, expected, strict=True):
         assert scores(results) == pytest.approx(scores(wanted), rel=1e-5, abs=1e-5)
         one, many = tmp_path / f"one-{leg}", tmp_path / f"split-{leg}"

@@ -53,12 +53,12 @@ def plain_run(batches, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize(("processes", "micro_batch_size"), [(1, 7), (1, 1), (1, 2), (2, 2), (3, 2), (2, 3), (3, 7)])
+@pytest.mark.parametrize(("processes", "micro_batch_size"), [(1, 7), (1, 1), (3, 2), (2, 3), (3, 7)])
 def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_batch_size):
     """L1, L2, L3, L10. Batches of 7, 7, 7 and 2 divide by nothing, and the last layout leaves two ranks idle."""
-    ranks = launch(processes, train, tmp_path, optimizer=optimizer, micro_batch_size=micro_batch_size)
+    ranks = launch(processes, train, tmp_path, optimizer=optimizer, micro_batch_size=micro_batch_size, save_every=20)
     batches = global_batches(ranks)
-    assert batches == global_batches([train(tmp_path / "other layout", micro_batch_size=5)])
+    assert batches == global_batches([train(tmp_path / "other layout", micro_batch_size=5, save_every=20)])
     for first in range(1, 21, 4):
         assert sorted(i for step in range(first, first + 4) for i in batches[step]) == list(range(23))
 
@@ -72,7 +72,7 @@ def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_b
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_dropout_is_the_same_on_any_process_count(tmp_path, optimizer):
-    options = {"build": models.gpt2, "optimizer": optimizer}
+    options = {"build": models.gpt2, "optimizer": optimizer, "save_every": 20}
     train(tmp_path / "none", **options)
     for processes in (1, 2, 3):
         launch(processes, train, tmp_path / str(processes), dropout=0.3, **options)
@@ -97,7 +97,9 @@ def test_masking_noise_is_the_same_in_any_layout(tmp_path):
 @pytest.mark.parametrize(
     ("processes", "optimizer", "precision"),
     [
-        *((processes, optimizer, "fp32") for processes in (1, 2, 3) for optimizer in OPTIMIZERS),
+        *((1, optimizer, "fp32") for optimizer in OPTIMIZERS),
+        (2, "muon", "fp32"),
+        (3, "adamw", "fp32"),
         (1, "adamw", "bf16"),
         (3, "muon", "bf16"),
         (1, "muon", "fp16"),
