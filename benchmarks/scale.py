@@ -74,10 +74,8 @@ def memory(work: Path) -> None:
 
 def pause(work: Path) -> None:
     for background in (False, True):
-        run, pauses = (
-            large_run(work, model="350m", batch_size=1, steps=REPEATS + 1, keep_last=1, background_saves=background),
-            [],
-        )
+        run = large_run(work, model="350m", batch_size=1, steps=REPEATS + 1, keep_last=1, background_saves=background)
+        pauses = []
         for batch in islice(run, REPEATS):
             run.step(batch)
             started = time.perf_counter()

@@ -16,6 +16,11 @@ from toolkit.checkpoint.tensors import describe_tensors
 IDS = torch.tensor([TRAIN[0]["input_ids"]])
 
 
+def save(state, folder):
+    accelerator = tk.create_accelerator("fp32")
+    state.snapshot(accelerator, copy=True).write(accelerator, folder)
+
+
 def with_lora(model):
     return models.build(
         lambda config: peft.get_peft_model(model, config), peft.LoraConfig(r=2, target_modules=["v_proj"])
@@ -91,8 +96,7 @@ def test_any_optimizer_resumes_with_buffers_loose_weights_and_unused_ones(tmp_pa
 
     saved, restored = parts(0), parts(1)
     step(*saved), step(*saved)
-    accelerator = tk.create_accelerator("fp32")
-    state(*saved).snapshot(accelerator, copy=True).write(accelerator, tmp_path)
+    save(state(*saved), tmp_path)
     state(*restored).load(tmp_path)
     for _ in range(2):
         step(*saved), step(*restored)
@@ -100,8 +104,7 @@ def test_any_optimizer_resumes_with_buffers_loose_weights_and_unused_ones(tmp_pa
 
 
 def test_another_model_is_refused_before_any_weight_changes(tmp_path):
-    accelerator = tk.create_accelerator("fp32")
-    State({"model": nn.Linear(3, 4)}).snapshot(accelerator, copy=True).write(accelerator, tmp_path)
+    save(State({"model": nn.Linear(3, 4)}), tmp_path)
     model = nn.Linear(5, 4)
     before = plain.weights(model)
     with pytest.raises(tk.ToolkitError, match=r"model/weight is \[4, 3\] there and \[4, 5\] here"):
@@ -128,8 +131,7 @@ class Touch:
 @pytest.mark.parametrize("name", [".metadata", "state.pt"])
 def test_loading_runs_no_code_from_the_files(tmp_path, name):
     state = State({"model": nn.Linear(3, 4)})
-    accelerator = tk.create_accelerator("fp32")
-    state.snapshot(accelerator, copy=True).write(accelerator, tmp_path)
+    save(state, tmp_path)
     with (tmp_path / name).open("wb") as file:
         (pickle.dump if name == ".metadata" else torch.save)(Touch(tmp_path / "ran"), file)
     with pytest.raises(tk.ToolkitError, match=name):

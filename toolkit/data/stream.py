@@ -140,10 +140,9 @@ class Stream:
 
 def _compact(document: Document) -> Document:
     """A list of ids takes 36 bytes for each."""
-    with suppress(OverflowError):  # tokenising names such an id
-        return (
-            document if isinstance(document.content, str) else document._replace(content=array("i", document.content))
-        )
+    if not isinstance(document.content, str):
+        with suppress(OverflowError):  # tokenising names such an id
+            return document._replace(content=array("i", document.content))
     return document
 
 

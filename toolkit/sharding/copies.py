@@ -97,8 +97,9 @@ def gathered(model: nn.Module) -> Iterator[None]:
             override(part, "_state_dict_pre_hooks", {})  # which would split the weights again
         undo.enter_context(model.register_state_dict_post_hook(_outlast))
         yield
-        for weight, full in zip(split, shards.parameters(), strict=True) if not in_pass else ():
-            local(weight).copy_(full[own_rows(weight)] if is_split(weight) else full)
+        if not in_pass:
+            for weight, full in zip(split, shards.parameters(), strict=True):
+                local(weight).copy_(full[own_rows(weight)] if is_split(weight) else full)
 
 
 def _outlast(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:

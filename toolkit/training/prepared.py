@@ -147,8 +147,10 @@ def prepare(
 
 def shard_mirrors(accelerator: Accelerator, model: nn.Module, objects: Iterable[Any]) -> None:
     """Shard modules with a sharded model's shapes, such as an average of it, so that their weights can be combined."""
+    if shards_of(model) is None:
+        return
     shapes = [weight.shape for weight in model.parameters()]
-    for item in objects if shards_of(model) is not None else ():
+    for item in objects:
         if isinstance(item, nn.Module) and [weight.shape for weight in item.parameters()] == shapes:
             shard(accelerator, item)
 
