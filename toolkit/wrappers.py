@@ -1,7 +1,7 @@
 """Seeing through DDP and `torch.compile`."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,6 +40,18 @@ def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
     finally:
         for parent, name, part in places:
             parent._modules[name] = part
+
+
+@contextmanager
+def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each module runs the given function in place of its class's `forward`. Its hooks run as before."""
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:

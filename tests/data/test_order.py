@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from collections import Counter
@@ -82,6 +83,22 @@ def test_micro_batches_hold_each_example_once_longest_first():
         assert [lengths[place] for place in places] == sorted(lengths, reverse=True)
         assert len(parts) == math.ceil(len(lengths) / most)
         assert max(map(len, parts)) <= most
+
+
+def test_no_other_way_to_cut_a_batch_costs_less():
+    draw = random.Random(2)
+    for _ in range(100):
+        lengths = [draw.randint(1, 40) for _ in range(draw.randint(1, 8))]
+        most, pass_cost, ordered = draw.randint(1, 8), draw.randint(0, 30), sorted(lengths, reverse=True)
+        costs = []
+        for inner in (c for n in range(len(lengths)) for c in itertools.combinations(range(1, len(lengths)), n)):
+            runs = [ordered[start:end] for start, end in itertools.pairwise([0, *inner, len(lengths)])]
+            if max(map(len, runs)) <= most:
+                costs.append(sum(pass_cost + len(run) * max(run) for run in runs))
+        parts = cut(lengths, most, pass_cost)
+        assert sorted(place for part in parts for place in part) == list(range(len(lengths)))
+        assert max(map(len, parts)) <= most
+        assert sum(pass_cost + len(part) * max(lengths[place] for place in part) for part in parts) == min(costs)
 
 
 def test_equal_lengths_keep_their_order():

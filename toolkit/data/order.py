@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -48,10 +49,30 @@ def step_examples(step: int, size: int, batch_size: int, seed: int) -> list[int]
     return shuffled(places, size, derive_seed(seed, "order", epoch))
 
 
-def cut(lengths: Sequence[int], micro_batch_size: int) -> list[list[int]]:
-    """Micro-batches, as places in `lengths`, longest first so that each is padded little."""
+def cut(lengths: Sequence[int], micro_batch_size: int, pass_cost: int | None = None) -> list[list[int]]:
+    """Micro-batches of at most `micro_batch_size`, as places in `lengths`, longest first so that each is padded little.
+
+    All but the last are full or, given what a pass costs in tokens, the cuts are those that cost least in all.
+    """
     order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-    return [order[start : start + micro_batch_size] for start in range(0, len(order), micro_batch_size)]
+    starts = list(range(0, len(order), micro_batch_size))
+    if pass_cost is not None and len(set(lengths)) > 1:
+        starts = _cheapest_starts([lengths[place] for place in order], micro_batch_size, pass_cost)
+    return [order[start:end] for start, end in pairwise([*starts, len(order)])]
+
+
+def _cheapest_starts(lengths: list[int], most: int, pass_cost: int) -> list[int]:
+    """`costs[i]` is the least that the examples from i on can cost, and `ends[i]` where their first pass then ends."""
+    count = len(lengths)
+    costs, ends = np.zeros(count + 1, dtype=np.int64), [count] * count
+    for start in reversed(range(count)):
+        sizes = np.arange(min(most, count - start), 0, -1)  # of equally good ones, the largest wins
+        options = sizes * lengths[start] + costs[start + sizes]
+        costs[start], ends[start] = pass_cost + options.min(), start + int(sizes[options.argmin()])
+    starts = [0]
+    while ends[starts[-1]] < count:
+        starts.append(ends[starts[-1]])
+    return starts
 
 
 def deal(micro_batches: int, rank: int, processes: int) -> list[tuple[int, bool]]:

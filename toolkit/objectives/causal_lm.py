@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.objectives.decoders import balancing_weight, forward, isolates_documents, sees_ahead
+from toolkit.objectives.head import Scored, score_targets, try_head
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import IGNORED, pad, perplexity, token_losses, unpadded
+from toolkit.objectives.tokens import IGNORED, pad, perplexity, unpadded
 from toolkit.wrappers import unwrap
 
 
@@ -29,6 +31,8 @@ class CausalLM(Objective):
     - `bytes` (optional, a number): the size of its text, for bits per byte.
     """
 
+    pads = True
+
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
         rows = [_as_row(example) for example in examples]
         # Padding comes after every real token, so a causal model needs no mask to ignore it.
@@ -43,10 +47,10 @@ class CausalLM(Objective):
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         if "shift_labels" not in batch:
             raise ToolkitError("CausalLM scores batches of its own. Give the DataLoader collate_fn=objective.collate.")
-        return self._loss(model, forward(model, batch["input_ids"], batch.get("position_ids")), batch)
+        return self._loss(model, score_next_tokens(model, batch), batch)
 
-    def _loss(self, model: Any, output: Any, batch: Mapping[str, Tensor]) -> Loss:
-        sums, counts = token_losses(getattr(output, "logits", output), batch["shift_labels"])
+    def _loss(self, model: Any, scored: Scored, batch: Mapping[str, Tensor]) -> Loss:
+        output, sums, counts, _ = scored
         # A row's bytes are a share of its documents', which is exact only over a whole set.
         terms = (
             {"bits_per_byte": (sums / math.log(2), batch["bytes"])} if "bytes" in batch and not model.training else {}
@@ -71,11 +75,18 @@ class CausalLM(Objective):
                 f"{type(unwrap(model)).__name__} cannot keep packed documents apart by their position ids. "
                 "Use --packing none for one document per row, or --packing joined to let them see one another."
             )
+        try_head(model, forward)
 
     @staticmethod
     def keeps_documents_apart(model: nn.Module) -> bool:
         """Whether restarting the position ids hides one packed document from the next, found by trying it."""
         return isolates_documents(model)
+
+
+def score_next_tokens(model: Any, batch: Mapping[str, Tensor], *, accuracy: bool = False) -> Scored:
+    """Of a batch from `CausalLM.collate`."""
+    call = partial(forward, model, batch["input_ids"], batch.get("position_ids"))
+    return score_targets(model, call, batch["shift_labels"], accuracy=accuracy)
 
 
 def _as_row(example: Any) -> dict[str, Tensor]:

@@ -25,6 +25,8 @@ class Classification(Objective):
     further `evaluate` modules, which get ids, rows of 0 and 1, or numbers.
     """
 
+    pads = True
+
     def __init__(self, tokenizer: Any, labels: Sequence[str], task: Task, metrics: Sequence[str] = ()) -> None:
         self.pad_id, self.labels, self.task = tokenizer.pad_token_id, list(labels), task
         self.scorer = Scorer(BUILT_IN[task], metrics)

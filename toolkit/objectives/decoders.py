@@ -41,13 +41,13 @@ def balancing_weight(model: Any) -> float:
 
 def sees_ahead(model: nn.Module) -> bool:
     """Whether a position's logits depend on later tokens. False if the model has no embedding to watch."""
-    with _trial(model) as (inner, input_ids):
+    with trial(model) as (inner, input_ids):
         return _depends(inner, input_ids, None, reader=FIRST, source=SECOND) is True
 
 
 def isolates_documents(model: nn.Module) -> bool:
     """Whether a document whose position ids restart at 0 gets the logits that it would get alone."""
-    with _trial(model) as (inner, input_ids):
+    with trial(model) as (inner, input_ids):
         counted = torch.arange(8, device=input_ids.device).repeat(2, 1)
         if _depends(inner, input_ids, counted % 4, reader=SECOND, source=FIRST) is not False:
             return False
@@ -58,7 +58,7 @@ def isolates_documents(model: nn.Module) -> bool:
 
 
 @contextmanager
-def _trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
+def trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
     """The model in evaluation mode, and ids for it. Two rows, since some kernels pack only a batch of one."""
     inner = unwrap(model)
     device = next(inner.parameters(), torch.empty(0)).device

@@ -1,15 +1,17 @@
 """Masked-token prediction, for encoders."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
+from toolkit.objectives.head import score_targets, try_head
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses, unpadded
+from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, unpadded
 
 
 class _Masked(dict[str, Tensor]):
@@ -23,6 +25,8 @@ class MaskedLM(Objective):
     10% replaced by a random token and 10% left alone. An example whose `labels` differ from its ids is taken as
     masked already.
     """
+
+    pads = True
 
     def __init__(self, tokenizer: Any, probability: float = 0.15) -> None:
         if tokenizer.mask_token_id is None:
@@ -53,9 +57,13 @@ class MaskedLM(Objective):
         return padded_inputs([row["input_ids"] for row in rows], self.pad_id) | {"labels": labels}
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
-        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-        sums, counts = token_losses(logits, batch["labels"])
-        return Loss(sums, counts, {"accuracy": (logits.argmax(-1) == batch["labels"]).sum(1)})
+        call = partial(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        _, sums, counts, right = score_targets(model, call, batch["labels"], accuracy=True)
+        assert right is not None
+        return Loss(sums, counts, {"accuracy": right})
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        try_head(model, lambda model, ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         return {"perplexity": perplexity(scores.loss)}

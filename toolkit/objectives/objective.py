@@ -14,8 +14,13 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Objective:
-    """Subclass it and write `__call__`, or wrap functions: `Objective(loss_fn, collate)`."""
+    """Subclass it and write `__call__`, or wrap functions: `Objective(loss_fn, collate)`.
 
+    Set `pads` if `collate` pads to the longest example, and no example's loss depends on the others in its batch.
+    A micro-batch is then cut further wherever the padding that this saves costs more than another pass.
+    """
+
+    pads = False
     _loss_fn: LossFunction | None = None
     _collate: Collate | None = None
 

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
-from toolkit.objectives.causal_lm import CausalLM
-from toolkit.objectives.decoders import forward
+from toolkit.objectives.causal_lm import CausalLM, score_next_tokens
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import token_losses
 
 SIDES = ("chosen", "rejected")
 
@@ -25,6 +23,8 @@ class DPO(Objective):
     has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds.
     `metrics` are further `evaluate` modules, which get 1 for each pair that is ranked right, else 0, against all 1s.
     """
+
+    pads = True
 
     def __init__(self, beta: float = 0.1, metrics: Sequence[str] = ()) -> None:
         self.beta, self.scorer = beta, Scorer(None, metrics)
@@ -40,8 +40,7 @@ class DPO(Objective):
 
     def log_probabilities(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
         """[pair, 2]: of the whole chosen reply, and of the whole rejected one."""
-        output = forward(model, batch["input_ids"])
-        return -token_losses(getattr(output, "logits", output), batch["shift_labels"])[0].view(-1, 2)
+        return -score_next_tokens(model, batch).sums.view(-1, 2)
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         rewards = self.beta * (self.log_probabilities(model, batch) - batch["reference"])

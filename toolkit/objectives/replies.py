@@ -13,8 +13,7 @@ from toolkit.evaluation import evaluation_mode
 from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
 from toolkit.models import usable_positions
-from toolkit.objectives.causal_lm import CausalLM
-from toolkit.objectives.decoders import forward
+from toolkit.objectives.causal_lm import CausalLM, score_next_tokens
 from toolkit.objectives.tokens import IGNORED, padded_inputs
 from toolkit.sharding.copies import gathered
 
@@ -41,11 +40,10 @@ class Replies(CausalLM):
         return batch
 
     def __call__(self, model: Any, batch: Mapping[str, Any]) -> Loss:
-        output = forward(model, batch["input_ids"])
-        loss = self._loss(model, output, batch)
-        if model.training:
+        scored = score_next_tokens(model, batch, accuracy=not model.training)
+        loss, right = self._loss(model, scored, batch), scored.right
+        if right is None:
             return loss
-        right = (output.logits.argmax(-1) == batch["shift_labels"]).sum(1)
         predictions = {"sum": loss.sums, "count": loss.counts, "right": right}
         if self.scorer.extra:
             with gathered(model):

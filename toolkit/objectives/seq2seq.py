@@ -1,15 +1,17 @@
 """From a source text to a target, with an encoder-decoder."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.data.order import spread
 from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
+from toolkit.objectives.head import score_targets, try_head
 from toolkit.objectives.objective import Objective
-from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, token_losses
+from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity
 from toolkit.sharding.copies import gathered
 
 
@@ -19,6 +21,8 @@ class Seq2Seq(Objective):
     Evaluation also generates, by the model's `generation_config`, and scores that against the uncut target.
     `metrics` are further `evaluate` modules, which get strings.
     """
+
+    pads = True
 
     def __init__(self, tokenizer: Any, metrics: Sequence[str] = ()) -> None:
         self.tokenizer, self.scorer = tokenizer, Scorer("Overlap", metrics)
@@ -33,10 +37,7 @@ class Seq2Seq(Objective):
 
     def __call__(self, model: Any, batch: Mapping[str, Any]) -> Loss:
         inputs, labels = {name: batch[name] for name in ("input_ids", "attention_mask")}, batch["labels"]
-        # Architectures start the decoder in different ways, so the model does the shifting.
-        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        decoding = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
-        sums, counts = token_losses(model(**inputs, **decoding, use_cache=False).logits, labels)
+        _, sums, counts, _ = score_targets(model, partial(_forward, model, labels, **inputs), labels)
         if model.training:
             return Loss(sums, counts)
         with gathered(model):
@@ -53,3 +54,11 @@ class Seq2Seq(Objective):
 
     def check(self, model: nn.Module, data: Any) -> None:
         self.scorer.rehearse([data[place]["target"] for place in spread(len(data), 8)])
+        try_head(model, lambda model, ids: _forward(model, ids, input_ids=ids))
+
+
+def _forward(model: Any, labels: Tensor, **inputs: Tensor) -> Any:
+    """Architectures start the decoder in different ways, so the model does the shifting."""
+    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    decoding = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
+    return model(**inputs, **decoding, use_cache=False)

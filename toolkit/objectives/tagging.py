@@ -19,6 +19,8 @@ class Tagging(Objective):
     """Cross-entropy on each word's first piece, for `TaggingEncoder`'s examples. A sentence is scored whole, however
     many windows it takes. `metrics` are further `evaluate` modules, which get each sentence's list of tag names."""
 
+    pads = True
+
     def __init__(self, tokenizer: Any, labels: Sequence[str], metrics: Sequence[str] = ()) -> None:
         self.pad_id, self.labels, self.scorer = tokenizer.pad_token_id, list(labels), Scorer("Spans", metrics)
         # Tags with no outside and no prefixes, such as parts of speech, mark single words.

@@ -13,7 +13,7 @@ from toolkit.checkpoint.tensors import describe_tensors, read_tensors
 from toolkit.errors import ToolkitError
 from toolkit.reporting.metrics_log import is_training_row, read_rows
 
-TIMINGS = {"tokens_per_second"}
+TIMINGS = {"tokens_per_second", "mfu"}
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from toolkit.console import ProgressBar, note, say
 from toolkit.errors import ToolkitError
 from toolkit.gradients import Update
 from toolkit.loss import Scores
+from toolkit.precision import DTYPES
 from toolkit.reporting.metrics_log import MetricsLog, Row
 from toolkit.reporting.trackers import require_trackers, start_trackers
 from toolkit.settings import Settings
+from toolkit.speed.flops import Flops, product_rate
 
 
 def format_scores(scores: Mapping[str, float]) -> str:
@@ -23,7 +25,9 @@ def format_scores(scores: Mapping[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, accelerator: Accelerator, settings: Settings, run_folder: Path, total_steps: int) -> None:
+    def __init__(
+        self, accelerator: Accelerator, settings: Settings, run_folder: Path, total_steps: int, flops: Flops
+    ) -> None:
         require_trackers(settings.log_with)
         self.accelerator, self.settings, self.total_steps = accelerator, settings, total_steps
         self.log = MetricsLog(run_folder / "metrics.jsonl")
@@ -31,6 +35,9 @@ class Reporter:
         self._bar: ProgressBar | None = None
         self._trackers: list[Any] = []
         self._tokens, self._since = 0, time.perf_counter()
+        self._flops, self._work, self._peak = flops, 0.0, 0.0
+        if accelerator.is_main_process and (accelerator.device.type != "cpu" or settings.profile):
+            self._peak = accelerator.num_processes * product_rate(accelerator.device, DTYPES[settings.precision])
         self._halved: Row = {}
         self._told: set[str] = {"no targets"}  # `backward` reports that one itself
 
@@ -39,7 +46,7 @@ class Reporter:
         self._start_trackers(steps_done)
         if steps_done < self.total_steps:
             self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
-        self.is_training, self._tokens, self._since = True, 0, time.perf_counter()
+        self.is_training, self._tokens, self._work, self._since = True, 0, 0.0, time.perf_counter()
         try:
             yield
         finally:
@@ -62,15 +69,17 @@ class Reporter:
     def step(self, step: int, scores: Scores, update: Update, learning_rate: float, tokens: int) -> None:
         """A row holds its own step's loss, not a running mean, so it does not depend on where the run resumed."""
         self._tokens += tokens
+        self._work += self._flops(tokens, scores.count)
         now = time.perf_counter()
         speed = self._tokens / (now - self._since)
         at_an_end = step in (1, self.total_steps)
         if at_an_end or step % self.settings.log_every == 0 or update.skipped or self._halved:
             row: Row = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
-            row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)} | scores.terms
-            row, self._halved = row | self._halved, {}
+            row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)}
+            row |= {"mfu": round(self._work / (now - self._since) / self._peak, 4)} if self._peak else {}
+            row, self._halved = row | scores.terms | self._halved, {}
             self._write(row | ({"skipped": update.skipped} if update.skipped else {}))
-            self._tokens, self._since = 0, now
+            self._tokens, self._work, self._since = 0, 0.0, now
         if update.skipped and update.skipped not in self._told:
             self._told.add(update.skipped)
             note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")

@@ -27,8 +27,11 @@ def announce(
     device, processes = accelerator.device, accelerator.num_processes
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     threads = f" of {_count(torch.get_num_threads(), 'thread', 'threads')}" if device.type == "cpu" else ""
-    sharded = ", sharded" if settings.shard else ""
-    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}{sharded}")
+    extras = ", sharded" * settings.shard + ", compiled" * bool(settings.compile)
+    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}{extras}")
+
+    if settings.tf32 and device.type != "cuda":
+        note("--tf32 is for NVIDIA GPUs, and has no effect here.")
 
     total = sum(weight.numel() for weight in model.parameters())
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -53,7 +56,7 @@ def announce(
     if not endless:
         after = f" after step {data_from:,}" if data_from else ""
         passes = f" ({(steps - data_from) / steps_per_epoch(len(data), settings.batch_size):.3g} epochs{after})"
-    say(f"Batch   {batch:,} in micro-batches of {min(micro, batch):,}, for {steps:,} steps{passes}")
+    say(f"Batch   {batch:,} in micro-batches of up to {min(micro, batch):,}, for {steps:,} steps{passes}")
     if batch < settings.batch_size:
         note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
     if (busy := math.ceil(batch / micro)) < processes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accelerate import Accelerator
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from toolkit.data.order import cut, deal, spread
@@ -14,12 +15,16 @@ from toolkit.loaders import fetch
 from toolkit.objectives.objective import Objective
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import Settings
+from toolkit.speed.flops import Flops
 from toolkit.training.preemption import ignore_signals
 from toolkit.window import Mark, Window, window_loader
 
 # A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
 CPU_TOKENS_PER_PASS = 2048
 GPU_TOKENS_PER_PASS = 8192
+# What one more pass costs: so many tokens for moving the weights and their gradients, and so many FLOPs for Python.
+CPU_PASS_COST = 48, 1e9
+GPU_PASS_COST = 512, 6e12
 EVALUATION_CHUNK = 1024  # examples sorted by length together
 
 
@@ -57,14 +62,16 @@ class Batcher:
     processes: int
     workers: int
     pin_memory: bool
+    pass_cost: int | None = None
 
     @staticmethod
-    def create(accelerator: Accelerator, objective: Objective, settings: Settings) -> "Batcher":
+    def create(accelerator: Accelerator, model: nn.Module, objective: Objective, settings: Settings) -> "Batcher":
         assert settings.micro_batch_size is not None
         layout = accelerator.process_index, accelerator.num_processes
-        return Batcher(
-            objective, settings.micro_batch_size, *layout, settings.workers, accelerator.device.type == "cuda"
-        )
+        tokens, flops = CPU_PASS_COST if accelerator.device.type == "cpu" else GPU_PASS_COST
+        cost = tokens + int(flops / max(1, Flops.of(model, 0)(1, 1))) if objective.pads else None
+        pinned = accelerator.device.type == "cuda"
+        return Batcher(objective, settings.micro_batch_size, *layout, settings.workers, pinned, cost)
 
     def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
         return self.loader(_Chunks(self, data, spread(len(data), limit)))
@@ -74,7 +81,7 @@ class Batcher:
         with seeded(derive_seed(seed, "fetch")):
             examples = fetch(data, list(indices))
         lengths = [self.objective.length(example) for example in examples]
-        micro_batches = cut(lengths, self.micro_batch_size)
+        micro_batches = cut(lengths, self.micro_batch_size, self.pass_cost)
         window = Window(tokens=sum(lengths))
         for number, counts in deal(len(micro_batches), self.rank, self.processes):
             places = micro_batches[number]

@@ -26,7 +26,7 @@ SAMPLED_EXAMPLES = 1024
 # Config entries that record where a model came from or how it is run, not what it is.
 INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing"}
 # Free to change, but the result then differs from an unbroken run's.
-SHAPES_THE_RESULT = ("micro_batch_size", "precision", "weight_decay", "betas", "max_grad_norm")
+SHAPES_THE_RESULT = ("micro_batch_size", "precision", "compile", "tf32", "weight_decay", "betas", "max_grad_norm")
 
 
 def data_fingerprint(data: Any) -> str:
@@ -161,6 +161,7 @@ def _changed_flags(then: dict[str, Any], now: dict[str, Any], kind: str) -> str:
         return "unset" if value is None else str(value)
 
     changed = [name for name in now[kind] if name in then[kind] and then[kind][name] != now[kind][name]]
+    changed = [name for name in changed if kind != "free" or now[kind][name] is not None]  # unset, it is kept
     return "; ".join(
         f"{flag(name)} was {shown(then[kind][name])} and is now {shown(now[kind][name])}" for name in changed
     )

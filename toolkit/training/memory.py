@@ -23,9 +23,10 @@ from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import seeded
 from toolkit.sharding.shards import shards_of
 from toolkit.sharding.tensors import local
-from toolkit.training.prepared import call
+from toolkit.speed.profile import Profile
+from toolkit.training.prepared import call, trial_pass
 from toolkit.window import Window
-from toolkit.wrappers import find_ddp, unwrap
+from toolkit.wrappers import find_ddp
 
 USABLE_SHARE = 0.85  # the rest is for libraries, and for fragmentation
 PEAK_OVER_SAVED = 2  # the backward pass needs gradients of what was saved, the logits above all
@@ -61,7 +62,7 @@ def examples_that_fit(accelerator: Accelerator, module: nn.Module, objective: Ob
 
         def saved_by(count: int) -> int:
             batch = objective.collate([objective.augment(longest, 0)] * count)
-            return _saved_bytes(unwrap(module), send_to_device(batch, accelerator.device))
+            return _saved_bytes(module, send_to_device(batch, accelerator.device))
 
         try:
             saved = max(0, saved_by(3) - saved_by(2))  # casts of the weights cancel; batch norm refuses one alone
@@ -98,7 +99,7 @@ def _capacity(accelerator: Accelerator) -> float:
 
 
 def _saved_bytes(module: nn.Module, batch: Any) -> int:
-    """What a forward pass keeps for the backward pass, less the weights. It leaves no trace."""
+    """What a forward pass keeps for the backward pass, less the weights."""
     sizes: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -107,17 +108,12 @@ def _saved_bytes(module: nn.Module, batch: Any) -> int:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # the objective may take gradients of its own
 
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]  # batch norm's move in a training pass
     with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
-        module(batch)
-    if (shards := shards_of(module)) is not None:
-        shards.settle()
-    for buffer, before in buffers:
-        buffer.detach().copy_(before)
+        trial_pass(module, batch)
     return sum(sizes.values())
 
 
-def try_backward(accelerator: Accelerator, module: nn.Module, window: Window) -> Scores | None:
+def try_backward(accelerator: Accelerator, module: nn.Module, window: Window, profile: Profile) -> Scores | None:
     """`backward`; or None on every rank, with no gradients left, if one ran out of memory where a retry is possible.
 
     That is anywhere before the ranks begin to exchange gradients, so they meet just before it.
@@ -128,7 +124,8 @@ def try_backward(accelerator: Accelerator, module: nn.Module, window: Window) ->
 
     def meeting(module: nn.Module, batch: Any) -> Loss:
         nonlocal passes, committed
-        loss, passes = call(module, batch), passes + 1
+        with profile.part("forward"):
+            loss, passes = call(module, batch), passes + 1
         if ddp is not None and not committed and passes == len(window):
             if OUTCOMES[1] in roll_call(accelerator, OUTCOMES[0], OUTCOMES):
                 raise _AnotherRankRanOut

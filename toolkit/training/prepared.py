@@ -20,7 +20,7 @@ from toolkit.precision import precision_of, upcast_weights
 from toolkit.settings import Settings
 from toolkit.sharding.copies import should_shard
 from toolkit.sharding.shards import in_pass, shard, shards_of
-from toolkit.wrappers import find_ddp, settle_buckets
+from toolkit.wrappers import find_ddp, settle_buckets, unwrap
 
 
 class LossModule(nn.Module):
@@ -39,6 +39,16 @@ class LossModule(nn.Module):
 def call(module: nn.Module, batch: Any) -> Loss:
     """The helpers' loss function for a prepared `LossModule`."""
     return module(batch)
+
+
+def trial_pass(module: nn.Module, batch: Any) -> None:
+    """A forward pass of a prepared `LossModule` that leaves no trace, in it or in DDP."""
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]  # batch norm's move in a training pass
+    unwrap(module)(batch)
+    if (shards := shards_of(module)) is not None:
+        shards.settle()
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
 
 
 def as_objective(objective: Objective | LossFunction) -> Objective:
@@ -125,9 +135,6 @@ def prepare(
                 "call torch.utils.checkpoint in its forward."
             )
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    if settings.compile:
-        # Without `dynamic`, the kernels depend on the shapes seen so far, and so on where a run was resumed.
-        model = torch.compile(model, dynamic=True, options={"fallback_random": True})
 
     module = LossModule(model, objective)
     if settings.shard or not any(weight.requires_grad for weight in model.parameters()):

@@ -29,6 +29,7 @@ from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
 from toolkit.sharding.copies import whole_on_main
+from toolkit.speed.flops import Flops
 from toolkit.training import identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
 from toolkit.training.evaluator import Evaluator
@@ -105,7 +106,7 @@ class Run:
             most = memory.examples_that_fit(accelerator, self._module, self.objective, sample)
             fresh = automatic_micro_batch_size(accelerator, settings.batch_size, length, most)
             settings.micro_batch_size = saved if saved and saved <= most else fresh
-        self._batcher = Batcher.create(accelerator, self.objective, settings)
+        self._batcher = Batcher.create(accelerator, model, self.objective, settings)
         self._optimization = Optimization(accelerator, model, settings, optimizer, scheduler)
         self.optimizer = self._optimization.optimizer
         require_trained(self.objective, model, self.optimizer)
@@ -123,7 +124,8 @@ class Run:
         self._saved_step = newest.step if newest else None
         self._stopping, self._in_steps, self._preemption = False, False, Preemption(settings)
 
-        self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps)
+        flops = Flops.of(model, length)
+        self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps, flops)
         me = weakref.proxy(self)  # a cycle would keep the optimizer's state in memory after `del run`
         self._passes = Passes(accelerator, self._module, self._feed, start, self._reporter, lambda: me.steps_done)
         self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
@@ -131,6 +133,8 @@ class Run:
             self._evaluator.watch(valid)
             self._evaluator.check_metric()
             self._evaluator.best_checkpoint(self._folder.path, self.steps_done)  # miss it now, not after the training
+        tokens = (self.total_steps - start.step) * settings.batch_size * length
+        self._passes.compile(flops(tokens, tokens))
 
         # Everything has been checked. Only now does the folder change.
         run_id = newest.run_id if newest else None
@@ -168,9 +172,11 @@ class Run:
     def _steps(self) -> Generator[Window, None, set[Call]]:
         """Returns what the ranks asked for after the last step."""
         calls: set[Call] = set()
-        with closing(self._passes.windows()) as batches, self._stepping():
+        steps = range(self.steps_done + 1, min(self.total_steps, self.settings.stop_after or self.total_steps) + 1)
+        with self._passes.tuned(steps), closing(self._passes.windows()) as batches, self._stepping():
             while not self.finished and self.steps_done < (self.settings.stop_after or math.inf):
-                batch, step = next(batches), self.steps_done + 1
+                self._passes.profile.before(step := self.steps_done + 1)
+                batch = next(batches)
                 # For whatever the user's loop or optimizer draws. Forward passes have their own seeds.
                 seed_all(derive_seed(self.settings.seed, "loop", step), self.accelerator.device)
                 yield batch
@@ -219,7 +225,8 @@ class Run:
         self._module.zero_grad()
         rate = self._optimization.set_rate(step)
         scores = self._passes.backward(batch)
-        with memory.explained("in the optimizer's update", "Use a smaller --model, or train fewer of its weights."):
+        way_out = "Use a smaller --model, or train fewer of its weights."
+        with self._passes.profile.part("update"), memory.explained("in the optimizer's update", way_out):
             outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
         self._optimization.after_step()
         self.steps_done, record.cursors = step, batch.cursors

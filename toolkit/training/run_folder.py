@@ -22,11 +22,12 @@ from toolkit.errors import ToolkitError
 from toolkit.ranks import on_main
 from toolkit.reporting.metrics_log import read_rows
 from toolkit.settings import Settings, flag, values_of
+from toolkit.speed import profile
 
 MARKER = ".toolkit-run.json"
 LOCK = ".toolkit-run.lock"
 LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
-FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json")
+FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json", *profile.FILES)
 SOURCES = ("model", "tokenizer", "reference_model")  # settings that may name a folder to read from
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 
@@ -111,6 +112,7 @@ class RunFolder:
             "threads": torch.get_num_threads(),
             "micro_batch_size": settings.micro_batch_size,
             "precision": settings.precision,
+            "compiled": bool(settings.compile),
         }
         about = {"layout": layout, "versions": {"python": platform.python_version()} | versions}
         atomic.write_json(self.path / "results.json", results | about)

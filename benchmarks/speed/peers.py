@@ -1,0 +1,99 @@
+"""Trainer and TRL's SFTTrainer, with their defaults or with flags, on the toolkit's batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from benchmarks.speed.work import Examples, Work
+from toolkit.data.order import step_examples
+
+SEED = 0
+FLAGS = {
+    "malloc": "glibc keeps freed memory, as it does under the toolkit",
+    "compile": "torch_compile=True",
+    "blocks": "each transformer block is compiled in place, before the trainer gets the model",
+    "microN": "micro-batches of N, with gradient accumulation",
+    "rebalance": "train_sampling_strategy='batch_rebalance', which sorts each batch into uneven micro-batches",
+    "grouped": "the batches of train_sampling_strategy='group_by_length', which are not the other contenders'",
+    "flat": "each micro-batch is packed into one row, with no padding",
+    "keep": "gradient_checkpointing=False, for TRL",
+}
+
+
+def arranged(examples: Examples, batch_size: int, turns: list[int], flags: set[str]) -> Examples:
+    """The examples for turns of so many steps, in the order in which the sampler has to find them."""
+    if "grouped" in flags:
+        # The sampler sorts 50 batches at a time, so a few in a row would all be long. A turn's are spread over them.
+        lengths = [len(example["input_ids"]) for example in examples]
+        order = get_length_grouped_indices(lengths, batch_size, generator=torch.Generator().manual_seed(SEED))
+        batches = [50 * (2 * n + 1) // (2 * count) for count in turns for n in range(count)]
+        places = [place for n in batches for place in order[(50 + n) * batch_size : (51 + n) * batch_size]]
+    else:
+        steps = range(1, sum(turns) + 1)
+        places = [place for step in steps for place in step_examples(step, len(examples), batch_size, SEED)]
+    if "rebalance" in flags:  # which always shuffles
+        shuffle = torch.randperm(len(places), generator=torch.Generator().manual_seed(SEED))
+        places = [places[index] for index in shuffle.argsort().tolist()]
+    return [examples[place] for place in places]
+
+
+def trainer_for(
+    peer: str,
+    flags: set[str],
+    work: Work,
+    model: Any,
+    examples: Examples,
+    after_step: Callable[[int, int], None],
+    **options: Any,
+) -> Any:
+    """`after_step` gets each step's real tokens and targets. `options` are further training arguments."""
+    micro = next((int(flag.removeprefix("micro")) for flag in flags if flag.startswith("micro")), work.batch_size)
+    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": work.batch_size // micro}
+    options |= {"train_sampling_strategy": "batch_rebalance" if "rebalance" in flags else "sequential"}
+    options |= {"seed": SEED, "use_cpu": not torch.cuda.is_available(), "torch_compile": "compile" in flags}
+    options |= {"save_strategy": "no", "disable_tqdm": True, "logging_first_step": True}
+    for module in model.modules() if "blocks" in flags else ():
+        if type(module).__name__ in model._no_split_modules:
+            module.compile(dynamic=work.source != "sotu")
+
+    tokenizer = work.tokenizer()
+    if peer == "trl":
+        import datasets
+        import trl
+
+        options |= {"padding_free": True, "max_length": None} if "flat" in flags else {}
+        options |= {"gradient_checkpointing": False} if "keep" in flags else {}
+        rows = datasets.Dataset.from_list(examples)
+        trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=rows, processing_class=tokenizer)
+    else:
+        collator = {
+            "sotu": transformers.default_data_collator,
+            "gsm8k": transformers.DataCollatorForSeq2Seq(tokenizer),
+            "banking77": transformers.DataCollatorWithPadding(tokenizer),
+        }[work.source]
+        collator = transformers.DataCollatorWithFlattening() if "flat" in flags else collator
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(**options), collator, examples)
+    _count_steps(trainer, after_step)
+    return trainer
+
+
+def _count_steps(trainer: Any, after_step: Callable[[int, int], None]) -> None:
+    """Counts what the model is really given, whatever the sampler and collator made of the examples."""
+    seen, training_step = [], trainer.training_step
+
+    def counted(model: Any, batch: Any, *rest: Any) -> Any:
+        tokens = batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
+        labels = batch["labels"]
+        seen.append((tokens, (labels[:, 1:] != -100).sum() if labels.ndim == 2 else len(labels)))
+        return training_step(model, batch, *rest)
+
+    class Counter(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            after_step(*(int(sum(column)) for column in zip(*seen, strict=True)))
+            seen.clear()
+
+    trainer.training_step = counted
+    trainer.add_callback(Counter())

@@ -1,0 +1,83 @@
+"""Tokens per second and peak memory of the toolkit, Trainer and TRL, each in its own process and in turns.
+
+    python -m benchmarks.speed.throughput DATA_FOLDER
+    python -m benchmarks.speed.throughput DATA_FOLDER --work sft --against toolkit+compile=false trl+keep+micro4
+
+A contender is toolkit, trainer or trl, and then flags, each after a plus sign. The toolkit's are its settings, and
+the peers' are:
+"""
+
+import json
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed.command import DEVICE, machine, parser_for, print_head, print_row
+from benchmarks.speed.peers import FLAGS
+from benchmarks.speed.race import race
+from benchmarks.speed.trial import Trial
+from benchmarks.speed.work import WORK
+from toolkit.precision import DTYPES
+from toolkit.speed.flops import Flops, product_rate
+
+# The peers as they come, and with the best flags that were found for them on a CPU. A list fits in 23 GB at once.
+HEATS = {
+    "pretrain-50k": [["trainer", "trainer+malloc+compile"]],
+    "pretrain-4k": [["trainer", "trainer+malloc+compile"]],
+    "sft": [["trainer"], ["trl"]],
+    "classify": [["trainer"]],
+}
+COLUMNS = ["Contender", "Tokens/s", "Toolkit's speed", "Peak MiB", "Toolkit's memory", "Share of FLOP/s", "Warm-up s"]
+
+
+def by_turn(result: dict[str, Any], trial: Trial, name: str) -> np.ndarray:
+    return np.reshape([step[name] for step in result["steps"][trial.warm :]], (trial.turns, -1)).sum(1)
+
+
+def report(trials: list[Trial], results: list[dict[str, Any]], flops: Flops, peak: float) -> None:
+    """Medians over the turns, with their range. Warm-up is what set-up and the first steps took beyond steady time."""
+
+    def spread(values: np.ndarray, form: str) -> str:
+        return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+    ours = by_turn(results[0], trials[0], "tokens") / by_turn(results[0], trials[0], "seconds")
+    for trial, result in zip(trials, results, strict=True):
+        seconds, tokens, targets = (by_turn(result, trial, name) for name in ("seconds", "tokens", "targets"))
+        speeds, memory = tokens / seconds, result["peak_bytes"]
+        warm_up = sum(step["seconds"] - step["tokens"] / median(speeds) for step in result["steps"][: trial.warm])
+        print_row(
+            f"`{trial.contender}`",
+            spread(speeds, ",.0f"),
+            spread(ours / speeds, ".2f"),
+            f"{memory / 2**20:,.0f}",
+            f"{results[0]['peak_bytes'] / memory:.2f}",
+            f"{median(map(flops, tokens / seconds, targets / seconds)) / peak:.0%}",
+            f"{max(0, warm_up):.0f}",
+        )
+    losses = ", ".join(f"{result['first_loss']:.4f}" for result in results)
+    print(f"\nThe first step's losses were {losses}. The toolkit chose {results[0]['chosen']}.")
+
+
+def main() -> None:
+    parser = parser_for(f"{__doc__}\n" + "\n".join(f"    {flag:10} {meaning}" for flag, meaning in FLAGS.items()))
+    parser.add_argument("--work", choices=WORK, nargs="+", default=list(WORK))
+    parser.add_argument("--against", nargs="+", help="Contenders, which have to fit in memory together.")
+    parser.add_argument("--turns", type=int, default=7)
+    given = parser.parse_args()
+    print(machine(given.precision))
+    for name in given.work:
+        work, more = WORK[name], 1 if DEVICE.type == "cpu" else 8
+        for heat in [given.against] if given.against else HEATS[name]:
+            steps = work.warm_steps * more, work.steps_per_turn * more
+            trials = [Trial(name, each, given.precision, *steps, turns=given.turns) for each in ["toolkit", *heat]]
+            results = race(trials, given.data, given.results)
+            peak = product_rate(DEVICE, DTYPES[given.precision], seconds=3)
+            rows = json.loads((given.results / f"{name}.json").read_text())["train"]
+            flops = Flops.of(work.model(), mean(len(row["input_ids"]) for row in rows))
+            print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)
+            report(trials, results, flops, peak)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+import ctypes
+import os
+import platform
+
+import pytest
+import torch
+
+import toolkit as tk
+from tests.support import models, runs
+from tests.support.processes import launch
+
+
+def is_mapped_apart():
+    """Whether glibc gives a large block a mapping of its own, which `free` returns to the system."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    block = libc.malloc(2**29)
+    flags = ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value
+    libc.free(block)
+    return bool(flags & 2)
+
+
+def before_during_and_after(folder, environment):
+    os.environ.update(environment)
+    run = tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), runs.settings(folder, steps=1))
+    seen = [is_mapped_apart()]
+    for batch in run:
+        run.step(batch)
+        seen.append(is_mapped_apart())
+    return [*seen, is_mapped_apart()]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
+@pytest.mark.parametrize("environment", [{}, {"MALLOC_TRIM_THRESHOLD_": "131072"}])
+def test_freed_memory_is_kept_only_during_the_steps_and_if_the_user_has_not_chosen(tmp_path, environment):
+    assert launch(1, before_during_and_after, tmp_path, environment) == [[True, bool(environment), True]]
+
+
+def test_tf32_on_a_cpu_is_noted_and_does_nothing(tmp_path, capsys):
+    runs.train(tmp_path, steps=1, tf32=True)
+    assert "--tf32 is for NVIDIA GPUs" in capsys.readouterr().err
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -1,0 +1,120 @@
+"""Scoring a language model's targets without its logits, where a trial shows that the result is the same.
+
+The model is called as usual, but its output layer only hands over its input. That layer and the loss are then
+computed together, and only at the positions that have a target.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.console import note
+from toolkit.errors import ToolkitError
+from toolkit.objectives.blockwise import Shaping, cross_entropy
+from toolkit.objectives.decoders import trial
+from toolkit.objectives.tokens import IGNORED, token_losses
+from toolkit.sharding.shards import in_pass
+from toolkit.sharding.tensors import is_split
+from toolkit.wrappers import forward_replaced, unwrap
+
+SMALL, LARGE = 2.0**-12, 2.0**20  # logits that no cap bends, and that every cap does
+_tried: WeakKeyDictionary[nn.Module, Shaping | None] = WeakKeyDictionary()
+
+
+class Scored(NamedTuple):
+    """Each row's summed loss, its targets and, if asked for, how many of them were the likeliest token."""
+
+    output: Any  # the model's, whose logits may be empty
+    sums: Tensor
+    counts: Tensor
+    right: Tensor | None
+
+
+def score_targets(model: nn.Module, call: Callable[[], Any], targets: Tensor, *, accuracy: bool = False) -> Scored:
+    """`call` runs the model, whose logits have one row for each of `targets`, [batch, length]."""
+    shaping = _tried.get(model)
+    if shaping is None or (layer := _plain_layer(model)) is None:
+        output = call()
+        logits = getattr(output, "logits", output)
+        right = (logits.argmax(-1) == targets).sum(1) if accuracy else None
+        return Scored(output, *token_losses(logits, targets), right)
+
+    places = (targets != IGNORED).flatten().nonzero()[:, 0]  # before the pass, which a GPU would otherwise wait for
+    wanted = targets.flatten()[places]
+    if len(unknown := wanted[(wanted < 0) | (wanted >= len(layer.weight))]):
+        raise ToolkitError(f"A label is {int(unknown[0])}, but the model has {len(layer.weight):,} tokens.")
+    with _intercepted(layer) as inputs:
+        output = call()
+    hidden = inputs[0].flatten(0, 1).index_select(0, places)
+    losses, guesses = cross_entropy(hidden, layer.weight, layer.bias, wanted, shaping, guess=accuracy)
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.new_zeros(targets.numel()).index_copy(0, places, values).view(targets.shape).sum(1)
+
+    right = None if guesses is None else by_row(guesses == wanted)
+    return Scored(output, by_row(losses), (targets != IGNORED).sum(1), right)
+
+
+def try_head(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
+    """Find out whether `score_targets` can do without this model's logits. `call(model, ids)` runs it."""
+    shaping, told = None, model in _tried and _tried[model] is None
+    if unwrap(model) is not model or model._compiled_call_impl is not None:
+        why = "it has been compiled as a whole"
+    elif (layer := _plain_layer(model)) is None:
+        why = "its get_output_embeddings() gives no plain Linear layer"
+    else:
+        why = "its logits are more than a scaled or capped result of its output layer"
+        with trial(model) as (_, ids):
+            shaping = in_pass(model, partial(_shaping, layer, partial(call, model, ids), ids))
+    _tried[model] = shaping
+    if shaping is None and not told:
+        note(f"the loss uses all the logits of {type(unwrap(model)).__name__}, which is slower, because {why}.")
+
+
+def _plain_layer(model: Any) -> nn.Linear | None:
+    """The output layer, unless an adapter, quantisation or a hook has a say in its result."""
+    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter and not is_split(layer.weight):
+        return None
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, model._forward_hooks
+    return None if any(hooks) or "forward" in vars(layer) else layer
+
+
+@contextmanager
+def _intercepted(layer: nn.Linear, result: Tensor | None = None) -> Iterator[list[Tensor]]:
+    """Yields the layer's inputs, in the dtype that it would have multiplied in. It returns `result`, or no logits."""
+    inputs = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        device = hidden.device.type
+        inputs.append(hidden.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden)
+        return hidden.new_empty(len(hidden), 0, len(layer.weight)) if result is None else result.clone()
+
+    with forward_replaced({layer: forward}):
+        yield inputs
+
+
+def _shaping(layer: nn.Linear, call: Callable[[], Any], ids: Tensor) -> Shaping | None:
+    """Have the output layer return known numbers, and see what the model makes of them."""
+    given = torch.linspace(-40, 40, len(layer.weight), device=ids.device).repeat(1, 3, 1)
+    given[0, 0], given[0, 1] = SMALL, LARGE
+    try:
+        with torch.enable_grad(), _intercepted(layer, given) as inputs:
+            logits = call().logits
+        with torch.no_grad(), _intercepted(layer):
+            call()
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):  # it needs its logits, or their shape
+        return None
+    once_per_position = [hidden.shape[:-1] for hidden in inputs] == [ids.shape]
+    # Logits that need a gradient have met a weight after the layer, which may do nothing now but will be trained.
+    if not once_per_position or logits.shape != given.shape or logits.requires_grad or is_split(layer.weight):
+        return None
+    scale, most = logits[0, 0, 0].item() / SMALL, logits[0, 1, 0].item()
+    shaping = Shaping(scale, None if math.isclose(most, scale * LARGE, rel_tol=1e-5) else most)
+    return shaping if torch.allclose(shaping(given), logits.float(), rtol=1e-5, atol=1e-7) else None
