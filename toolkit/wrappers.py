@@ -44,7 +44,8 @@ def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
 
 @contextmanager
 def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, each module runs the given function in place of its class's `forward`. Its hooks run as before."""
+    """Inside, each module runs the given function in place of its `forward`. Its hooks run as before."""
+    before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
@@ -52,6 +53,12 @@ def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[Non
     finally:
         for module in forwards:
             del vars(module)["forward"]
+        for module, forward in before.items():
+            vars(module)["forward"] = forward
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return "_orig_mod" in model._modules or model._compiled_call_impl is not None
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:

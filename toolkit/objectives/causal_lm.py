@@ -12,9 +12,10 @@ from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.objectives.decoders import balancing_weight, forward, isolates_documents, sees_ahead
-from toolkit.objectives.head import Scored, score_targets, try_head
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, perplexity, unpadded
+from toolkit.speed.head import Scored, score_targets, try_head
+from toolkit.speed.padding import try_skipping_padding
 from toolkit.wrappers import unwrap
 
 
@@ -64,7 +65,8 @@ class CausalLM(Objective):
         return {"perplexity": perplexity(scores.loss)}
 
     def check(self, model: nn.Module, data: Any) -> None:
-        packed = any("position_ids" in _as_row(data[index]) for index in spread(len(data), 8))
+        rows = [_as_row(data[index]) for index in spread(len(data), 8)]
+        packed = any("position_ids" in row for row in rows)
         if sees_ahead(model):
             raise ToolkitError(
                 f"{type(unwrap(model)).__name__} lets a token see later ones, so it would only learn to copy them. "
@@ -76,6 +78,8 @@ class CausalLM(Objective):
                 "Use --packing none for one document per row, or --packing joined to let them see one another."
             )
         try_head(model, forward)
+        if len({len(row["input_ids"]) for row in rows}) > 1:
+            try_skipping_padding(model, causal=True)
 
     @staticmethod
     def keeps_documents_apart(model: nn.Module) -> bool:
@@ -85,7 +89,9 @@ class CausalLM(Objective):
 
 def score_next_tokens(model: Any, batch: Mapping[str, Tensor], *, accuracy: bool = False) -> Scored:
     """Of a batch from `CausalLM.collate`."""
-    call = partial(forward, model, batch["input_ids"], batch.get("position_ids"))
+    real = (batch["shift_labels"] != IGNORED).flip(1).cumsum(1).flip(1) > 0  # up to each row's last target
+    real[:, 0] = True
+    call = partial(forward, model, batch["input_ids"], batch.get("position_ids"), real)
     return score_targets(model, call, batch["shift_labels"], accuracy=accuracy)
 
 

@@ -14,6 +14,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import pad, padded_inputs
+from toolkit.speed.padding import call_encoder, try_skipping_padding
 
 BUILT_IN = {"single_label": "SingleLabel", "multi_label": "MultiLabel", "regression": "Correlation"}
 
@@ -42,7 +43,8 @@ class Classification(Objective):
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         targets = batch["targets"]
-        logits = model(**{name: value for name, value in batch.items() if name != "targets"}).logits.float()
+        inputs = {name: value for name, value in batch.items() if name != "targets"}
+        logits = call_encoder(model, **inputs).logits.float()
         if self.task == "single_label":
             losses = F.cross_entropy(logits, targets, reduction="none")
         elif self.task == "multi_label":
@@ -80,6 +82,7 @@ class Classification(Objective):
         return line | {"label": [self.labels[n] for n in label], "prediction": chosen, "probabilities": chances}
 
     def check(self, model: nn.Module, data: Any) -> None:
+        try_skipping_padding(model)
         self.scorer.rehearse(self.collate([data[place] for place in spread(len(data), 64)])["targets"].tolist())
 
     def _decisions(self, predictions: Mapping[str, list[Tensor]]) -> tuple[list[Any], list[Any]]:

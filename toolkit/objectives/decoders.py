@@ -1,26 +1,25 @@
-"""Calling a decoder, and finding out what it does by trying it, so that no list of architectures is kept."""
+"""Calling a decoder, and finding out what it does by trying it."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from toolkit.errors import ToolkitError, first_line
-from toolkit.evaluation import evaluation_mode
-from toolkit.sharding.shards import in_pass, shards_of
+from toolkit.sharding.shards import in_pass
+from toolkit.speed.padding import padding_hint
+from toolkit.trial import embeddings_of, trial
 from toolkit.wrappers import unwrap
 
 FIRST, SECOND = slice(0, 4), slice(4, 8)  # the halves of a trial row
 
 
-def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -> Any:
-    """The output of a transformers model, or of any module from ids to logits."""
+def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, real: Tensor | None = None) -> Any:
+    """The output of a transformers model, or of any module from ids to logits. It holds where `real` is true."""
     inner = unwrap(model)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {} if real is None else padding_hint(model, real)
     if hasattr(inner, "config") and hasattr(inner, "save_pretrained"):
         options["use_cache"] = False  # a cache, like a mask, stops transformers from seeing document boundaries
         if model.training and balancing_weight(model):
@@ -57,30 +56,6 @@ def isolates_documents(model: nn.Module) -> bool:
         return bool((told - own).abs().max() <= (shifted - own).abs().max() / 10)
 
 
-@contextmanager
-def trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
-    """The model in evaluation mode, and ids for it. Two rows, since some kernels pack only a batch of one."""
-    inner = unwrap(model)
-    device = next(inner.parameters(), torch.empty(0)).device
-    # Ids that every table can take, above the very lowest, which are often padding and treated apart.
-    smallest = min((getattr(table, "num_embeddings", 8) for table in _embeddings(inner)), default=2)
-    input_ids = torch.tensor([[7, 4, 6, 5, 4, 7, 5, 6], [5, 7, 4, 6, 6, 5, 7, 4]], device=device) % smallest
-    try:
-        with evaluation_mode(inner):
-            yield inner, input_ids
-    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-        raise ToolkitError(f"{type(inner).__name__} failed on a trial batch: {first_line(error)}") from error
-    if (shards := shards_of(inner)) is not None:
-        shards.settle()
-        inner.zero_grad()
-
-
-def _embeddings(model: Any) -> list[nn.Module]:
-    if hasattr(model, "get_input_embeddings"):
-        return [model.get_input_embeddings()]
-    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
-
-
 def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
     output = in_pass(model, partial(forward, model, input_ids, position_ids))
     return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # a banned token's logit is infinite
@@ -100,7 +75,7 @@ def _depends(model: Any, input_ids: Tensor, position_ids: Tensor | None, reader:
         return embedded[-1].clone()
 
     with ExitStack() as hooks, torch.enable_grad():
-        for table in _embeddings(model):
+        for table in embeddings_of(model):
             hooks.enter_context(table.register_forward_hook(watch))
         logits = _logits(model, input_ids, position_ids)
         if not embedded:

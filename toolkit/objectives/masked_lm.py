@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
-from toolkit.objectives.head import score_targets, try_head
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity, unpadded
+from toolkit.speed.head import score_targets, try_head
+from toolkit.speed.padding import call_encoder, try_skipping_padding
 
 
 class _Masked(dict[str, Tensor]):
@@ -57,12 +58,13 @@ class MaskedLM(Objective):
         return padded_inputs([row["input_ids"] for row in rows], self.pad_id) | {"labels": labels}
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
-        call = partial(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        call = partial(call_encoder, model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
         _, sums, counts, right = score_targets(model, call, batch["labels"], accuracy=True)
         assert right is not None
         return Loss(sums, counts, {"accuracy": right})
 
     def check(self, model: nn.Module, data: Any) -> None:
+        try_skipping_padding(model)
         try_head(model, lambda model, ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
 
     def metrics(self, scores: Scores) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
@@ -60,5 +61,5 @@ class DPO(Objective):
     def check(self, model: nn.Module, data: Any) -> None:
         if "reference" not in data[0]:
             raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
-        CausalLM().check(model, [data[0]["chosen"]])
+        CausalLM().check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
         self.scorer.rehearse([1, 1])

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from toolkit.data.order import spread
 from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
-from toolkit.objectives.head import score_targets, try_head
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, perplexity
 from toolkit.sharding.copies import gathered
+from toolkit.speed.head import score_targets, try_head
 
 
 class Seq2Seq(Objective):

@@ -13,6 +13,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.metrics.scorer import Scorer
 from toolkit.objectives.objective import Objective
 from toolkit.objectives.tokens import IGNORED, pad, padded_inputs, token_losses
+from toolkit.speed.padding import call_encoder, try_skipping_padding
 
 
 class Tagging(Objective):
@@ -40,7 +41,7 @@ class Tagging(Objective):
         return batch | {"places": pad(places, 0), "tags": pad((example["tags"] for example in examples), IGNORED)}
 
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
-        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        logits = call_encoder(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         words = F.embedding(batch["places"], logits.flatten(0, 1))
         return Loss(*token_losses(words, batch["tags"]), predictions=torch.stack([words.argmax(-1), batch["tags"]], 1))
 
@@ -58,6 +59,7 @@ class Tagging(Objective):
         return {"tokens": example["words"], "tags": true, "prediction": said}
 
     def check(self, model: nn.Module, data: Any) -> None:
+        try_skipping_padding(model)
         self.scorer.rehearse([[self.labels[tag] for tag in data[place]["tags"]] for place in spread(len(data), 64)])
 
     def _names(self, prediction: Tensor) -> list[list[str]]:

@@ -16,10 +16,11 @@ from torch import nn
 from toolkit.console import note, say
 from toolkit.errors import first_line
 from toolkit.ranks import on_all
+from toolkit.speed.blocks import blocks_of, has_experts
 from toolkit.wrappers import forward_replaced, unwrap
 
 # The work of one process, in FLOPs, from which compiling is expected to win back its time.
-CPU_WORTH, GPU_WORTH = 1e14, 2e16
+CPU_WORTH, GPU_WORTH = 5e13, 2e16
 # Dropout draws as it does uncompiled, and no kernel is chosen by timing it.
 OPTIONS: dict[str, Any] = {"fallback_random": True, "deterministic": True}
 
@@ -27,8 +28,8 @@ OPTIONS: dict[str, Any] = {"fallback_random": True, "deterministic": True}
 def is_worth_compiling(accelerator: Accelerator, model: nn.Module, flops: float) -> bool:
     """For a run of `flops` in all. Quantised layers and the routing of experts would mostly run uncompiled."""
     least = {"cpu": CPU_WORTH, "cuda": GPU_WORTH}.get(accelerator.device.type, float("inf"))
-    suits = not getattr(model, "is_quantized", False) and not any("experts" in name for name, _ in model.named_modules())
-    return suits and bool(_blocks(model)) and flops / accelerator.num_processes >= least
+    suits = not getattr(model, "is_quantized", False) and not has_experts(model)
+    return suits and bool(blocks_of(model)) and flops / accelerator.num_processes >= least
 
 
 class Compiled:
@@ -55,7 +56,7 @@ class Compiled:
 
         self._forwards = {
             part: partial(self._run, part, compiled(type(part).forward))
-            for part in _blocks(self.model) or [unwrap(self.model)]
+            for part in blocks_of(self.model) or [unwrap(self.model)]
             if "forward" not in vars(part)
         }
         self._is_building, self._failure = True, None
@@ -102,10 +103,3 @@ def _reproducible(lengths: list[int]) -> Iterator[None]:
         ]:
             patches.enter_context(config.patch(name, value))  # type: ignore[attr-defined]
         yield
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    def is_block(part: nn.Module) -> bool:
-        return any(base.__name__ == "GradientCheckpointingLayer" for base in type(part).__mro__)
-
-    return [block for part in model.children() for block in ([part] if is_block(part) else _blocks(part))]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accelerate import Accelerator
@@ -16,6 +16,7 @@ from toolkit.objectives.objective import Objective
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import Settings
 from toolkit.speed.flops import Flops
+from toolkit.speed.padding import can_skip_padding
 from toolkit.training.preemption import ignore_signals
 from toolkit.window import Mark, Window, window_loader
 
@@ -25,6 +26,7 @@ GPU_TOKENS_PER_PASS = 8192
 # What one more pass costs: so many tokens for moving the weights and their gradients, and so many FLOPs for Python.
 CPU_PASS_COST = 48, 1e9
 GPU_PASS_COST = 512, 6e12
+SKIPPED_PADDING = 12  # so many tokens of padding cost as much as one real token, where only attention sees them
 EVALUATION_CHUNK = 1024  # examples sorted by length together
 
 
@@ -62,7 +64,8 @@ class Batcher:
     processes: int
     workers: int
     pin_memory: bool
-    pass_cost: int | None = None
+    pass_cost: int | None = None  # in tokens of padding
+    skips_padding: bool = False
 
     @staticmethod
     def create(accelerator: Accelerator, model: nn.Module, objective: Objective, settings: Settings) -> "Batcher":
@@ -71,17 +74,20 @@ class Batcher:
         tokens, flops = CPU_PASS_COST if accelerator.device.type == "cpu" else GPU_PASS_COST
         cost = tokens + int(flops / max(1, Flops.of(model, 0)(1, 1))) if objective.pads else None
         pinned = accelerator.device.type == "cuda"
-        return Batcher(objective, settings.micro_batch_size, *layout, settings.workers, pinned, cost)
+        return Batcher(
+            objective, settings.micro_batch_size, *layout, settings.workers, pinned, cost, can_skip_padding(model)
+        )
 
     def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
-        return self.loader(_Chunks(self, data, spread(len(data), limit)))
+        return self.loader(_Chunks(replace(self, skips_padding=False), data, spread(len(data), limit)))
 
     def window(self, data: Any, indices: Sequence[int], seed: int) -> Window:
         """Noise is seeded per example and dropout per micro-batch, so neither depends on the rank."""
         with seeded(derive_seed(seed, "fetch")):
             examples = fetch(data, list(indices))
         lengths = [self.objective.length(example) for example in examples]
-        micro_batches = cut(lengths, self.micro_batch_size, self.pass_cost)
+        cost = self.pass_cost and self.pass_cost * (SKIPPED_PADDING if self.skips_padding else 1)
+        micro_batches = cut(lengths, self.micro_batch_size, cost)
         window = Window(tokens=sum(lengths))
         for number, counts in deal(len(micro_batches), self.rank, self.processes):
             places = micro_batches[number]

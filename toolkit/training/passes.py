@@ -19,6 +19,7 @@ from toolkit.ranks import on_all
 from toolkit.reporting.reporter import Reporter
 from toolkit.seeds import seeded
 from toolkit.speed.compiled import Compiled, is_worth_compiling
+from toolkit.speed.padding import padding_skipped
 from toolkit.speed.process import freed_memory_kept, tf32_allowed
 from toolkit.speed.profile import Profile
 from toolkit.training.feed import Feed
@@ -42,7 +43,8 @@ class Passes:
     _as_cut: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.compiled = Compiled(self.accelerator, unwrap(self.module).get_submodule("model"))
+        self.model = unwrap(self.module).get_submodule("model")
+        self.compiled = Compiled(self.accelerator, self.model)
         records = self.start.settings.profile and self.accelerator.is_main_process
         self.profile = Profile(self.accelerator.device, self.reporter.log.path.parent if records else None)
 
@@ -59,7 +61,7 @@ class Passes:
         if settings.compile is None and checkpoint and self.start.resumes:
             settings.compile = checkpoint.info["command"]["free"].get("compile")
         if settings.compile is None:
-            settings.compile = is_worth_compiling(self.accelerator, self.compiled.model, flops)
+            settings.compile = is_worth_compiling(self.accelerator, self.model, flops)
         if settings.compile and self.steps_done() < self.feed.total_steps:
             self._build()
         self.start.command["free"]["compile"] = settings.compile
@@ -75,7 +77,8 @@ class Passes:
         def passes() -> None:
             for number in range(count):
                 (batch,) = batcher.window(sample, places[number::count][:size], seed=0)
-                trial_pass(self.module, send_to_device(batch, device))
+                with padding_skipped(self.model):
+                    trial_pass(self.module, send_to_device(batch, device))
 
         with seeded(0, device), tf32_allowed(device, settings.tf32), explained("on a trial batch"):
             lengths = [batcher.objective.length(example) for example in fetch(sample, places)]
@@ -110,5 +113,5 @@ class Passes:
         return scores
 
     def _try(self, window: Window) -> Scores | None:
-        with self.profile.part("passes"), self.compiled.in_use():
+        with self.profile.part("passes"), self.compiled.in_use(), padding_skipped(self.model):
             return try_backward(self.accelerator, self.module, window, self.profile)

@@ -10,7 +10,7 @@ from torch import nn
 import toolkit as tk
 from tests.objectives.test_decoders import tiny
 from tests.support import models, plain, tasks
-from toolkit.objectives import blockwise
+from toolkit.speed import blockwise
 
 ROWS = [row | {"labels": [-100] * 2 + row["input_ids"][2:]} for row in models.rows(5, lengths=[9, 2, 17, 5, 12])]
 
@@ -82,6 +82,14 @@ def gradients(model, loss):
     return dict(zip(weights, torch.autograd.grad(loss, list(weights.values()), materialize_grads=True), strict=True))
 
 
+def assert_same_gradients(model, loss, expected):
+    """To 1e-5 of the largest entry, since small ones are differences of large ones."""
+    found, expected = gradients(model, loss), gradients(model, expected)
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=1e-5 * max(g.abs().max() for g in expected.values()).item()
+    )
+
+
 @pytest.mark.parametrize("kind", FAST | PLAIN)
 def test_loss_and_gradients_are_those_of_the_models_own_logits(kind, calls, capsys):
     model, objective, shares = (FAST | PLAIN)[kind]().eval(), tk.CausalLM(), torch.tensor([1, 3, -2, 0, 0.5])
@@ -91,7 +99,7 @@ def test_loss_and_gradients_are_those_of_the_models_own_logits(kind, calls, caps
     own = getattr(model, "_orig_mod", model)
     expected = torch.stack([plain.summed_loss(own, row)[0] for row in ROWS])
     torch.testing.assert_close(loss.sums, expected)
-    torch.testing.assert_close(gradients(own, loss.sums @ shares), gradients(own, expected @ shares), atol=1e-4, rtol=1e-4)
+    assert_same_gradients(own, loss.sums @ shares, expected @ shares)
     assert calls == ([35] if kind in FAST else [])
     assert capsys.readouterr().err.count("Note: the loss uses all the logits") == (kind in PLAIN)
 
@@ -130,7 +138,7 @@ def test_an_encoder_scores_its_masked_positions_alone(calls):
     loss = objective(model, batch)
     expected = F.cross_entropy(logits.mT, batch["labels"], reduction="none").sum(1)
     torch.testing.assert_close(loss.sums, expected)
-    torch.testing.assert_close(gradients(model, loss.sums.sum()), gradients(model, expected.sum()), atol=1e-4, rtol=1e-4)
+    assert_same_gradients(model, loss.sums.sum(), expected.sum())
     assert loss.terms["accuracy"].tolist() == (logits.argmax(-1) == batch["labels"]).sum(1).tolist()
     assert calls == [(batch["labels"] != -100).sum()]
 

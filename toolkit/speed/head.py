@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from toolkit.console import note
 from toolkit.errors import ToolkitError
-from toolkit.objectives.blockwise import Shaping, cross_entropy
-from toolkit.objectives.decoders import trial
 from toolkit.objectives.tokens import IGNORED, token_losses
 from toolkit.sharding.shards import in_pass
 from toolkit.sharding.tensors import is_split
-from toolkit.wrappers import forward_replaced, unwrap
+from toolkit.speed.blockwise import Shaping, cross_entropy
+from toolkit.trial import TRIAL_ERRORS, trial
+from toolkit.wrappers import forward_replaced, is_compiled, unwrap
 
 SMALL, LARGE = 2.0**-12, 2.0**20  # logits that no cap bends, and that every cap does
 _tried: WeakKeyDictionary[nn.Module, Shaping | None] = WeakKeyDictionary()
@@ -64,7 +64,7 @@ def score_targets(model: nn.Module, call: Callable[[], Any], targets: Tensor, *,
 def try_head(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
     """Find out whether `score_targets` can do without this model's logits. `call(model, ids)` runs it."""
     shaping, told = None, model in _tried and _tried[model] is None
-    if unwrap(model) is not model or model._compiled_call_impl is not None:
+    if is_compiled(model):
         why = "it has been compiled as a whole"
     elif (layer := _plain_layer(model)) is None:
         why = "its get_output_embeddings() gives no plain Linear layer"
@@ -80,7 +80,7 @@ def try_head(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
 def _plain_layer(model: Any) -> nn.Linear | None:
     """The output layer, unless an adapter, quantisation or a hook has a say in its result."""
     layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter and not is_split(layer.weight):
+    if type(layer) is not nn.Linear or not (type(layer.weight) is nn.Parameter or is_split(layer.weight)):
         return None
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, model._forward_hooks
     return None if any(hooks) or "forward" in vars(layer) else layer
@@ -109,7 +109,7 @@ def _shaping(layer: nn.Linear, call: Callable[[], Any], ids: Tensor) -> Shaping 
             logits = call().logits
         with torch.no_grad(), _intercepted(layer):
             call()
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):  # it needs its logits, or their shape
+    except TRIAL_ERRORS:  # it needs its logits, or their shape
         return None
     once_per_position = [hidden.shape[:-1] for hidden in inputs] == [ids.shape]
     # Logits that need a gradient have met a weight after the layer, which may do nothing now but will be trained.

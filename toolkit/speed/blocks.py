@@ -1,0 +1,16 @@
+"""The repeated part of a transformers model."""
+
+from torch import nn
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """Its transformer blocks, in order. Other models have none."""
+
+    def is_block(part: nn.Module) -> bool:
+        return any(base.__name__ == "GradientCheckpointingLayer" for base in type(part).__mro__)
+
+    return [block for part in model.children() for block in ([part] if is_block(part) else blocks_of(part))]
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any("experts" in name for name, _ in model.named_modules())
