@@ -1,5 +1,6 @@
 """The promise on a CUDA device: `make test-gpu`."""
 
+import json
 import os
 
 import pytest
@@ -41,6 +42,15 @@ def test_sharding_does_not_change_the_losses(tmp_path, optimizer):
     for shard, stop_after in [(True, 7), (False, 13), (True, None)]:
         launch(2, train, tmp_path / "many", optimizer=optimizer, shard=shard, stop_after=stop_after)
     assert plain.logged(tmp_path / "many") == pytest.approx(plain.logged(tmp_path / "one"), abs=1e-5)
+
+
+def test_a_compiled_run_resumes_bit_identically_and_logs_its_utilisation(tmp_path):
+    options = {"dropout": 0.3, "compile": True, "precision": "bf16"}
+    launch(1, train, tmp_path / "broken", stop_after=7, **options)
+    ((found, _),), ((expected, _),) = (launch(1, train, tmp_path / n, **options) for n in ("broken", "unbroken"))
+    assert json.loads((tmp_path / "unbroken/config.json").read_text())["compile"]
+    plain.assert_identical(found, expected)
+    assert list(plain.logged(tmp_path / "unbroken", "mfu")) == list(range(1, 21))
 
 
 def test_the_layout_does_not_change_the_losses(tmp_path):

@@ -4,8 +4,9 @@ The compiler fits its kernels to the first shapes that it sees. So everything is
 batches that are the same at every launch, and a later batch that fits none of that runs uncompiled.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -27,9 +28,12 @@ OPTIONS: dict[str, Any] = {"fallback_random": True, "deterministic": True}
 
 def is_worth_compiling(accelerator: Accelerator, model: nn.Module, flops: float) -> bool:
     """For a run of `flops` in all. Quantised layers and the routing of experts would mostly run uncompiled."""
-    least = {"cpu": CPU_WORTH, "cuda": GPU_WORTH}.get(accelerator.device.type, float("inf"))
-    suits = not getattr(model, "is_quantized", False) and not has_experts(model)
-    return suits and bool(blocks_of(model)) and flops / accelerator.num_processes >= least
+    device = accelerator.device.type
+    if not blocks_of(model) or has_experts(model) or getattr(model, "is_quantized", False):
+        return False
+    if device == "cpu" and any(isinstance(part, nn.Dropout) and part.p for part in model.modules()):
+        return False  # dropout cannot be fused if it is to draw as it does uncompiled, and little is left to gain
+    return flops / accelerator.num_processes >= {"cpu": CPU_WORTH, "cuda": GPU_WORTH}.get(device, math.inf)
 
 
 class Compiled:
@@ -70,11 +74,8 @@ class Compiled:
             self._forwards = {}
         return bool(self._forwards)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Around a backward pass too, which runs the blocks again if gradients are checkpointed."""
-        with forward_replaced(self._forwards):
-            yield
+    def in_use(self) -> AbstractContextManager[None]:
+        return forward_replaced(self._forwards)
 
     def _run(self, part: nn.Module, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._is_building:

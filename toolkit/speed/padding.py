@@ -5,7 +5,7 @@ outside the blocks sees the batch as it was.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from toolkit.console import note
+from toolkit.precision import full_precision
 from toolkit.seeds import seeded
 from toolkit.sharding.shards import in_pass
 from toolkit.speed.blocks import blocks_of, has_experts
@@ -97,13 +98,15 @@ def _passes_trial(model: Any, ids: Tensor, causal: bool) -> bool:
         found = model(input_ids=ids, **options, **padding_hint(model, real)).logits.float()
         return found[real] if found.ndim == 3 else found
 
+    in_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
     try:
-        expected, _passed[model] = _read_at_first_tokens(blocks_of(model)[-1], logits)
-        with padding_skipped(model), torch.no_grad():
-            found = logits()
+        with full_precision() if in_fp32 else nullcontext():
+            expected, _passed[model] = _read_at_first_tokens(blocks_of(model)[-1], logits)
+            with padding_skipped(model), torch.no_grad():
+                found = logits()
     except TRIAL_ERRORS:
         return False
-    rounding = 3e-2 if torch.is_autocast_enabled(ids.device.type) else 1e-4
+    rounding = 1e-3 if in_fp32 else 3e-2
     return bool((found - expected).abs().max() <= rounding * expected.abs().max())
 
 

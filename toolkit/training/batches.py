@@ -26,7 +26,7 @@ GPU_TOKENS_PER_PASS = 8192
 # What one more pass costs: so many tokens for moving the weights and their gradients, and so many FLOPs for Python.
 CPU_PASS_COST = 48, 1e9
 GPU_PASS_COST = 512, 6e12
-SKIPPED_PADDING = 12  # so many tokens of padding cost as much as one real token, where only attention sees them
+SKIPPED_PADDING = 24  # so many tokens of padding cost as much as one real token, where only attention sees them
 EVALUATION_CHUNK = 1024  # examples sorted by length together
 
 
