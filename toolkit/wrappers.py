@@ -58,7 +58,8 @@ def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[Non
 
 
 def is_compiled(model: nn.Module) -> bool:
-    return "_orig_mod" in model._modules or model._compiled_call_impl is not None
+    """Whether `torch.compile` has been applied to the model or to a part of it."""
+    return any("_orig_mod" in part._modules or part._compiled_call_impl is not None for part in model.modules())
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:

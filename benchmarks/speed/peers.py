@@ -1,6 +1,7 @@
 """Trainer and TRL's SFTTrainer, with their defaults or with flags, on the toolkit's batches."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,15 +42,9 @@ def arranged(examples: Examples, batch_size: int, turns: list[int], flags: set[s
 
 
 def trainer_for(
-    peer: str,
-    flags: set[str],
-    work: Work,
-    model: Any,
-    examples: Examples,
-    after_step: Callable[[int, int], None],
-    **options: Any,
-) -> Any:
-    """`after_step` gets each step's real tokens and targets. `options` are further training arguments."""
+    peer: str, flags: set[str], work: Work, model: Any, examples: Examples, **options: Any
+) -> Callable[[], Any]:
+    """A function that creates the trainer, with everything imported and loaded. `options` are training arguments."""
     micro = next((int(flag.removeprefix("micro")) for flag in flags if flag.startswith("micro")), work.batch_size)
     options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": work.batch_size // micro}
     options |= {"train_sampling_strategy": "batch_rebalance" if "rebalance" in flags else "sequential"}
@@ -67,21 +62,18 @@ def trainer_for(
         options |= {"padding_free": True, "max_length": None} if "flat" in flags else {}
         options |= {"gradient_checkpointing": False} if "keep" in flags else {}
         rows = datasets.Dataset.from_list(examples)
-        trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=rows, processing_class=tokenizer)
-    else:
-        collator = {
-            "sotu": transformers.default_data_collator,
-            "gsm8k": transformers.DataCollatorForSeq2Seq(tokenizer),
-            "banking77": transformers.DataCollatorWithPadding(tokenizer),
-        }[work.source]
-        collator = transformers.DataCollatorWithFlattening() if "flat" in flags else collator
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(**options), collator, examples)
-    _count_steps(trainer, after_step)
-    return trainer
+        return partial(trl.SFTTrainer, model, trl.SFTConfig(**options), train_dataset=rows, processing_class=tokenizer)
+    collator = {
+        "sotu": transformers.default_data_collator,
+        "gsm8k": transformers.DataCollatorForSeq2Seq(tokenizer),
+        "banking77": transformers.DataCollatorWithPadding(tokenizer),
+    }[work.source]
+    collator = transformers.DataCollatorWithFlattening() if "flat" in flags else collator
+    return partial(transformers.Trainer, model, transformers.TrainingArguments(**options), collator, examples)
 
 
-def _count_steps(trainer: Any, after_step: Callable[[int, int], None]) -> None:
-    """Counts what the model is really given, whatever the sampler and collator made of the examples."""
+def count_steps(trainer: Any, after_step: Callable[[int, int], None]) -> None:
+    """`after_step` gets each step's real tokens and targets, as the sampler and the collator made them."""
     seen, training_step = [], trainer.training_step
 
     def counted(model: Any, batch: Any, *rest: Any) -> Any:

@@ -10,6 +10,8 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
+import toolkit
+from benchmarks.speed.command import machine
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.work import WORK
 from toolkit.fingerprint import fingerprint
@@ -20,7 +22,7 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**4
 def race(trials: list[Trial], data: Path, folder: Path) -> list[dict[str, Any]]:
     """Each trial's result. They are measured now unless `folder` holds them, so an interrupted benchmark goes on."""
     work = trials[0].work
-    examples, heat = folder / f"{work}.json", folder / f"{work}-{fingerprint(list(map(astuple, trials)))[:8]}"
+    examples, heat = folder / f"{work}.json", folder / f"{work}-{_key(trials)}"
     results = [heat / f"{trial.contender}.json" for trial in trials]
     heat.mkdir(parents=True, exist_ok=True)
     if not examples.exists():
@@ -28,6 +30,12 @@ def race(trials: list[Trial], data: Path, folder: Path) -> list[dict[str, Any]]:
     if not all(path.exists() for path in results):
         _take_turns(trials, examples, results)
     return [json.loads(path.read_text()) for path in results]
+
+
+def _key(trials: list[Trial]) -> str:
+    """Results hold for one machine and set of libraries, and the toolkit's for one state of its code."""
+    files = sorted(Path(toolkit.__file__).parent.rglob("*.py")) if trials[0].contender.startswith("toolkit") else []
+    return fingerprint([*map(astuple, trials)], machine(trials[0].precision), [file.read_bytes() for file in files])[:8]
 
 
 def _take_turns(trials: list[Trial], examples: Path, results: list[Path]) -> None:
@@ -41,10 +49,12 @@ def _take_turns(trials: list[Trial], examples: Path, results: list[Path]) -> Non
             result.unlink(missing_ok=True)
             environment = os.environ | (KEEP_FREED_MEMORY if "malloc" in trial.contender else {})
             environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(result.resolve().with_suffix(".kernels")))
+            environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
             command = [sys.executable, "-m", Trial.__module__, json.dumps(asdict(trial)), str(examples), str(result)]
             ours, theirs = socket.socketpair()
             with theirs, result.with_suffix(".log").open("w") as log:
-                running.enter_context(subprocess.Popen(command, env=environment, stdin=theirs, stdout=log, stderr=log))
+                streams: dict[str, Any] = {"stdin": theirs, "stdout": log, "stderr": log}
+                running.enter_context(subprocess.Popen(command, env=environment, **streams))
             lines.append(running.enter_context(ours))
             wait(ours, result)  # for its warm-up
         for _ in range(trials[0].turns + bool(trials[0].warm)):  # the last lets each write its result, and end

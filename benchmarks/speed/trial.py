@@ -62,7 +62,12 @@ def with_toolkit(trial: Trial, flags: set[str], model: Any, sets: dict[str, Exam
     from toolkit.recipes import pretrain
 
     work, steps = WORK[trial.work], trial.steps
-    given = {"output_dir": folder, "batch_size": work.batch_size, "precision": trial.precision, "seed": peers.SEED}
+    given: dict[str, Any] = {
+        "output_dir": folder,
+        "batch_size": work.batch_size,
+        "precision": trial.precision,
+        "seed": peers.SEED,
+    }
     settings = tk.Settings(epochs=work.epochs, learning_rate=5e-5, **given)
     if trial.learning_rate:
         settings = pretrain.Settings(steps=steps, learning_rate=trial.learning_rate, **given)
@@ -91,8 +96,11 @@ def with_peer(trial: Trial, flags: set[str], model: Any, sets: dict[str, Example
         options |= {"warmup_steps": 0.05, "lr_scheduler_type": "warmup_stable_decay"}
         options["lr_scheduler_kwargs"] = {"num_decay_steps": steps // 5, "decay_type": "linear"}
     examples = peers.arranged(sets["train"], work.batch_size, [trial.warm] + [trial.timed] * trial.turns, flags)
-    clock = Clock(trial)
-    trainer = peers.trainer_for(trial.contender.split("+")[0], flags, work, model, examples, clock.tick, **options)
+    create, clock = (
+        peers.trainer_for(trial.contender.split("+")[0], flags, work, model, examples, **options),
+        Clock(trial),
+    )
+    peers.count_steps(trainer := create(), clock.tick)
     trainer.train()
     return {"steps": clock.steps, "first_loss": trainer.state.log_history[0]["loss"]}
 

@@ -12,7 +12,7 @@ import torch
 import toolkit as tk
 from tests.support import models, plain, runs
 from tests.support.processes import launch
-from toolkit.speed import compiled
+from toolkit.training.compiling import WORTH
 
 QUIET = {"steps": 6, "batch_size": 7, "micro_batch_size": 3, "eval_every": 0, "save_every": 0}
 
@@ -27,7 +27,7 @@ def train(folder, kernels=None, worth=None, **changes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(kernels or f"{folder}-kernels"))
-        patch.setattr(compiled, "CPU_WORTH", worth or compiled.CPU_WORTH)
+        patch.setitem(WORTH, "cpu", worth or WORTH["cpu"])
         patch.setattr(torch, "compile", partial(real, backend=backend))
         model = models.llama(dropout=0.2)
         run = tk.Run(model, runs.TRAIN, tk.CausalLM(), runs.settings(folder, **QUIET | changes))
@@ -72,6 +72,42 @@ def test_a_run_is_compiled_if_it_is_long_and_stays_as_it_was_when_resumed(tmp_pa
     assert json.loads((tmp_path / "long/config.json").read_text())["compile"] is True
 
 
+class Positioned(torch.nn.Module):
+    """No transformers model, so it is compiled as a whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places = torch.nn.Embedding(64, 64), torch.nn.Embedding(4, 64)
+
+    def forward(self, input_ids, position_ids=None):
+        return self.tokens(input_ids) + (0 if position_ids is None else self.places(position_ids))
+
+
+class Hungry(tk.CausalLM):
+    def check(self, model, data):
+        pass
+
+    def __call__(self, model, batch):
+        torch.empty(1 << 60 if len(batch["input_ids"]) > 3 else 1, dtype=torch.uint8)
+        return super().__call__(model, batch)
+
+
+def test_a_plain_module_is_compiled_for_a_size_that_fits_and_gets_its_arguments_and_later_hooks(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, *_, **__: graph))
+    rows = [row | {"position_ids": [0, 1, 0, 1]} for row in models.rows(8, lengths=[4] * 8)]
+    seen = {False: [], True: []}
+    for choice, hooked in seen.items():
+        model = models.build(lambda _: Positioned(), None)
+        options = {"steps": 3, "batch_size": 8, "micro_batch_size": 8, "compile": choice}
+        run = tk.Run(model, rows, Hungry(), runs.settings(tmp_path / str(choice), **options))
+        for batch in run:
+            run.step(batch)
+            if run.steps_done == 2:
+                model.tokens.register_forward_hook(lambda *_, hooked=hooked: hooked.append(1))
+        assert (run.settings.micro_batch_size, run.settings.compile, len(hooked)) == (2, choice, 4)
+    assert tk.compare_runs(tmp_path / "False", tmp_path / "True").agrees
+
+
 def without_a_compiler(folder):
     from torch._inductor import config
 
@@ -84,6 +120,6 @@ def test_without_a_compiler_the_run_says_so_once_and_goes_on(tmp_path):
     (((weights, used, settings), said),) = launch(1, without_a_compiler, tmp_path / "run")
     assert (used, settings.compile) == (0, False)
     (line,) = (line for line in said.splitlines() if "compil" in line)
-    assert line.startswith("Note: the model runs uncompiled")
+    assert line.startswith("Note: the run goes on without compiling")
     assert "C++ compiler" in line
     plain.assert_identical(weights, train(tmp_path / "plain")[0])

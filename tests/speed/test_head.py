@@ -46,6 +46,13 @@ class Tempered(transformers.LlamaForCausalLM):
         return output
 
 
+class SharperInTraining(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = output.logits * (2 if self.training else 1)
+        return output
+
+
 def shifted():
     config = transformers.BartConfig(vocab_size=262, d_model=16, encoder_layers=1, decoder_layers=1, dropout=0.0)
     model = models.build(transformers.BartForConditionalGeneration, config)
@@ -65,6 +72,7 @@ FAST = {
 PLAIN = {
     "lora on the head": lambda: lora("q_proj", "lm_head"),
     "a weight after the head": lambda: models.build(Tempered, models.llama().config),
+    "other logits in training": lambda: models.build(SharperInTraining, models.llama().config),
     "compiled": lambda: torch.compile(tiny("llama"), backend="eager"),
 }
 

@@ -24,7 +24,7 @@ def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, r
         options["use_cache"] = False  # a cache, like a mask, stops transformers from seeing document boundaries
         if model.training and balancing_weight(model):
             options["output_router_logits"] = True
-    if position_ids is not None and (options or "position_ids" in inspect.signature(inner.forward).parameters):
+    if position_ids is not None and (options or "position_ids" in inspect.signature(type(inner).forward).parameters):
         options["position_ids"] = position_ids
     return model(input_ids, **options)
 

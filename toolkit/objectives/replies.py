@@ -44,7 +44,7 @@ class Replies(CausalLM):
         loss, right = self._loss(model, scored, batch), scored.right
         if right is None:
             return loss
-        predictions = {"sum": loss.sums, "count": loss.counts, "right": right}
+        predictions: dict[str, Any] = {"sum": loss.sums, "count": loss.counts, "right": right}
         if self.scorer.extra:
             with gathered(model):
                 predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.objectives.tokens import IGNORED, token_losses
+from toolkit.seeds import seeded
 from toolkit.sharding.shards import in_pass
 from toolkit.sharding.tensors import is_split
 from toolkit.speed.blockwise import Shaping, cross_entropy
@@ -65,13 +66,17 @@ def try_head(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
     """Find out whether `score_targets` can do without this model's logits. `call(model, ids)` runs it."""
     shaping, told = None, model in _tried and _tried[model] is None
     if is_compiled(model):
-        why = "it has been compiled as a whole"
+        why = "it has been compiled already"
     elif (layer := _plain_layer(model)) is None:
         why = "its get_output_embeddings() gives no plain Linear layer"
     else:
         why = "its logits are more than a scaled or capped result of its output layer"
-        with trial(model) as (_, ids):
-            shaping = in_pass(model, partial(_shaping, layer, partial(call, model, ids), ids))
+        with trial(model) as (_, ids), seeded(0, ids.device):
+            find = partial(in_pass, model, partial(_shaping, layer, partial(call, model, ids), ids))
+            shaping = find()
+            for part in model.modules():
+                part.training = not getattr(part, "track_running_stats", False)
+            shaping = shaping if find() == shaping else None
     _tried[model] = shaping
     if shaping is None and not told:
         note(f"the loss uses all the logits of {type(unwrap(model)).__name__}, which is slower, because {why}.")

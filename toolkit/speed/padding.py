@@ -73,18 +73,23 @@ def try_skipping_padding(model: nn.Module, *, causal: bool = False) -> None:
         why = "its attention is not sdpa"
     elif is_compiled(model) or any("forward" in vars(block) for block in blocks_of(model)):
         why = "it has been compiled or wrapped"
-    elif has_experts(model) or any(isinstance(part, nn.Conv1d) for part in model.modules()):
-        why = "it has experts or convolutions"
+    elif has_experts(model) or any(map(_counts_positions, model.modules())):
+        why = "its blocks have experts, or look at positions outside attention"
     else:
         from transformers import AttentionInterface, AttentionMaskInterface
 
         AttentionInterface.register(NAME, _attend)
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         with trial(model) as (_, ids), seeded(0, ids.device):
-            why = "" if in_pass(model, partial(_passes_trial, model, ids, causal)) else "a trial gave other logits"
+            why = "" if _passes_trial(model, ids, causal) else "a trial gave other logits"
     if why:
         _passed.pop(model, None)
         note(f"{type(model).__name__} is run on padding too, which is slower, because {why}.")
+
+
+def _counts_positions(part: nn.Module) -> bool:
+    """In ways that a trial may miss: a convolution can start at zero, and Llama 4 scales only distant queries."""
+    return isinstance(part, nn.Conv1d) or bool(getattr(part, "attn_temperature_tuning", False))
 
 
 def _passes_trial(model: Any, ids: Tensor, causal: bool) -> bool:
@@ -95,7 +100,7 @@ def _passes_trial(model: Any, ids: Tensor, causal: bool) -> bool:
 
     def logits() -> Tensor:
         options = {"use_cache": False} if causal else {"attention_mask": real.long()}
-        found = model(input_ids=ids, **options, **padding_hint(model, real)).logits.float()
+        found = in_pass(model, partial(model, input_ids=ids, **options, **padding_hint(model, real))).logits.float()
         return found[real] if found.ndim == 3 else found
 
     in_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
@@ -107,7 +112,7 @@ def _passes_trial(model: Any, ids: Tensor, causal: bool) -> bool:
     except TRIAL_ERRORS:
         return False
     rounding = 1e-3 if in_fp32 else 3e-2
-    return bool((found - expected).abs().max() <= rounding * expected.abs().max())
+    return bool((found - expected).abs().max() < rounding * expected.abs().max())  # logits of zero show nothing
 
 
 def _read_at_first_tokens(block: nn.Module, logits: Callable[[], Tensor]) -> tuple[Tensor, list[nn.Module]]:

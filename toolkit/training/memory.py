@@ -12,7 +12,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from toolkit.data.order import spread
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, is_out_of_memory
 from toolkit.gradients import backward
 from toolkit.launcher import usable_memory
 from toolkit.loaders import fetch
@@ -32,12 +32,6 @@ USABLE_SHARE = 0.85  # the rest is for libraries, and for fragmentation
 PEAK_OVER_SAVED = 2  # the backward pass needs gradients of what was saved, the logits above all
 OUTCOMES: tuple[Call, ...] = ("the last backward pass", "the end of its memory")
 WAY_OUT = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, and on MPS, it is a plain RuntimeError."""
-    worded = any(words in str(error) for words in ("can't allocate memory", "out of memory", "std::bad_alloc"))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and worded)
 
 
 @contextmanager

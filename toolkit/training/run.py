@@ -32,6 +32,7 @@ from toolkit.sharding.copies import whole_on_main
 from toolkit.speed.flops import Flops
 from toolkit.training import identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
+from toolkit.training.compiling import should_compile
 from toolkit.training.evaluator import Evaluator
 from toolkit.training.export import export_model
 from toolkit.training.feed import Feed
@@ -119,7 +120,6 @@ class Run:
         self.steps_done, self.total_steps, self._record = start.step, start.total_steps(len(sample)), start.record
         self._feed = Feed(self._batcher, train, settings, self.total_steps, self._record)
         self._optimization.plan(self.total_steps)
-        start.load(accelerator, self._state, self._optimization)
         self.results: dict[str, Any] = {}
         self._saved_step = newest.step if newest else None
         self._stopping, self._in_steps, self._preemption = False, False, Preemption(settings)
@@ -128,13 +128,15 @@ class Run:
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps, flops)
         me = weakref.proxy(self)  # a cycle would keep the optimizer's state in memory after `del run`
         self._passes = Passes(accelerator, self._module, self._feed, start, self._reporter, lambda: me.steps_done)
+        tokens = (self.total_steps - start.step) * settings.batch_size * length
+        settings.compile = should_compile(accelerator, start, model, self.objective, flops(tokens, tokens))
+        self._passes.compile()  # before loading, so that its trial passes cannot change what is loaded
+        start.load(accelerator, self._state, self._optimization)
         self._evaluator = Evaluator(accelerator, model, self._module, self._batcher, self._reporter, start)
         if valid is not None:
             self._evaluator.watch(valid)
             self._evaluator.check_metric()
             self._evaluator.best_checkpoint(self._folder.path, self.steps_done)  # miss it now, not after the training
-        tokens = (self.total_steps - start.step) * settings.batch_size * length
-        self._passes.compile(flops(tokens, tokens))
 
         # Everything has been checked. Only now does the folder change.
         run_id = newest.run_id if newest else None
