@@ -36,7 +36,7 @@ def test_lists_and_pairs_take_several_values():
 
 def test_flags_override_the_config_which_overrides_the_defaults(config):
     file = config("seed: 5\nbatch-size: 3\ncompile: true\ndata: [a, b]\neval_data: v\nlearning_rate: 3e-4\n")
-    expected = tk.RecipeSettings(seed=0, batch_size=3, data=["c"], learning_rate=0.0003)
+    expected = tk.RecipeSettings(seed=0, batch_size=3, data=["c"], learning_rate=0.0003, compile=False)
     assert parse(f"--seed 0 {file} --no_compile --data c --eval-data") == expected
 
 

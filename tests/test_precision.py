@@ -148,9 +148,10 @@ def test_one_interpreter_runs_each_precision_in_turn(tmp_path, monkeypatch):
     model, seen = models.llama(), []
     model.lm_head.register_forward_hook(lambda _module, _inputs, output: seen.append(output.dtype))
     for number, precision in enumerate(["bf16", "auto", "fp32", "bf16"]):
-        seen.clear()
         settings = tk.Settings(output_dir=tmp_path / str(number), steps=1, precision=precision)
-        tk.Run(model, models.rows(2), LM, settings).fit()
+        run = tk.Run(model, models.rows(2), LM, settings)
+        seen.clear()
+        run.fit()
         assert set(seen) == {torch.bfloat16 if precision == "bf16" else torch.float32}
 
 

@@ -87,7 +87,7 @@ def test_a_new_default_keeps_the_fields_help_limit_and_kind():
 
 
 def test_what_applies_to_one_launch_is_an_action():
-    expected = {"stop_after", "allow_change", "overwrite", "prepare_only", "eval_only"}
+    expected = {"stop_after", "allow_change", "overwrite", "prepare_only", "eval_only", "profile"}
     assert values_of(tk.RecipeSettings(), "action").keys() == expected
 
 

@@ -23,10 +23,10 @@ from toolkit.speed.flops import Flops, product_rate
 
 # The peers as they come, and with the best flags that were found for them on a CPU. A list fits in 23 GB at once.
 HEATS = {
-    "pretrain-50k": [["trainer", "trainer+malloc+compile"]],
-    "pretrain-4k": [["trainer", "trainer+malloc+compile"]],
-    "sft": [["trainer"], ["trl"]],
-    "classify": [["trainer"]],
+    "pretrain-50k": [["trainer", "trainer+malloc+compile", "trainer+malloc+blocks+micro2"]],
+    "pretrain-4k": [["trainer", "trainer+malloc+blocks", "toolkit+optimizer=muon"]],
+    "sft": [["trainer"], ["trl", "trainer+malloc+blocks+grouped+micro4"]],
+    "classify": [["trainer", "trainer+malloc+rebalance+micro16", "trainer+malloc+grouped"]],
 }
 COLUMNS = ["Contender", "Tokens/s", "Toolkit's speed", "Peak MiB", "Toolkit's memory", "Share of FLOP/s", "Warm-up s"]
 
@@ -63,14 +63,17 @@ def main() -> None:
     parser = parser_for(f"{__doc__}\n" + "\n".join(f"    {flag:10} {meaning}" for flag, meaning in FLAGS.items()))
     parser.add_argument("--work", choices=WORK, nargs="+", default=list(WORK))
     parser.add_argument("--against", nargs="+", help="Contenders, which have to fit in memory together.")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, help="Default: 3 to 9, by the work.")
     given = parser.parse_args()
     print(machine(given.precision))
     for name in given.work:
         work, more = WORK[name], 1 if DEVICE.type == "cpu" else 8
         for heat in [given.against] if given.against else HEATS[name]:
             steps = work.warm_steps * more, work.steps_per_turn * more
-            trials = [Trial(name, each, given.precision, *steps, turns=given.turns) for each in ["toolkit", *heat]]
+            trials = [
+                Trial(name, each, given.precision, *steps, turns=given.turns or work.turns)
+                for each in ["toolkit", *heat]
+            ]
             results = race(trials, given.data, given.results)
             peak = product_rate(DEVICE, DTYPES[given.precision], seconds=3)
             rows = json.loads((given.results / f"{name}.json").read_text())["train"]

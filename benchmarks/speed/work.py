@@ -24,6 +24,7 @@ class Work:
     batch_size: int
     warm_steps: int
     steps_per_turn: int
+    turns: int
     epochs: int
     vocabulary: int | None = None
 
@@ -50,10 +51,10 @@ class Work:
 
 
 WORK = {
-    "pretrain-50k": Work("sotu", 8, warm_steps=2, steps_per_turn=2, epochs=1, vocabulary=50_257),
-    "pretrain-4k": Work("sotu", 8, warm_steps=2, steps_per_turn=4, epochs=1, vocabulary=4096),
-    "sft": Work("gsm8k", 16, warm_steps=1, steps_per_turn=1, epochs=1),
-    "classify": Work("banking77", 32, warm_steps=3, steps_per_turn=6, epochs=3),
+    "pretrain-50k": Work("sotu", 8, warm_steps=2, steps_per_turn=2, turns=5, epochs=1, vocabulary=50_257),
+    "pretrain-4k": Work("sotu", 8, warm_steps=2, steps_per_turn=4, turns=9, epochs=1, vocabulary=4096),
+    "sft": Work("gsm8k", 16, warm_steps=1, steps_per_turn=1, turns=3, epochs=1),
+    "classify": Work("banking77", 32, warm_steps=3, steps_per_turn=6, turns=5, epochs=3),
 }
 
 

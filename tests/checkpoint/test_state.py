@@ -42,7 +42,8 @@ def test_compiled_and_plain_models_share_checkpoints_and_exports(tmp_path, lora,
     def fit(folder, how, stop_after=None):
         model = with_lora(models.llama()) if lora else models.llama()
         rows, chosen = models.rows(4, lengths=[6] * 4), settings(folder, steps=2, stop_after=stop_after)
-        tk.Run(compiled(model, how), rows, tk.CausalLM(), chosen).fit()
+        from_logits = tk.Objective(tk.CausalLM(), tk.CausalLM().collate)  # as a compiled model is scored
+        tk.Run(compiled(model, how), rows, from_logits, chosen).fit()
         return model
 
     expected = fit(tmp_path / "plain", None)(IDS).logits

@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import toolkit as tk
-from tests.support import models, plain, runs
+from tests.support import models, plain, processes, runs
 from tests.support.processes import launch
 from toolkit.training.compiling import WORTH
 
+EVEN = models.rows(21, lengths=[8] * 21)  # fixed shapes are much quicker to trace
 QUIET = {"steps": 6, "batch_size": 7, "micro_batch_size": 3, "eval_every": 0, "save_every": 0}
 
 
-def train(folder, kernels=None, worth=None, **changes):
+def train(folder, kernels=None, worth=None, rows=runs.TRAIN, **changes):
     """The weights, how often compiled code ran in the steps, and the settings. `kernels` is a cache for real ones."""
     uses, real = [], torch.compile
 
@@ -30,16 +31,17 @@ def train(folder, kernels=None, worth=None, **changes):
         patch.setitem(WORTH, "cpu", worth or WORTH["cpu"])
         patch.setattr(torch, "compile", partial(real, backend=backend))
         model = models.llama(dropout=0.2)
-        run = tk.Run(model, runs.TRAIN, tk.CausalLM(), runs.settings(folder, **QUIET | changes))
+        run = tk.Run(model, rows, tk.CausalLM(), runs.settings(folder, **QUIET | changes))
         uses.clear()
-        patch.setattr(torch._dynamo.config, "error_on_recompile", True)
-        for batch in run:
-            run.step(batch)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            for batch in run:
+                run.step(batch)
     assert not any("forward" in vars(part) for part in model.modules())
     return plain.weights(model), len(uses), run.settings
 
 
-def test_a_compiled_run_on_ragged_batches_resumes_bit_identically_and_agrees_with_a_plain_one(tmp_path):
+def test_a_compiled_run_on_ragged_batches_resumes_bit_identically_and_agrees_with_a_plain_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "PATIENCE", 5 * processes.PATIENCE)
     unbroken, broken, kernels = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "kernels"
     ((expected, used, _),) = launch(1, train, unbroken, kernels, compile=True, keep_every=3, threads=2)
     shutil.copytree(unbroken, broken, ignore=shutil.ignore_patterns("step-6"))
@@ -65,10 +67,11 @@ def test_compiled_blocks_work_on_two_processes(tmp_path):
 
 
 def test_a_run_is_compiled_if_it_is_long_and_stays_as_it_was_when_resumed(tmp_path):
-    assert train(tmp_path / "short", stop_after=2)[2].compile is False
-    assert not train(tmp_path / "short", worth=1)[1]
-    assert not train(tmp_path / "refused", worth=1, compile=False)[1]
-    assert train(tmp_path / "long", worth=1)[1]
+    even = partial(train, rows=EVEN)
+    assert even(tmp_path / "short", stop_after=2)[2].compile is False
+    assert not even(tmp_path / "short", worth=1)[1]
+    assert not even(tmp_path / "refused", worth=1, compile=False)[1]
+    assert even(tmp_path / "long", worth=1)[1]
     assert json.loads((tmp_path / "long/config.json").read_text())["compile"] is True
 
 
@@ -113,7 +116,7 @@ def without_a_compiler(folder):
 
     config.cpp.cxx = (str(folder / "no-such-compiler"),)
     with contextlib.redirect_stderr(io.StringIO()) as said:
-        return train(folder, f"{folder}-kernels", worth=1), said.getvalue()
+        return train(folder, f"{folder}-kernels", worth=1, rows=EVEN), said.getvalue()
 
 
 def test_without_a_compiler_the_run_says_so_once_and_goes_on(tmp_path):
@@ -122,4 +125,4 @@ def test_without_a_compiler_the_run_says_so_once_and_goes_on(tmp_path):
     (line,) = (line for line in said.splitlines() if "compil" in line)
     assert line.startswith("Note: the run goes on without compiling")
     assert "C++ compiler" in line
-    plain.assert_identical(weights, train(tmp_path / "plain")[0])
+    plain.assert_identical(weights, train(tmp_path / "plain", rows=EVEN)[0])

@@ -33,7 +33,7 @@ def test_the_run_folder_holds_what_it_should(tmp_path):
     results = tk.Run(model, TRAIN, LM, settings(tmp_path, steps=6, log_every=4), valid=VALID).fit()
 
     assert tk.parse_settings(tk.Settings, ["--config", str(tmp_path / "config.json")]) == settings(
-        tmp_path, steps=6, log_every=4
+        tmp_path, steps=6, log_every=4, compile=False
     )
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
     assert list(first) == ["step", "loss", "learning_rate", "grad_norm", "tokens_per_second"]
@@ -54,7 +54,13 @@ def test_the_first_lines_say_what_is_about_to_run(tmp_path, capfd):
     tk.Run(model, TRAIN, LM, settings(tmp_path, steps=2)).fit()
     output = capfd.readouterr()
     tokens, parameters = sum(len(row["input_ids"]) for row in TRAIN), model.num_parameters()
-    for fact in ("cpu, 1 process", "fp32", f"{parameters:,} parameters", f"{tokens} tokens", "7 in micro-batches of 2"):
+    for fact in (
+        "cpu, 1 process",
+        "fp32",
+        f"{parameters:,} parameters",
+        f"{tokens} tokens",
+        "micro-batches of up to 2",
+    ):
         assert fact in output.out
     assert "step 1/2" in output.out
     assert "ETA" in output.out

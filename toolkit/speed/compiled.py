@@ -90,6 +90,7 @@ def _reproducible(lengths: list[int]) -> Iterator[None]:
         for config, name, value in [
             (torch.compiler.config, "cache_key_tag", tag),
             (torch._dynamo.config, "skip_nnmodule_hook_guards", False),  # a block that gets a hook later has to call it
+            (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # or it gives up on those
             (torch._functorch.config, "force_non_lazy_backward_lowering", True),  # so that it can fail only now
             (torch.fx.experimental._config, "use_duck_shape", False),  # sizes that are equal by chance stay free
         ]:
