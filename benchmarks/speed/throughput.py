@@ -21,11 +21,12 @@ from benchmarks.speed.work import WORK
 from toolkit.precision import DTYPES
 from toolkit.speed.flops import Flops, product_rate
 
-# The peers as they come, and with the best flags that were found for them on a CPU. A list fits in 23 GB at once.
+# The peers as they come, and with the best flags that were found for them on a CPU.
+# The toolkit takes turns with the first list. A second holds what does not fit in 23 GB beside them, and runs after.
 HEATS = {
     "pretrain-50k": [["trainer", "trainer+malloc+compile", "trainer+malloc+blocks+micro2"]],
     "pretrain-4k": [["trainer", "trainer+malloc+blocks", "toolkit+optimizer=muon"]],
-    "sft": [["trainer"], ["trl", "trainer+malloc+blocks+grouped+micro4"]],
+    "sft": [["trl", "trainer+malloc+blocks+grouped+micro4", "trainer+malloc+rebalance+micro4"], ["trainer"]],
     "classify": [["trainer", "trainer+malloc+rebalance+micro16", "trainer+malloc+grouped"]],
 }
 COLUMNS = ["Contender", "Tokens/s", "Toolkit's speed", "Peak MiB", "Toolkit's memory", "Share of FLOP/s", "Warm-up s"]
@@ -68,18 +69,17 @@ def main() -> None:
     print(machine(given.precision))
     for name in given.work:
         work, more = WORK[name], 1 if DEVICE.type == "cpu" else 8
-        for heat in [given.against] if given.against else HEATS[name]:
-            steps = work.warm_steps * more, work.steps_per_turn * more
-            trials = [
-                Trial(name, each, given.precision, *steps, turns=given.turns or work.turns)
-                for each in ["toolkit", *heat]
-            ]
-            results = race(trials, given.data, given.results)
-            peak = product_rate(DEVICE, DTYPES[given.precision], seconds=3)
-            rows = json.loads((given.results / f"{name}.json").read_text())["train"]
-            flops = Flops.of(work.model(), mean(len(row["input_ids"]) for row in rows))
-            print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)
-            report(trials, results, flops, peak)
+        steps, turns = (work.warm_steps * more, work.steps_per_turn * more), given.turns or work.turns
+        first, *later = [given.against] if given.against else HEATS[name]
+        trials, results = [], []
+        for heat in [["toolkit", *first], *later]:
+            trials += [Trial(name, contender, given.precision, *steps, turns=turns) for contender in heat]
+            results += race(trials[-len(heat) :], given.data, given.results)
+        peak = product_rate(DEVICE, DTYPES[given.precision], seconds=3)
+        rows = json.loads((given.results / f"{name}.json").read_text())["train"]
+        flops = Flops.of(work.model(), mean(len(row["input_ids"]) for row in rows))
+        print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)
+        report(trials, results, flops, peak)
 
 
 if __name__ == "__main__":

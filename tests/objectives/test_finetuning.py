@@ -89,7 +89,7 @@ def test_classify_reports_what_its_export_predicts(base, tmp_path):
     tasks.save_model("classify", tmp_path / "own", base())
     valid = tasks.records("classify", 30, seed=1)
     results, model, tokenizer, _, lines = trained(
-        "classify", tmp_path, Classifier, valid, model=tmp_path / "own", data=valid, steps=30, learning_rate=0.02
+        "classify", tmp_path, Classifier, valid, model=tmp_path / "own", data=valid * 2, steps=30, learning_rate=3e-3
     )
     logits = torch.cat([model(**tokenizer(row["text"], return_tensors="pt")).logits for row in valid])
     true, said = torch.tensor([model.config.label2id[row["label"]] for row in valid]), logits.argmax(1)

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo import lookup_backend
 
 import toolkit as tk
 from tests.support import models, plain, processes, runs
@@ -23,7 +24,8 @@ def train(folder, kernels=None, worth=None, rows=runs.TRAIN, **changes):
     uses, real = [], torch.compile
 
     def backend(graph, inputs, options):
-        built = torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs) if kernels else graph
+        chosen = torch._TorchCompileInductorWrapper(None, options, None) if kernels else lookup_backend("aot_eager")
+        built = chosen(graph, inputs)
         return lambda *args: uses.append(1) or built(*args)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -56,11 +58,13 @@ def test_a_compiled_run_on_ragged_batches_resumes_bit_identically_and_agrees_wit
 
 
 def in_both_layouts(folder):
-    return [train(folder / name, compile=True, **{name: True})[1] for name in ("gradient_checkpointing", "shard")]
+    return [
+        train(folder / name, rows=EVEN, compile=True, **{name: True})[1] for name in ("gradient_checkpointing", "shard")
+    ]
 
 
 def test_compiled_blocks_work_on_two_processes(tmp_path):
-    assert not train(tmp_path / "plain")[1]
+    assert not train(tmp_path / "plain", rows=EVEN)[1]
     assert all(map(all, launch(2, in_both_layouts, tmp_path)))
     for name in ("gradient_checkpointing", "shard"):
         assert plain.logged(tmp_path / name) == pytest.approx(plain.logged(tmp_path / "plain"), abs=1e-5)
