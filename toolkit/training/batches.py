@@ -23,6 +23,7 @@ from toolkit.window import Mark, Window, window_loader
 # A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
 CPU_TOKENS_PER_PASS = 2048
 GPU_TOKENS_PER_PASS = 8192
+LARGE_VOCABULARY = 2**15  # whose logits take so much memory that a CPU is given half the tokens
 # What one more pass costs: so many tokens for moving the weights and their gradients, and so many FLOPs for Python.
 CPU_PASS_COST = 48, 1e9
 GPU_PASS_COST = 512, 6e12
@@ -47,9 +48,13 @@ def typical_length(data: Any, objective: Objective) -> float:
     return max(1.0, sum(lengths) / len(lengths))
 
 
-def automatic_micro_batch_size(accelerator: Accelerator, batch_size: int, length: float, most: float = math.inf) -> int:
+def automatic_micro_batch_size(
+    accelerator: Accelerator, model: Any, batch_size: int, length: float, most: float = math.inf
+) -> int:
     """The largest even cut of a rank's share that stays within the device's tokens per pass, and `most`."""
-    budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    on_cpu = CPU_TOKENS_PER_PASS // (2 if getattr(head, "out_features", 0) >= LARGE_VOCABULARY else 1)
+    budget = on_cpu if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
     share = math.ceil(batch_size / accelerator.num_processes)
     return math.ceil(share / math.ceil(share / max(1, int(min(most, budget / length)))))
 

@@ -44,7 +44,7 @@ def score_model(
 
     with folder.locked(accelerator):
         on_main(accelerator, require_unused)
-    size = automatic_micro_batch_size(accelerator, settings.batch_size, typical_length(first, objective))
+    size = automatic_micro_batch_size(accelerator, model, settings.batch_size, typical_length(first, objective))
     settings = replace(settings, micro_batch_size=settings.micro_batch_size or size)
     settings.precision = precision_of(accelerator)
     module = prepare(accelerator, model, objective, settings, first)

@@ -105,7 +105,7 @@ class Run:
         if settings.micro_batch_size is None:
             saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
             most = memory.examples_that_fit(accelerator, self._module, self.objective, sample)
-            fresh = automatic_micro_batch_size(accelerator, settings.batch_size, length, most)
+            fresh = automatic_micro_batch_size(accelerator, model, settings.batch_size, length, most)
             settings.micro_batch_size = saved if saved and saved <= most else fresh
         self._batcher = Batcher.create(accelerator, model, self.objective, settings)
         self._optimization = Optimization(accelerator, model, settings, optimizer, scheduler)
