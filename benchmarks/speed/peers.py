@@ -12,6 +12,7 @@ from benchmarks.speed.work import Examples, Work
 from toolkit.data.order import step_examples
 
 SEED = 0
+REBALANCE_SEED = 42  # which Trainer leaves as it is, whatever its own
 FLAGS = {
     "malloc": "glibc keeps freed memory, as it does under the toolkit",
     "compile": "torch_compile=True",
@@ -36,7 +37,7 @@ def arranged(examples: Examples, batch_size: int, turns: list[int], flags: set[s
         steps = range(1, sum(turns) + 1)
         places = [place for step in steps for place in step_examples(step, len(examples), batch_size, SEED)]
     if "rebalance" in flags:  # which always shuffles
-        shuffle = torch.randperm(len(places), generator=torch.Generator().manual_seed(SEED))
+        shuffle = torch.randperm(len(places), generator=torch.Generator().manual_seed(REBALANCE_SEED))
         places = [places[index] for index in shuffle.argsort().tolist()]
     return [examples[place] for place in places]
 

@@ -8,6 +8,7 @@ the peers' are:
 """
 
 import json
+import sys
 from statistics import mean, median
 from typing import Any
 
@@ -45,6 +46,8 @@ def report(trials: list[Trial], results: list[dict[str, Any]], flops: Flops, pea
     ours = by_turn(results[0], trials[0], "tokens") / by_turn(results[0], trials[0], "seconds")
     for trial, result in zip(trials, results, strict=True):
         seconds, tokens, targets = (by_turn(result, trial, name) for name in ("seconds", "tokens", "targets"))
+        if "grouped" not in trial.contender and (tokens != by_turn(results[0], trials[0], "tokens")).any():
+            sys.exit(f"{trial.contender} did not get the toolkit's batches, so their times cannot be compared.")
         speeds, memory = tokens / seconds, result["peak_bytes"]
         warm_up = sum(step["seconds"] - step["tokens"] / median(speeds) for step in result["steps"][: trial.warm])
         print_row(
