@@ -33,8 +33,9 @@ def race(trials: list[Trial], data: Path, folder: Path) -> list[dict[str, Any]]:
 
 
 def _key(trials: list[Trial]) -> str:
-    """Results hold for one machine and set of libraries, and the toolkit's for one state of its code."""
-    files = sorted(Path(toolkit.__file__).parent.rglob("*.py")) if trials[0].contender.startswith("toolkit") else []
+    """Results hold for one machine and set of libraries, and the toolkit's for one state of all this code."""
+    folders = [toolkit.__file__, __file__] if trials[0].contender.startswith("toolkit") else []
+    files = sorted(file for inside in folders for file in Path(inside).parent.rglob("*.py"))
     return fingerprint([*map(astuple, trials)], machine(trials[0].precision), [file.read_bytes() for file in files])[:8]
 
 
