@@ -10,6 +10,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.speed.work import Examples, Work
 from toolkit.data.order import step_examples
+from toolkit.speed.blocks import blocks_of
 
 SEED = 0
 REBALANCE_SEED = 42  # which Trainer leaves as it is, whatever its own
@@ -51,9 +52,9 @@ def trainer_for(
     options |= {"train_sampling_strategy": "batch_rebalance" if "rebalance" in flags else "sequential"}
     options |= {"seed": SEED, "use_cpu": not torch.cuda.is_available(), "torch_compile": "compile" in flags}
     options |= {"save_strategy": "no", "disable_tqdm": True, "logging_first_step": True}
-    for module in model.modules() if "blocks" in flags else ():
-        if type(module).__name__ in model._no_split_modules:
-            module.compile(dynamic=work.source != "sotu")
+    if "blocks" in flags:
+        for block in blocks_of(model):
+            block.compile(dynamic=work.source != "sotu")
 
     tokenizer = work.tokenizer()
     if peer == "trl":

@@ -43,10 +43,11 @@ def report(trials: list[Trial], results: list[dict[str, Any]], flops: Flops, pea
     def spread(values: np.ndarray, form: str) -> str:
         return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
-    ours = by_turn(results[0], trials[0], "tokens") / by_turn(results[0], trials[0], "seconds")
+    our_tokens = by_turn(results[0], trials[0], "tokens")
+    ours = our_tokens / by_turn(results[0], trials[0], "seconds")
     for trial, result in zip(trials, results, strict=True):
         seconds, tokens, targets = (by_turn(result, trial, name) for name in ("seconds", "tokens", "targets"))
-        if "grouped" not in trial.contender and (tokens != by_turn(results[0], trials[0], "tokens")).any():
+        if "grouped" not in trial.contender and (tokens != our_tokens).any():
             sys.exit(f"{trial.contender} did not get the toolkit's batches, so their times cannot be compared.")
         speeds, memory = tokens / seconds, result["peak_bytes"]
         warm_up = sum(step["seconds"] - step["tokens"] / median(speeds) for step in result["steps"][: trial.warm])

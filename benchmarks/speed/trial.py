@@ -14,7 +14,9 @@ import torch
 
 import toolkit as tk
 from benchmarks.speed import peers
+from benchmarks.speed.command import DEVICE
 from benchmarks.speed.work import WORK, Examples
+from toolkit.speed.flops import synchronised_time
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ class Clock:
     last: float = field(default_factory=time.perf_counter)
 
     def tick(self, tokens: int, targets: float) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.steps.append({"seconds": time.perf_counter() - self.last, "tokens": tokens, "targets": targets})
+        self.steps.append({"seconds": synchronised_time(DEVICE) - self.last, "tokens": tokens, "targets": targets})
         if len(self.steps) in range(self.trial.warm, self.trial.steps + 1, self.trial.timed):
             os.write(0, b".")  # standard input is a socket, on which the next turn is given
             if not os.read(0, 1):
@@ -96,10 +96,8 @@ def with_peer(trial: Trial, flags: set[str], model: Any, sets: dict[str, Example
         options |= {"warmup_steps": 0.05, "lr_scheduler_type": "warmup_stable_decay"}
         options["lr_scheduler_kwargs"] = {"num_decay_steps": steps // 5, "decay_type": "linear"}
     examples = peers.arranged(sets["train"], work.batch_size, [trial.warm] + [trial.timed] * trial.turns, flags)
-    create, clock = (
-        peers.trainer_for(trial.contender.split("+")[0], flags, work, model, examples, **options),
-        Clock(trial),
-    )
+    create = peers.trainer_for(trial.contender.split("+")[0], flags, work, model, examples, **options)
+    clock = Clock(trial)
     peers.count_steps(trainer := create(), clock.tick)
     trainer.train()
     return {"steps": clock.steps, "first_loss": trainer.state.log_history[0]["loss"]}

@@ -16,11 +16,11 @@ SMALL = models.SHAPE | {"num_key_value_heads": 2, "head_dim": 8, "ffn_dim": 32, 
 SMALL |= {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2, "init_std": 0.2}
 
 
-def tiny(kind, attention=None, **options):
+def tiny(kind, attention=None, auto=transformers.AutoModelForCausalLM, **options):
     usual = transformers.AutoConfig.for_model(kind).to_dict() | transformers.CONFIG_MAPPING[kind].attribute_map
     config = transformers.AutoConfig.for_model(kind, **{n: v for n, v in SMALL.items() if n in usual} | options)
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    return auto.from_config(config, attn_implementation=attention).eval()
 
 
 def logits_scored(model, example):

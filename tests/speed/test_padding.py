@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 import toolkit as tk
-from tests.objectives.test_decoders import SMALL, tiny
+from tests.objectives.test_decoders import tiny
 from tests.speed.test_head import assert_same_gradients, lora
 from tests.support import models, plain, runs, tasks
 from toolkit.speed.blocks import blocks_of
@@ -60,9 +60,7 @@ def test_a_decoder_gives_each_row_the_loss_and_gradient_that_it_gets_alone(kind,
 
 
 def classifier(kind, **options):
-    usual = transformers.AutoConfig.for_model(kind).to_dict() | transformers.CONFIG_MAPPING[kind].attribute_map
-    config = transformers.AutoConfig.for_model(kind, **{n: v for n, v in SMALL.items() if n in usual} | options)
-    return models.build(transformers.AutoModelForSequenceClassification.from_config, config).eval()
+    return tiny(kind, auto=transformers.AutoModelForSequenceClassification, **options)
 
 
 def adapted():

@@ -1,4 +1,6 @@
-"""The repeated part of a transformers model."""
+"""The parts of a transformers model."""
+
+from typing import Any
 
 from torch import nn
 
@@ -10,6 +12,11 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
         return any(base.__name__ == "GradientCheckpointingLayer" for base in type(part).__mro__)
 
     return [block for part in model.children() for block in ([part] if is_block(part) else blocks_of(part))]
+
+
+def output_layer(model: Any) -> nn.Module | None:
+    """What turns hidden states into logits over the vocabulary, if the model names it."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from toolkit.speed.blocks import output_layer
 from toolkit.wrappers import unwrap
 
 
@@ -22,7 +23,7 @@ class Flops:
         """For examples of `length` tokens. A weight costs 6 for each use, or 4 if it is frozen."""
         inner: Any = unwrap(model)
         config = inner.config.get_text_config() if hasattr(getattr(inner, "config", None), "get_text_config") else None
-        head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+        head = output_layer(inner)
         tables = {part.weight for part in inner.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)}
         last = set(head.parameters()) if head is not None else set()
 

@@ -20,6 +20,7 @@ from toolkit.objectives.tokens import IGNORED, token_losses
 from toolkit.seeds import seeded
 from toolkit.sharding.shards import in_pass
 from toolkit.sharding.tensors import is_split
+from toolkit.speed.blocks import output_layer
 from toolkit.speed.blockwise import Shaping, cross_entropy
 from toolkit.trial import TRIAL_ERRORS, trial
 from toolkit.wrappers import forward_replaced, is_compiled, unwrap
@@ -84,7 +85,7 @@ def try_head(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
 
 def _plain_layer(model: Any) -> nn.Linear | None:
     """The output layer, unless an adapter, quantisation or a hook has a say in its result."""
-    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layer = output_layer(model)
     if type(layer) is not nn.Linear or not (type(layer.weight) is nn.Parameter or is_split(layer.weight)):
         return None
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, model._forward_hooks

@@ -145,8 +145,11 @@ def _run_block(
         return forward(hidden, *args, **kwargs)
     for name in kwargs.keys() & {"position_ids", "position_embeddings"}:
         kwargs[name] = tree_map_only(Tensor, partial(_joined, layout=layout), kwargs[name])
-    lengths = layout[0].sum(1)
-    forwards = {layer: partial(_at_places, layer, lengths.cumsum(0) - lengths) for layer in at_first}
+    forwards = {}
+    if at_first:
+        lengths = layout[0].sum(1)
+        starts = lengths.cumsum(0) - lengths
+        forwards = {layer: partial(_at_places, layer, starts) for layer in at_first}
     with forward_replaced(forwards):
         return _in_rows(forward(_joined(hidden, layout), *args, **kwargs), layout)
 

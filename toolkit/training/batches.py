@@ -15,6 +15,7 @@ from toolkit.loaders import fetch
 from toolkit.objectives.objective import Objective
 from toolkit.seeds import derive_seed, seeded
 from toolkit.settings import Settings
+from toolkit.speed.blocks import output_layer
 from toolkit.speed.flops import Flops
 from toolkit.speed.padding import can_skip_padding
 from toolkit.training.preemption import ignore_signals
@@ -52,8 +53,8 @@ def automatic_micro_batch_size(
     accelerator: Accelerator, model: Any, batch_size: int, length: float, most: float = math.inf
 ) -> int:
     """The largest even cut of a rank's share that stays within the device's tokens per pass, and `most`."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    on_cpu = CPU_TOKENS_PER_PASS // (2 if getattr(head, "out_features", 0) >= LARGE_VOCABULARY else 1)
+    vocabulary = getattr(output_layer(model), "out_features", 0)
+    on_cpu = CPU_TOKENS_PER_PASS // (2 if vocabulary >= LARGE_VOCABULARY else 1)
     budget = on_cpu if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
     share = math.ceil(batch_size / accelerator.num_processes)
     return math.ceil(share / math.ceil(share / max(1, int(min(most, budget / length)))))

@@ -17,6 +17,7 @@ from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.precision import DTYPES
 from toolkit.settings import Settings
+from toolkit.speed.blocks import output_layer
 from toolkit.training.muon import Muon
 from toolkit.training.schedule import last_step_at_peak, learning_rate_factor, warmup_steps
 from toolkit.wrappers import unwrap_optimizer, unwrap_scheduler
@@ -145,7 +146,7 @@ def create_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype = 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     """Matrices and stacks of expert matrices, without the embeddings and the output layer."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_layer(model)
     edges: list[nn.Module] = [
         module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
     ]
