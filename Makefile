@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-hub test-data test-gpu lint
+.PHONY: install demo test test-installed test-hub test-data test-gpu lint
 
 install: .venv/.installed
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 3 --dist worksteal
+
+test-installed: install
+	$(BIN)/pytest -m installed -n 2
 
 test-hub: install
 	$(BIN)/pytest -m hub

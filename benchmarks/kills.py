@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import toolkit as tk
+from toolkit.reporting.compare import compare_runs
 
 CONTEXT = multiprocessing.get_context("forkserver")  # which imports torch once, not at every start
 LOADED = ["toolkit.training.run", "toolkit.models", "transformers.models.qwen3.modeling_qwen3"]
@@ -121,7 +122,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         hits = kill_often(Path(folder), given.kills, given.processes, given.seed, more)
         runs = Path(folder, "killed"), Path(folder, "unbroken")
-        comparison = tk.compare_runs(*runs)
+        comparison = compare_runs(*runs)
         same_bytes = len({(run / "model/model.safetensors").read_bytes() for run in runs}) == 1
     print("Kills during: " + ", ".join(f"{doing} {count}" for doing, count in hits.most_common()))
     print(f"Largest gap in loss {comparison.loss_gap}, in weights {comparison.weight_gap}; same bytes: {same_bytes}")

@@ -29,8 +29,6 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         settings, tokenizer = base.settings, base.tokenizer
         encoder = tk.ClassificationEncoder(tokenizer, settings, known=base.labels)
         train, valid = tk.load_examples(encoder)
-        if settings.preview:
-            tk.preview(encoder, train, valid)
         if settings.preview or settings.prepare_only:
             return {}
 

@@ -34,8 +34,6 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         settings, tokenizer = base.settings, base.tokenizer
         encoder = tk.ReplyEncoder(tokenizer, settings)
         train, valid = tk.load_examples(encoder)
-        if settings.preview:
-            tk.preview(encoder, train, valid)
         if settings.preview or settings.prepare_only:
             return {}
 
@@ -55,7 +53,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
     if run.finished:
         run.export(merge=settings.merge_adapter)
         with accelerator.autocast():
-            objective.print_samples(model, next(iter(valid.values())), settings.samples)
+            run.log_samples(objective.samples(model, next(iter(valid.values())), settings.samples))
     return run.results
 
 

@@ -35,8 +35,6 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         settings, tokenizer = base.settings, base.tokenizer
         encoder = tk.PreferenceEncoder(tokenizer, settings)
         train, held_out = tk.load_examples(encoder)
-        if settings.preview:
-            tk.preview(encoder, train, held_out)
         if settings.preview or settings.prepare_only:
             return {}
 

@@ -115,7 +115,7 @@ def main(settings: Settings) -> dict[str, Any]:
         run.export()
         with tk.gathered(model):
             if accelerator.is_main_process and not masked:
-                print(f"\nSample:\n{sample(model, tokenizer, settings.prompt, length)}")
+                run.log_samples([sample(model, tokenizer, settings.prompt, length)])
     return run.results
 
 
@@ -128,8 +128,7 @@ def sample(model: Any, tokenizer: Any, prompt: str, max_length: int) -> str:
     new = min(160, max_length - ids.shape[1])
     options = {"do_sample": True, "temperature": 0.8, "top_k": 40, "max_new_tokens": new, "min_new_tokens": new // 2}
     output = model.eval().generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=start, **options)
-    text = tokenizer.decode(output[0], skip_special_tokens=True)
-    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)  # no terminal control codes
+    return tokenizer.decode(output[0], skip_special_tokens=True)
 
 
 if __name__ == "__main__":

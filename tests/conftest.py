@@ -43,3 +43,11 @@ def real_data():
     if "TOOLKIT_DATA" not in os.environ:
         pytest.fail("Set TOOLKIT_DATA to the folder of public data; docs/contributing.md says what it holds.")
     return Path(os.environ["TOOLKIT_DATA"])
+
+
+@pytest.fixture
+def quick_processes(monkeypatch):
+    """For `tk.launch` and `toolkit check`. The notebooks' and the installed package's tests start fresh ones."""
+    from tests.support.forked import Forked
+
+    monkeypatch.setattr("toolkit.processes.group.start", Forked)

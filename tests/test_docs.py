@@ -1,11 +1,13 @@
 """The manual's Python runs as it is shown, and its links lead somewhere."""
 
-import json
 import re
 
 import pytest
+import torch
 
+import toolkit as tk
 from tests.support.processes import ROOT
+from toolkit.settings import describe, flag
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES}
@@ -20,16 +22,21 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
-def test_a_pages_examples_run_in_order(page, workplace):
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {})
+def test_a_pages_examples_run_in_order(page, workplace, quick_processes):
+    names = {"__name__": "__main__"} | (own_loop() if page == "README.md" else {})
+    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), names)
 
 
-def test_the_notebook_runs_on_a_small_corpus(workplace):
-    cells = json.loads((ROOT / "notebooks" / "pretrain.ipynb").read_text(encoding="utf-8"))["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    assert "steps=100" in code
-    exec(code.replace("steps=100", "steps=2, data='corpus'"), names := {})
-    assert names["results"]["steps_trained"] == 2
+def own_loop():
+    """What the README takes the reader to have."""
+    model, loader = torch.nn.Linear(2, 1), torch.utils.data.DataLoader(torch.randn(64, 2), batch_size=4)
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "train": loader, "valid": loader}
+    return names | {"loss_fn": lambda model, batch: model(batch).square()[:, 0]}
+
+
+def test_the_table_of_flags_has_every_common_one():
+    table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("| About |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(--[\w-]+)`", table)) == sorted(map(flag, describe(tk.RecipeSettings)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -276,3 +276,24 @@ def test_a_tilde_in_the_folder_means_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     assert start("~/run")[-1].save() == tmp_path / "run/checkpoints/step-0"
+
+
+def test_a_cell_that_is_interrupted_after_a_backward_pass_goes_on_with_the_same_objects(tmp_path):
+    def cells(folder, *interrupts):
+        torch.manual_seed(0)
+        accelerator, model = tk.create_accelerator("fp32"), nn.Linear(4, 1)
+        parts = model, torch.optim.AdamW(model.parameters()), DataLoader(torch.randn(12, 4), 2, shuffle=True)
+        model, optimizer, loader = accelerator.prepare(*parts)
+        for interrupt_at in (*interrupts, None):
+            progress = tk.resume(accelerator, folder)
+            for window in progress.windows(loader, epochs=1):
+                tk.backward(accelerator, model, window, lambda model, x: model(x).square()[:, 0])
+                if progress.step == interrupt_at:
+                    break
+                optimizer.step()
+                optimizer.zero_grad()
+                if progress.every(2):
+                    progress.save()
+        return plain.weights(model)
+
+    plain.assert_identical(cells(tmp_path / "broken", 4), cells(tmp_path / "unbroken"))

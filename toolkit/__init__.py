@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from toolkit.data.examples import load_examples
     from toolkit.data.mixture import mix
     from toolkit.data.packing import CausalRows, MaskedRows
-    from toolkit.data.preview import preview
     from toolkit.data.stream import Stream
     from toolkit.data.tokens import tokenize
     from toolkit.errors import ToolkitError
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
         Seq2SeqSettings,
         TagSettings,
     )
-    from toolkit.gradients import Update, backward, update
+    from toolkit.gradients import backward, update
     from toolkit.loaders import windows
     from toolkit.loss import Loss, Scores
     from toolkit.models import default_max_length, load_model, load_tokenizer
@@ -50,8 +49,9 @@ if TYPE_CHECKING:
     from toolkit.objectives.tagging import Tagging
     from toolkit.precision import full_precision, upcast_weights
     from toolkit.presets import PRESETS
+    from toolkit.processes.functions import launch
     from toolkit.ranks import main_first
-    from toolkit.reporting.compare import compare_runs
+    from toolkit.reporting.saved_run import history
     from toolkit.resumption import Progress, resume
     from toolkit.settings import RecipeSettings, Settings, setting
     from toolkit.sharding.copies import build_once, gathered
@@ -72,7 +72,6 @@ _MODULES = {
     "data.examples": ["load_examples"],
     "data.mixture": ["mix"],
     "data.packing": ["CausalRows", "MaskedRows"],
-    "data.preview": ["preview"],
     "data.stream": ["Stream"],
     "data.tokens": ["tokenize"],
     "errors": ["ToolkitError"],
@@ -88,7 +87,7 @@ _MODULES = {
         "Seq2SeqSettings",
         "TagSettings",
     ],
-    "gradients": ["Update", "backward", "update"],
+    "gradients": ["backward", "update"],
     "loaders": ["windows"],
     "loss": ["Loss", "Scores"],
     "models": ["default_max_length", "load_model", "load_tokenizer"],
@@ -102,8 +101,9 @@ _MODULES = {
     "objectives.tagging": ["Tagging"],
     "precision": ["full_precision", "upcast_weights"],
     "presets": ["PRESETS"],
+    "processes.functions": ["launch"],
     "ranks": ["main_first"],
-    "reporting.compare": ["compare_runs"],
+    "reporting.saved_run": ["history"],
     "resumption": ["Progress", "resume"],
     "settings": ["RecipeSettings", "Settings", "setting"],
     "sharding.copies": ["build_once", "gathered"],
@@ -145,16 +145,16 @@ __all__ = [
     "Tagging",
     "TaggingEncoder",
     "ToolkitError",
-    "Update",
     "backward",
     "build_once",
-    "compare_runs",
     "configure_seq2seq",
     "create_accelerator",
     "default_max_length",
     "evaluate",
     "full_precision",
     "gathered",
+    "history",
+    "launch",
     "load_corpora",
     "load_examples",
     "load_model",
@@ -162,7 +162,6 @@ __all__ = [
     "main_first",
     "mix",
     "parse_settings",
-    "preview",
     "resume",
     "run_command",
     "score_model",

@@ -58,13 +58,15 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
     return cls(**values | flags)
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """A mistake is a `ToolkitError`, like any other."""
+
     def error(self, message: str) -> NoReturn:
         raise ToolkitError(f"{message}. See --help.")
 
 
 def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         usage="%(prog)s [--config FILE] [flags]",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -74,11 +76,13 @@ def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentPa
     parser.add_argument("--config", metavar="FILE", help="YAML or JSON settings, such as a run's config.json.")
     defaults = {item.name: item.default for item in fields(cls)}
     for name, (hint, about) in describe(cls).items():
-        hint, text = without_none(hint), about["help"]
+        is_switch_or_name, hint, text = hint == str | bool, without_none(hint), about["help"]
         origin = typing.get_origin(hint)
         options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(hint, "VALUE")}
         if hint is bool:
             options = {"action": argparse.BooleanOptionalAction}
+        elif is_switch_or_name:
+            options = {"nargs": "?", "const": True, "metavar": "NAME"}
         elif origin in (list, tuple):
             options |= {"nargs": "*" if origin is list else "+", "action": "extend"}
         elif origin is Literal:
@@ -86,6 +90,8 @@ def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentPa
         if defaults[name] is not False and defaults[name] not in (None, MISSING, ""):
             text += f" Default: {defaults[name]}."
         parser.add_argument(flag(name), dest=name, help=text.replace("%", "%%"), **options)
+        if is_switch_or_name:
+            parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false")
     return parser
 
 

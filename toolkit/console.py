@@ -16,6 +16,19 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def interruption() -> KeyboardInterrupt:
+    """For work that stopped in good order, where a notebook's traceback would look like a failure."""
+    error = KeyboardInterrupt()
+    if in_notebook():
+        vars(error)["_render_traceback_"] = lambda: ["Interrupted."]
+    return error
+
+
 def say(line: str) -> None:
     if is_main_process():
         tqdm.write(printable(line), file=sys.stdout)
@@ -44,7 +57,7 @@ class ProgressBar:
         self._first = done
         self._started = self._printed = time.monotonic()
         self._bar = None
-        if is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if is_main_process() and (sys.stderr.isatty() or in_notebook()):
             style: dict[str, Any] = {"dynamic_ncols": True, "smoothing": 0.05, "leave": not brief, "delay": 2 * brief}
             self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, **style)
 

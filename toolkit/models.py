@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from toolkit.checkpoint.folder import checkpoint_paths
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.console import is_main_process, note
 from toolkit.data.tokens import splitting_rules
 from toolkit.errors import ToolkitError

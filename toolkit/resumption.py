@@ -59,6 +59,8 @@ def resume(
         newest.restore(accelerator, everything, optional=("scaler",))
         position = _Position(**newest.info["loop"])
         say(f"Resumed from {newest.path}")
+    for optimizer in everything.optimizers.values():
+        optimizer.zero_grad()  # an interrupted cell may have left part of a window's
     if accelerator.num_processes > 1:
         for ddp in ddp_around(accelerator._models):
             settle_buckets(ddp)

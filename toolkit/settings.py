@@ -13,6 +13,8 @@ from toolkit.errors import ToolkitError
 
 Kind = Literal["identity", "schedule", "free", "action"]
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error", "mse", "mae", "wer", "cer")
+SWITCHES: dict[str, str | bool] = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|"}
 
 
@@ -92,10 +94,14 @@ class Settings:
     profile: bool = setting(False, "Write a trace of three steps, and print where their time went.", kind="action")
     eval_every: int = setting(500, "Steps between evaluations; 0 for only at the end.", at_least=0)
     eval_limit: int | None = setting(None, "Most examples of each set in a mid-run evaluation.", at_least=1)
+    final_eval_limit: int | None = setting(None, "The same for the last, in a quick trial.", kind="action", at_least=1)
     best_metric: str = setting("eval_loss", "The score that picks the best checkpoint.")
     higher_is_better: bool | None = setting(None, "Direction of --best-metric. Default: judged by its name.")
     patience: int | None = setting(None, "Stop after this many evaluations without a new best.", at_least=1)
     export: Literal["best", "last"] | None = setting(None, "Weights to export. Default: best with --patience.")
+    push_to_hub: str | bool = setting(
+        False, "Upload the export to this repository, or to one named as the run folder.", kind="action"
+    )
 
     save_every: int = setting(500, "Steps between checkpoints; 0 for only at the end.", at_least=0)
     save_minutes: float = setting(15.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
@@ -126,6 +132,9 @@ class Settings:
             raise ToolkitError(f"--betas must each be at least 0 and below 1, not {self.betas}.")
         if self.time_limit is not None:
             seconds_in(self.time_limit)
+        self.push_to_hub = SWITCHES.get(str(self.push_to_hub).lower(), self.push_to_hub)  # not a repository "False"
+        if not isinstance(self.push_to_hub, str | bool | None):
+            raise ToolkitError(f"--push-to-hub takes a repository's name, or true, not {self.push_to_hub!r}.")
         if not self.output_dir:
             raise ToolkitError("--output-dir is empty. Name a folder.")
 
@@ -157,6 +166,8 @@ class RecipeSettings(Settings):
             self.delimiter = DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
             if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
                 raise ToolkitError(f"--delimiter is one character other than a quote, or tab, not {self.delimiter!r}.")
+        if self.eval_only and self.push_to_hub:
+            raise ToolkitError("--eval-only exports nothing to upload. Leave out --push-to-hub.")
         self.model = self.model.rstrip("/") or self.model
         if any(weight <= 0 for weight in self.weights):
             raise ToolkitError("--weights must all be above 0. To drop a source, take it out of --data.")
@@ -179,6 +190,10 @@ def _data_sources(value: Any) -> Any:
 
 def _holds_rows(value: Any) -> bool:
     return not isinstance(value, str | bytes) and (hasattr(value, "__iter__") or hasattr(value, "__len__"))
+
+
+def is_higher_better(metric: str, chosen: bool | None) -> bool:
+    return not any(f"_{word}_" in f"_{metric}_" for word in LOWER_IS_BETTER) if chosen is None else chosen
 
 
 def seconds_in(duration: str) -> float:

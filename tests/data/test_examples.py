@@ -71,8 +71,7 @@ def test_a_users_encoder_is_not_served_anothers_cache():
 
 def test_preview_gives_percentiles_and_counts_and_leaves_no_control_codes(capsys):
     rows = [{"text": "\x1b" + "x" * n, "label": n % 2} for n in range(100)] + [{"text": " ", "label": 0}]
-    encoder, train, valid = load(rows, eval_data=rows[:2], max_length=97)
-    tk.preview(encoder, train, valid)
+    load(rows, eval_data=rows[:2], max_length=97, preview=True)
     shown = capsys.readouterr().out
     assert "<s>\\x1b ⟦0⟧" in shown
     assert "Training: 100 examples. Tokens: median 51, 90% 91, 99% 97, longest 97.\n" in shown

@@ -209,6 +209,14 @@ def test_a_mistake_is_named_before_anything_is_written(name, changes, message, t
     assert not (tmp_path / "run").exists()
 
 
+def test_a_limited_final_evaluation_has_the_full_ones_lines_for_the_examples_that_it_takes(tmp_path):
+    values = tasks.workplace("tag", tmp_path) | {"steps": 1}
+    assert tasks.run("tag", values, final_eval_limit=3)["eval_examples"] == 3
+    few = tasks.read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert tasks.run("tag", values)["eval_examples"] == 7
+    assert few == tasks.read_jsonl(tmp_path / "run/predictions.jsonl")[:5:2]
+
+
 def test_a_model_of_the_wrong_kind_is_refused(tmp_path):
     values = tasks.workplace("seq2seq", tmp_path) | {"model": tasks.save_model("tag", tmp_path / "encoder")}
     with pytest.raises(tk.ToolkitError, match="is a distilbert, which has no seq2seq head"):

@@ -13,6 +13,7 @@ from torch._dynamo import lookup_backend
 import toolkit as tk
 from tests.support import models, plain, processes, runs
 from tests.support.processes import launch
+from toolkit.reporting.compare import compare_runs
 from toolkit.training.compiling import WORTH
 
 EVEN = models.rows(21, lengths=[8] * 21)  # fixed shapes are much quicker to trace
@@ -112,7 +113,7 @@ def test_a_plain_module_is_compiled_for_a_size_that_fits_and_gets_its_arguments_
             if run.steps_done == 2:
                 model.tokens.register_forward_hook(lambda *_, hooked=hooked: hooked.append(1))
         assert (run.settings.micro_batch_size, run.settings.compile, len(hooked)) == (2, choice, 4)
-    assert tk.compare_runs(tmp_path / "False", tmp_path / "True").agrees
+    assert compare_runs(tmp_path / "False", tmp_path / "True").agrees
 
 
 def without_a_compiler(folder):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-import toolkit as tk
 from tests.support import models, plain, runs
+from toolkit.reporting.compare import compare_runs
 from toolkit.speed.flops import Flops
 
 
@@ -15,7 +15,7 @@ def test_a_profile_covers_a_few_steps_and_changes_no_result(tmp_path, capsys, st
     for name in ("plain", "profiled"):
         runs.train(tmp_path / name, dropout=0.2, steps=steps, profile=name == "profiled")
     folder = tmp_path / "profiled"
-    assert tk.compare_runs(tmp_path / "plain", folder).agrees
+    assert compare_runs(tmp_path / "plain", folder).agrees
     split = (folder / "profile.txt").read_text()
     assert split.startswith("Steps {} to {} took".format(*recorded))
     assert split in capsys.readouterr().out

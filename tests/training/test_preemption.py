@@ -15,6 +15,7 @@ import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import ROOT, launch, launch_command, outcomes
 from tests.support.runs import TRAIN, VALID, checkpoints, settings, train
+from toolkit.reporting.compare import compare_runs
 from toolkit.settings import seconds_in
 
 
@@ -53,7 +54,7 @@ def test_a_signal_to_one_rank_makes_all_finish_the_step_save_and_exit(number, pr
     assert not (tmp_path / "run/results.json").exists()
     for name in ("run", "unbroken"):
         launch(processes, train, tmp_path / name, dropout=0.2, steps=10)
-    assert tk.compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
+    assert compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
 
 
 def test_a_signal_in_the_last_step_leaves_only_the_results_to_the_next_launch(tmp_path):
@@ -61,7 +62,7 @@ def test_a_signal_in_the_last_step_leaves_only_the_results_to_the_next_launch(tm
     assert (failure.message, (tmp_path / "run/results.json").exists()) == ("75", False)
     resumed, unbroken = (train(tmp_path / name, dropout=0.2, steps=6, eval_every=0) for name in ("run", "unbroken"))
     assert (resumed[0], resumed[2]) == ({}, unbroken[2])
-    assert tk.compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
+    assert compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
 
 
 def interrupt_twice(run, pause):
@@ -74,6 +75,18 @@ def interrupt_twice(run, pause):
 def test_a_second_ctrl_c_stops_at_once_unless_it_is_the_launchers_echo(pause, saved, tmp_path):
     assert outcomes(1, train_with, tmp_path, interrupt_twice, pause)[0].kind == "KeyboardInterrupt"
     assert checkpoints(tmp_path)[-1] == saved
+
+
+def test_a_second_ctrl_c_never_leaves_half_an_update_for_the_loop_to_go_on_from(tmp_path, monkeypatch):
+    monkeypatch.setattr("toolkit.training.preemption.ECHO_SECONDS", 0)
+    run = tk.Run(models.llama(dropout=0.2), TRAIN, tk.CausalLM(), settings(tmp_path / "run", steps=5), valid=VALID)
+    run.optimizer.register_step_post_hook(lambda *_: interrupt_twice(run, 0.01) if run.steps_done == 2 else None)
+    with pytest.raises(KeyboardInterrupt):
+        run.fit()
+    assert run.steps_done == 3
+    run.fit()
+    _, weights, _ = train(tmp_path / "unbroken", dropout=0.2, steps=5)
+    plain.assert_identical(plain.weights(run.model), weights)
 
 
 def test_the_users_handlers_and_the_folder_are_given_back_however_the_loop_ends(tmp_path):
@@ -130,7 +143,7 @@ def test_one_ranks_clock_makes_all_save_by_default_and_changes_nothing(tmp_path)
     launch(2, train_with, tmp_path / "late", jump_clock, 15 * 60, **options)
     launch(2, train_with, tmp_path / "never", jump_clock, 15 * 60, save_minutes=0, **options)
     assert [checkpoints(tmp_path / name) for name in ("late", "never")] == [[6, 10], [10]]
-    assert tk.compare_runs(tmp_path / "late", tmp_path / "never").agrees
+    assert compare_runs(tmp_path / "late", tmp_path / "never").agrees
 
 
 @pytest.mark.parametrize(("minutes", "stops"), [(15, False), (21, True)])
@@ -166,7 +179,7 @@ def test_a_full_disk_is_named_and_the_earlier_checkpoints_stay(room, what, tmp_p
     assert checkpoints(tmp_path / "run") == [5]
     for name in ("run", "unbroken"):
         train(tmp_path / name, dropout=0.2, steps=10, keep_last=1)
-    assert tk.compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
+    assert compare_runs(tmp_path / "run", tmp_path / "unbroken").agrees
 
 
 def export_on_a_full_disk(folder):

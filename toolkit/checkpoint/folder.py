@@ -1,7 +1,6 @@
 """A run's `checkpoints/` folder, in which each `step-N/` is whole or absent."""
 
 import json
-import re
 import shutil
 import time
 import uuid
@@ -16,6 +15,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from toolkit import atomic
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.state import State
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import file_fingerprint, fingerprint
@@ -103,12 +103,6 @@ def _checksum(manifest: dict[str, Any]) -> str:
 def is_ours(path: Path) -> bool:
     """Whether the folder is a checkpoint or what is left of one, as opposed to someone else's files."""
     return path.is_dir() and (not any(path.iterdir()) or any(any(path.glob(name)) for name in OWN_FILES))
-
-
-def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
-    """The run's checkpoints by step, oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (run_folder / "checkpoints").glob("step-*"))
-    return dict(sorted((int(match[1]), run_folder / "checkpoints" / match[0]) for match in matches if match))
 
 
 def read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from toolkit import atomic
-from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths, is_ours, read_manifests
+from toolkit.checkpoint.folder import Checkpoint, is_ours, read_manifests
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.ranks import on_main, require_shared

@@ -18,6 +18,7 @@ from toolkit.data.cache import cache_root, cached
 from toolkit.data.columns import Columns, Row
 from toolkit.data.encoders.encoder import Encoder
 from toolkit.data.mixture import mix
+from toolkit.data.preview import preview
 from toolkit.data.sources import source_groups
 from toolkit.data.tables import Table, load_tables
 from toolkit.errors import ToolkitError
@@ -30,11 +31,12 @@ ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("tokens", "<i8"), ("group",
 
 class Examples:
     """An indexed data set of dicts. Each has the `index` of its record among those read, counted from 0,
-    and its `id` if it has one."""
+    and its `id` if it has one. `events` counts what was dropped or altered; of a `held_out` part, the rest does."""
 
-    def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
+    def __init__(self, folder: Path, chosen: np.ndarray | None = None, *, held_out: bool = False) -> None:
         self.folder, self.chosen = folder, chosen
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+        self.events: dict[str, int] = {} if held_out else self.info["events"]
         self._lines = np.memmap(folder / "examples.jsonl", np.uint8, "r")
         entries = np.memmap(folder / "entries.bin", ENTRY, "r")
         self.entries = entries if chosen is None else entries[chosen]
@@ -56,7 +58,7 @@ def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
     """The training examples, and the evaluation sets by name (a lone one's is ""), for the encoder's settings.
 
     Every record has been checked when this returns. With no evaluation data, a part is held out. With `weights`, the
-    training examples are a mixture. They are None only under `eval_only` or `preview`.
+    training examples are a mixture. They are None only under `eval_only`, or under `preview`, which prints some.
     """
     settings = encoder.settings
     if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
@@ -80,12 +82,13 @@ def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
         for name, part in scored.items():
             if (name := name if settings.eval_data else source or name) not in valid:
                 valid[name] = _encode(encoder, part, root)
-    if not parts:
-        return None, valid
-    trained = np.concatenate([part.entries["group"] for part in parts.values()])
+    trained = np.concatenate([np.empty(0, np.int64), *(part.entries["group"] for part in parts.values())])
     if seen := sum(np.isin(part.entries["group"], trained).sum() for part in valid.values()):
         note(f"evaluation examples whose input is also in the training data: {seen:,}.")
-    return mix(parts, settings.weights) if len(parts) == len(found) else None, valid
+    train = mix(parts, settings.weights) if len(parts) == len(found) else None
+    if settings.preview:
+        preview(encoder, train, valid)
+    return train, valid
 
 
 def _rows(encoder: Encoder, tables: list[Table], events: Counter[str], layouts: list[str]) -> Iterator[Row]:
@@ -171,4 +174,5 @@ def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
     if not free.any():
         raise ToolkitError("--data has too few distinct examples to hold some out. Give more, or --eval-data.")
     held = np.isin(groups, distinct[free][: np.searchsorted(sizes[free].cumsum(), target) + 1])
-    return Examples(examples.folder, np.flatnonzero(~held)), Examples(examples.folder, np.flatnonzero(held))
+    folder = examples.folder
+    return Examples(folder, np.flatnonzero(~held)), Examples(folder, np.flatnonzero(held), held_out=True)

@@ -22,9 +22,12 @@ def mix(sources: Mapping[str, Any], weights: Sequence[float]) -> Any:
     return Mixture(sources, weights)
 
 
+def parts_of(data: Any) -> list[Any]:
+    return list(data.sources.values()) if isinstance(data, Mixture) else [data]
+
+
 def is_streamed(data: Any) -> bool:
-    parts = data.sources.values() if isinstance(data, Mixture) else [data]
-    return any(type(part).__name__ == "Stream" and hasattr(part, "sample") for part in parts)
+    return any(type(part).__name__ == "Stream" and hasattr(part, "sample") for part in parts_of(data))
 
 
 def sample_of(data: Any) -> Any:

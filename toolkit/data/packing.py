@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from toolkit.data.tokens import Tokens
+from toolkit.data.tokens import CachedTokens, Tokens
 from toolkit.fingerprint import fingerprint
 
 Packing = Literal["apart", "joined", "none"]
@@ -19,6 +19,7 @@ class _Rows(Sequence[dict[str, Any]]):
         self.tokens, self.width = tokens, width
         self.fingerprint = fingerprint(tokens.fingerprint, width, unused, *details)
         self._starts = tokens.offsets - unused * np.arange(len(tokens.offsets))  # of each document, on the line
+        self.events = tokens.info["events"] if isinstance(tokens, CachedTokens) else {}
         self.token_count = int(self._starts[-1])
         self._first_rows = None if packs else np.append(0, np.cumsum(-(-np.diff(self._starts) // width)))
 

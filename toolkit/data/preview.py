@@ -1,19 +1,22 @@
 """Examples as the model will see them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from toolkit.console import printable, say
 from toolkit.data.encoders.encoder import Encoder
-from toolkit.data.examples import Examples
 from toolkit.data.mixture import Mixture
 from toolkit.data.order import spread
+
+if TYPE_CHECKING:
+    from toolkit.data.examples import Examples
 
 SHOWN = 3
 
 
-def preview(encoder: Encoder, train: Examples | Mixture | None, valid: Mapping[str, Examples]) -> None:
+def preview(encoder: Encoder, train: "Examples | Mixture | None", valid: Mapping[str, "Examples"]) -> None:
     """Print a few examples with what is trained on in ⟦brackets⟧, and each set's lengths and losses."""
     parts = train.sources if isinstance(train, Mixture) else {} if train is None else {"": train}
     sets = {f"Training {name}".strip(): examples for name, examples in parts.items()}

@@ -34,6 +34,10 @@ class WithReference:
     scores: list[list[float]]
     fingerprint: str  # of the pairs and the model; not of the scores, whose rounding depends on the hardware
 
+    @property
+    def events(self) -> dict[str, int]:
+        return getattr(self.pairs, "events", {})
+
     def __len__(self) -> int:
         return len(self.pairs)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.console import is_main_process, say
+from toolkit.console import is_main_process
 from toolkit.data.order import spread
 from toolkit.evaluation import evaluation_mode
 from toolkit.loss import Loss, Scores
@@ -81,14 +81,16 @@ class Replies(CausalLM):
             texts |= dict(zip(places, map(self._text, output[:, inputs["input_ids"].shape[1] :].tolist()), strict=True))
         return [texts[place] for place in range(len(prompts))]
 
-    def print_samples(self, model: Any, data: Any, count: int) -> None:
-        """The model's replies to a few of the examples, beside the true ones. All ranks call it."""
+    def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
+        """The model's replies to a few of the examples, for `run.log_samples`. All ranks call it; the first replies."""
+        found = []
         for place in spread(len(data), count):
             prompt, reply = self._last_reply(data[place])
             with evaluation_mode(model), gathered(model), torch.no_grad():
                 (text,) = self.generate(model, [prompt]) if is_main_process() else [""]
             shown = self.tokenizer.decode(prompt)
-            say(f"\nPrompt:   {'...' * (len(shown) > 600)}{shown[-600:]}\nExpected: {reply[:600]}\nSample:   {text}")
+            found.append({"prompt": "..." * (len(shown) > 600) + shown[-600:], "expected": reply[:600], "sample": text})
+        return found
 
     def _last_reply(self, example: Any) -> tuple[list[int], str]:
         """The ids before the example's last reply, and its text. In plain text, the second half stands in."""

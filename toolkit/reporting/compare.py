@@ -2,100 +2,115 @@
 
 import math
 import os
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
-from toolkit.checkpoint.folder import checkpoint_paths
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.tensors import describe_tensors, read_tensors
 from toolkit.errors import ToolkitError
-from toolkit.reporting.metrics_log import is_training_row, read_rows
+from toolkit.reporting.metrics_log import is_number, is_score, is_training_row, read_rows
+from toolkit.reporting.saved_run import read_object
 
-TIMINGS = {"tokens_per_second", "mfu"}
+REPEATED = "a repeated row"
+# A value with one of these words in its name describes the machine, and not the run.
+MEASURES = {"time", "timestamp", "runtime", "elapsed", "second", "seconds", "sec", "ms", "eta", "speed", "throughput"}
+MEASURES |= {"secs", "dt", "duration", "mfu", "memory", "mem"}
+LARGE_LOSS = 10.0  # above it, fp32 has too few digits for an absolute tolerance
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A logged value that differs. A side that lacks the row or the value is None."""
+    """A logged value on either side. A side that lacks the row or the value is None."""
 
     step: int
     name: str
     first: Any
     second: Any
 
-    def __str__(self) -> str:
-        return f"step {self.step}: {self.name} is {self.first} in the first run and {self.second} in the second"
+    def is_within(self, tolerance: float) -> bool:
+        """A loss may move by `tolerance`. Other numbers may move by that, or by ten times it relatively, since a norm
+        or a perplexity magnifies a loss's rounding. Rates and integers may not move."""
+        x, y = self.first, self.second
+        whole = isinstance(x, int) and isinstance(y, int)
+        if whole or self.name == "learning_rate" or not (is_number(x) and is_number(y)):
+            return x == y or str(x) == str(y) == "nan"
+        relative = tolerance / LARGE_LOSS if self.name.endswith("loss") else 10 * tolerance
+        return math.isclose(x, y, rel_tol=relative, abs_tol=tolerance)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`differences` is in order of step. `weight_gap` is the largest absolute difference between the weights of
-    the runs' last common checkpoint, or None if they have none."""
+    """`differences` is in order of step. The gaps are the largest absolute differences."""
 
     differences: list[Difference]
     loss_gap: float
-    weight_gap: float | None
+    weight_gap: float | None = None
 
     @property
     def agrees(self) -> bool:
         """Every logged value is within the tolerance."""
         return not self.differences
 
-    def __str__(self) -> str:
-        verdict = "The logs agree" if self.agrees else f"The logs first differ at {self.differences[0]}"
-        weights = "" if self.weight_gap is None else f", and weights by {self.weight_gap:.3g}"
-        return f"{verdict}. Losses differ by at most {self.loss_gap:.3g}{weights}."
-
 
 def compare_runs(first: str | os.PathLike[str], second: str | os.PathLike[str], tolerance: float = 0.0) -> Comparison:
-    """Compare every logged value but timings. Losses must be within `tolerance`; other numbers within it, or
-    within ten times it relatively, since a norm or a perplexity magnifies a loss's rounding."""
-    (a, repeats_a), (b, repeats_b) = _values(Path(first)), _values(Path(second))
-    differences = [Difference(step, "a repeated row", True, False) for step in repeats_a]
-    differences += [Difference(step, "a repeated row", False, True) for step in repeats_b]
-    gaps = [0.0]
-    for step, name in sorted(a.keys() | b.keys(), key=_in_order_of_cause):
-        x, y = a.get((step, name)), b.get((step, name))
-        same = x == y and ((step, name) in a) == ((step, name) in b)
-        if isinstance(x, int | float) and isinstance(y, int | float):
-            if name.endswith("loss"):
-                gaps.append(abs(x - y))
-                same = gaps[-1] <= tolerance
-            elif name != "learning_rate" and not name.endswith(("_examples", "_count")):
-                same = math.isclose(x, y, rel_tol=10 * tolerance, abs_tol=tolerance)
-        if not same:
-            differences.append(Difference(step, name, x, y))
-    differences.sort(key=lambda difference: difference.step)
-    return Comparison(differences, max(gaps), _weight_gap(Path(first), Path(second)))
+    a, b = Path(first), Path(second)
+    return replace(compare_logs(a, b, tolerance), weight_gap=weight_gap(a, b))
+
+
+def compare_logs(first: Path, second: Path, tolerance: float, before: float = math.inf) -> Comparison:
+    """Every value in `metrics.jsonl` but timings, and the scores in `results.json`, of the steps `before` one."""
+    (a, repeats_a), (b, repeats_b) = _values(first), _values(second)
+    keys = sorted((key for key in a.keys() | b.keys() if key[0] < before), key=_in_order_of_cause)
+    pairs = [Difference(*key, a.get(key), b.get(key)) for key in keys]
+    differences = [Difference(step, REPEATED, True, False) for step in repeats_a - repeats_b if step < before]
+    differences += [Difference(step, REPEATED, False, True) for step in repeats_b - repeats_a if step < before]
+    for key, pair in zip(keys, pairs, strict=True):
+        if not pair.is_within(tolerance) or (key in a) != (key in b):
+            differences.append(pair)
+    losses = [pair for pair in pairs if pair.name.endswith("loss") and is_number(pair.first) and is_number(pair.second)]
+    gap = max((abs(pair.first - pair.second) for pair in losses), default=0.0)
+    return Comparison(sorted(differences, key=lambda difference: difference.step), gap)
+
+
+def weight_gap(first: Path, second: Path) -> float | None:
+    """Over the last checkpoint that both have and the export. None if they have neither in a form that is known."""
+    paths = checkpoint_paths(first), checkpoint_paths(second)
+    step, gaps = max(paths[0].keys() & paths[1].keys(), default=None), []
+    if step is not None and all((side[step] / ".metadata").exists() for side in paths):
+        gaps.append(_gap(_weights(side[step]) for side in paths))
+    for path in (first / "model").glob("*.safetensors"):
+        if (other := second / "model" / path.name).exists():
+            gaps.append(_gap(map(safetensors.torch.load_file, (path, other))))
+    return max(gaps, default=None)
 
 
 def _in_order_of_cause(key: tuple[int, str]) -> tuple[Any, ...]:
-    """Within a step, the loss comes first and the evaluation last."""
+    """Within a step, the loss comes first and the evaluation last, with its size before its scores."""
     step, name = key
-    return step, name.startswith("eval_"), not name.endswith("loss"), name
+    return step, name.startswith("the final"), "eval_" in name, is_score(name), not name.endswith("loss"), name
 
 
-def _values(folder: Path) -> tuple[dict[tuple[int, str], Any], list[int]]:
+def _values(folder: Path) -> tuple[dict[tuple[int, str], Any], Counter[int]]:
     rows = read_rows(folder / "metrics.jsonl")
     if not rows:
         raise ToolkitError(f"{folder} has no rows in metrics.jsonl, so there is nothing to compare.")
-    values, seen, repeats = {}, set(), []
-    for row in rows:
-        if (row["step"], is_training_row(row)) in seen:
-            repeats.append(row["step"])
-        seen.add((row["step"], is_training_row(row)))
-        values.update({(row["step"], name): row[name] for name in row.keys() - TIMINGS - {"step"}})
-    return values, repeats
+    kinds = Counter((row["step"], is_training_row(row)) for row in rows)
+    repeats = Counter(step for (step, _), count in kinds.items() for _ in range(count - 1))
+    values = {(row["step"], name): value for row in rows for name, value in row.items() if name != "step"}
+    last, results = max(row["step"] for row in rows), read_object(folder / "results.json")
+    values |= {(last, f"the final {name}"): value for name, value in results.items() if name.startswith("eval_")}
+    return {key: value for key, value in values.items() if MEASURES.isdisjoint(re.split(r"[\W_]", key[1]))}, repeats
 
 
-def _weight_gap(first: Path, second: Path) -> float | None:
-    paths = checkpoint_paths(first), checkpoint_paths(second)
-    step = max(paths[0].keys() & paths[1].keys(), default=None)
-    if step is None or not all((side[step] / ".metadata").exists() for side in paths):
-        return None
-    a, b = (_weights(side[step]) for side in paths)
+def _gap(sides: Iterable[dict[str, torch.Tensor]]) -> float:
+    a, b = sides
     if {name: tensor.shape for name, tensor in a.items()} != {name: tensor.shape for name, tensor in b.items()}:
         return math.inf
     gaps = ((a[name].double() - b[name].double()).abs().masked_fill(a[name] == b[name], 0) for name in a)

@@ -1,7 +1,9 @@
 """`metrics.jsonl`, in which each step appears at most once per kind of row."""
 
 import json
+import math
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,31 @@ def read_rows(path: Path) -> list[Row]:
             row = json.loads(line)
         except ValueError:
             continue
-        if isinstance(row, dict) and "step" in row:
+        if isinstance(row, dict) and is_number(row.get("step")):
             rows.append(row)
     return rows
 
 
 def is_training_row(row: Row) -> bool:
     return "loss" in row
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_score(name: str) -> bool:
+    """As opposed to the size of what was scored."""
+    return not name.endswith(("_examples", "_count"))
+
+
+def series(rows: Iterable[Row], name: str) -> list[tuple[int, float]]:
+    """(step, value) wherever `name` is finite, in order of step."""
+    return sorted({row["step"]: row[name] for row in rows if is_number(row.get(name))}.items())
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {scores[name]:.5g}" for name in filter(is_score, scores))
 
 
 class MetricsLog:

@@ -1,8 +1,9 @@
-"""Sends each step and evaluation to the console, `metrics.jsonl` and the trackers."""
+"""Sends each step, evaluation and sample to the console or notebook, the run folder and the trackers."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,26 @@ from toolkit.errors import ToolkitError
 from toolkit.gradients import Update
 from toolkit.loss import Scores
 from toolkit.precision import DTYPES
-from toolkit.reporting.metrics_log import MetricsLog, Row
+from toolkit.reporting import page
+from toolkit.reporting.journal import Journal
+from toolkit.reporting.live import LiveCurve, can_show_panels
+from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores, read_rows
+from toolkit.reporting.saved_run import SavedRun
 from toolkit.reporting.trackers import require_trackers, start_trackers
 from toolkit.settings import Settings
 from toolkit.speed.flops import Flops, product_rate
 
 
-def format_scores(scores: Mapping[str, float]) -> str:
-    shown = (name for name in scores if not name.endswith(("_examples", "_count")))
-    return "  ".join(f"{name} {scores[name]:.5g}" for name in shown)
+def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
+    """From the main process, outside the loop if `with_page`. A failure is not worth ending a run for."""
+    try:
+        journal.write(run_folder)
+        if with_page:
+            run = SavedRun.read(run_folder)
+            run.is_running = False  # the lock may still be ours
+            page.write_page([run], run_folder / page.FILE)
+    except Exception as error:
+        note(f"the run's report is not up to date: {error}")
 
 
 class Reporter:
@@ -30,9 +42,10 @@ class Reporter:
     ) -> None:
         require_trackers(settings.log_with)
         self.accelerator, self.settings, self.total_steps = accelerator, settings, total_steps
-        self.log = MetricsLog(run_folder / "metrics.jsonl")
+        self._folder, self.log = run_folder, MetricsLog(run_folder / "metrics.jsonl")
         self.is_training = self._has_trained = False
-        self._bar: ProgressBar | None = None
+        self._journal = Journal()
+        self._bar: ProgressBar | LiveCurve | None = None
         self._trackers: list[Any] = []
         self._tokens, self._since = 0, time.perf_counter()
         self._flops, self._work, self._peak = flops, 0.0, 0.0
@@ -41,11 +54,27 @@ class Reporter:
         self._halved: Row = {}
         self._told: set[str] = {"no targets"}  # `backward` reports that one itself
 
+    def open(self, step: int, lines: dict[str, str], events: dict[str, dict[str, int]]) -> None:
+        """On the main process: forget what came after `step`, and record what this launch says of the run.
+
+        With no `lines`, as where nothing is left to train, the earlier launch's stay.
+        """
+        self.log.cut_after(step)
+        earlier = Journal.read(self._folder)
+        self._journal = replace(earlier, total_steps=self.total_steps, lines=lines or earlier.lines, events=events)
+        self._journal.cut_after(step)
+        self._report(with_page=False)
+
     @contextmanager
-    def training(self, steps_done: int) -> Iterator[None]:
+    def training(self, steps_done: int, *, finished: bool) -> Iterator[None]:
         self._start_trackers(steps_done)
-        if steps_done < self.total_steps:
-            self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
+        if not finished:
+            self._journal.starts.append(steps_done)
+            self._report(with_page=False)
+            if self.accelerator.is_main_process and can_show_panels():
+                self._bar = LiveCurve(self.total_steps, steps_done, read_rows(self.log.path))
+            else:
+                self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
         self.is_training, self._tokens, self._work, self._since = True, 0, 0.0, time.perf_counter()
         try:
             yield
@@ -53,6 +82,7 @@ class Reporter:
             self.is_training, self._has_trained = False, True
             self.close_bar()
             self._finish_trackers()
+            self._report(with_page=True)
 
     def close_bar(self) -> None:
         if self._bar is not None:
@@ -83,6 +113,7 @@ class Reporter:
         if update.skipped and update.skipped not in self._told:
             self._told.add(update.skipped)
             note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")
+        self._plot({"step": step, "loss": scores.loss})
         if self._bar is not None:
             self._bar.advance(
                 1, f"loss {scores.loss:.4f}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s", always=at_an_end
@@ -96,13 +127,31 @@ class Reporter:
         """Trackers that this starts before the loop stay open for it. After the loop, nothing else would end them."""
         self._start_trackers(step)
         self._write({"step": step, **scores})
+        self._plot({"step": step, **scores})
         if self._has_trained and not self.is_training:
             self._finish_trackers()
+            self._report(with_page=True)
         say(f"step {step:,}  {format_scores(scores)}")
+
+    def samples(self, step: int, samples: Iterable[str | Mapping[str, Any]]) -> None:
+        samples = [samples] if isinstance(samples, str | Mapping) else samples
+        given = [sample if isinstance(sample, Mapping) else {"sample": sample} for sample in samples]
+        self._journal.samples[str(step)] = kept = [{str(k): str(v) for k, v in parts.items()} for parts in given]
+        for parts in kept:
+            say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in parts.items()))
+        self._report(with_page=not self.is_training)
+
+    def _plot(self, row: Row) -> None:
+        if isinstance(self._bar, LiveCurve):
+            self._bar.add(row)
+
+    def _report(self, *, with_page: bool) -> None:
+        if self.accelerator.is_main_process:
+            write_report(self._folder, self._journal, with_page=with_page)
 
     def _start_trackers(self, steps_done: int) -> None:
         if self.accelerator.is_main_process and not self._trackers:
-            self._trackers = start_trackers(self.settings, self.log.path.parent, steps_done)
+            self._trackers = start_trackers(self.settings, self._folder, steps_done)
 
     def _finish_trackers(self) -> None:
         while self._trackers:

@@ -23,20 +23,24 @@ def announce(
     typical_length: float,
     steps: int,
     data_from: int,
-) -> None:
+) -> dict[str, str]:
+    """Print them, and return them by label."""
+    lines: dict[str, str] = {}
+
+    def tell(label: str, text: str) -> None:
+        lines[label] = f"{lines[label]}\n{text}" if label in lines else text
+        say(f"{label:8}{text}")
+
     device, processes = accelerator.device, accelerator.num_processes
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     threads = f" of {_count(torch.get_num_threads(), 'thread', 'threads')}" if device.type == "cpu" else ""
     extras = ", sharded" * settings.shard + ", compiled" * bool(settings.compile)
-    say(f"Device  {name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}{extras}")
+    tell("Device", f"{name}, {_count(processes, 'process', 'processes')}{threads}, {settings.precision}{extras}")
 
     if settings.tf32 and device.type != "cuda":
         note("--tf32 is for NVIDIA GPUs, and has no effect here.")
 
-    total = sum(weight.numel() for weight in model.parameters())
-    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    frozen = f" ({trainable:,} trainable)" if trainable != total else ""
-    say(f"Model   {type(unwrap(model)).__name__}, {total:,} parameters{frozen}, {type(optimizer).__name__}")
+    tell("Model", f"{describe_model(model)}, {type(optimizer).__name__}")
 
     mixed = isinstance(data, Mixture)
     endless = mixed or is_streamed(data)
@@ -48,20 +52,28 @@ def announce(
         epochs = (
             "" if is_streamed(part) else f", {data.taken((steps - data_from) * batch)[name] / len(part):.3g} epochs"
         )
-        say(f"Data    {name}: {float(data.shares[name]):.1%} of the examples, from {_size(part, 1)}{epochs}")
+        tell("Data", f"{name}: {float(data.shares[name]):.1%} of the examples, from {_size(part, 1)}{epochs}")
     if not mixed:
-        say(f"Data    {_size(data, typical_length)}")
+        tell("Data", _size(data, typical_length))
 
     passes = ""
     if not endless:
         after = f" after step {data_from:,}" if data_from else ""
         passes = f" ({(steps - data_from) / steps_per_epoch(len(data), settings.batch_size):.3g} epochs{after})"
-    say(f"Batch   {batch:,} in micro-batches of up to {min(micro, batch):,}, for {steps:,} steps{passes}")
+    tell("Batch", f"{batch:,} in micro-batches of up to {min(micro, batch):,}, for {steps:,} steps{passes}")
     if batch < settings.batch_size:
         note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
     if (busy := math.ceil(batch / micro)) < processes:
         way_out = f"Lower --micro-batch-size to {batch // processes}" if batch >= processes else "Raise --batch-size"
         note(f"only {busy} of the {processes} processes have work in each step. {way_out} to use them all.")
+    return lines
+
+
+def describe_model(model: nn.Module) -> str:
+    total = sum(weight.numel() for weight in model.parameters())
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = f" ({trainable:,} trainable)" if trainable != total else ""
+    return f"{type(unwrap(model)).__name__}, {total:,} parameters{frozen}"
 
 
 def _size(data: Any, typical_length: float) -> str:

@@ -6,15 +6,17 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.checkpoint.folder import checkpoint_paths
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.console import say
 from toolkit.errors import ToolkitError
 from toolkit.loss import LossFunction
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
 from toolkit.ranks import on_main
-from toolkit.reporting.metrics_log import is_training_row, read_rows
-from toolkit.reporting.reporter import format_scores
+from toolkit.reporting.journal import Journal, data_events
+from toolkit.reporting.metrics_log import format_scores, is_training_row, read_rows
+from toolkit.reporting.reporter import write_report
+from toolkit.reporting.summary import describe_model
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, typical_length
 from toolkit.training.prepared import accelerator_for, as_objective, prepare
@@ -50,9 +52,11 @@ def score_model(
     module = prepare(accelerator, model, objective, settings, first)
     on_main(accelerator, lambda: folder.open(settings))
     batcher = Batcher.create(accelerator, model, objective, settings)
-    evaluation = score_sets(accelerator, module, batcher, sets, limit=None)
+    evaluation = score_sets(accelerator, module, batcher, sets, settings.final_eval_limit)
     results = evaluation.scores | on_main(accelerator, lambda: evaluation.details(objective))
     on_main(accelerator, lambda: folder.write_predictions(evaluation.lines(objective, sets)))
     on_main(accelerator, lambda: folder.write_results(results, accelerator, settings))
+    journal = Journal(lines={"Model": describe_model(model)}, events=data_events(evaluation=sets.values()))
+    on_main(accelerator, lambda: write_report(folder.path, journal))
     say(format_scores(evaluation.scores))
     return results

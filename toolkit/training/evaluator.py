@@ -14,7 +14,8 @@ from toolkit.console import note, say
 from toolkit.errors import ToolkitError
 from toolkit.fingerprint import fingerprint
 from toolkit.ranks import on_all, on_main
-from toolkit.reporting.reporter import Reporter, format_scores
+from toolkit.reporting.metrics_log import format_scores
+from toolkit.reporting.reporter import Reporter
 from toolkit.settings import Settings
 from toolkit.training.batches import Batcher
 from toolkit.training.identity import agreed_fingerprint, data_fingerprint, weights_fingerprint
@@ -41,7 +42,7 @@ class Evaluator:
         self.best, self._pinned = start.best, start.record.pinned
         self.sets: dict[str, Any] = {}
         self._prints: dict[str, str] = {}
-        self._final: tuple[str, Evaluation] | None = None  # weights that were scored in full, and their scores
+        self._final: tuple[str, Evaluation] | None = None  # weights that need no final scoring, and their scores
         self._told_of_unnamed = False
 
     def watch(self, data: Any) -> None:
@@ -88,7 +89,8 @@ class Evaluator:
         self.best.observe(step, evaluation.scores, self.settings)
         self.reporter.evaluation(step, evaluation.scores)
         is_last = step >= total_steps or self.out_of_patience
-        if is_last and all(len(part) <= (limit or math.inf) for part in self.sets.values()):
+        most = max(map(len, self.sets.values()))
+        if is_last and min(most, limit or most) == min(most, self.settings.final_eval_limit or most):
             self._final = weights_fingerprint(self.accelerator, self.model), evaluation
         return evaluation.scores
 
@@ -130,7 +132,7 @@ class Evaluator:
         if not self.sets:  # as when a finished run is run again, and its loop never gets to name the data
             return on_main(self.accelerator, lambda: folder.earlier_scores(step)) | {"step": step}
         known = self._final is not None and self._final[0] == weights_fingerprint(self.accelerator, self.model)
-        final = self._final[1] if self._final and known else self.score(self.sets, limit=None)
+        final = self._final[1] if self._final and known else self.score(self.sets, self.settings.final_eval_limit)
         say(f"Final  {format_scores(final.scores)}")
         objective = self.batcher.objective
         on_main(self.accelerator, lambda: folder.write_predictions(final.lines(objective, self.sets)))

@@ -5,12 +5,46 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 from toolkit.adapters import export_adapter
+from toolkit.console import say
+from toolkit.ranks import on_main
+from toolkit.reporting.model_card import write_card
+from toolkit.reporting.saved_run import SavedRun
+from toolkit.settings import Settings
+from toolkit.sharding.copies import whole_on_main
+from toolkit.training.hub import upload
+from toolkit.training.run_folder import RunFolder
 from toolkit.wrappers import uncompiled
 
 SAMPLING_OPTIONS = ["temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"]
+
+
+def export(
+    accelerator: Accelerator,
+    folder: RunFolder,
+    settings: Settings,
+    model: nn.Module,
+    tokenizer: Any,
+    step: int,
+    *,
+    merge: bool,
+) -> Path:
+    """Replace the run's `model/` with the weights of `step`, and only then upload it. Every rank calls this."""
+    whole = whole_on_main(accelerator, model)
+
+    def write(draft: Path) -> None:
+        export_model(whole, tokenizer, draft, merge=merge)
+        write_card(draft, SavedRun.read(folder.path), step)
+
+    with folder.locked(accelerator):
+        path = on_main(accelerator, lambda: folder.write_model(write))
+        say(f"Exported the model to {path}")
+        if settings.push_to_hub:
+            say(f"Uploaded it to {on_main(accelerator, lambda: upload(path, settings, step))}")
+    return path
 
 
 def export_model(model: nn.Module, tokenizer: Any, folder: Path, *, merge: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from toolkit.data.mixture import Mixture, is_streamed
+from toolkit.data.mixture import Mixture, is_streamed, parts_of
 from toolkit.data.order import step_examples
 from toolkit.loaders import fetch
 from toolkit.seeds import derive_seed, seeded
@@ -80,6 +80,6 @@ class Feed:
 
     def stream_events(self) -> dict[str, dict[str, int]]:
         """What each stream has dropped or altered so far."""
-        parts = self.data.sources.values() if isinstance(self.data, Mixture) else [self.data]
-        cursors = {part.name: self.record.cursors.get(part.fingerprint) for part in parts if is_streamed(part)}
+        streams = filter(is_streamed, parts_of(self.data))
+        cursors = {stream.name: self.record.cursors.get(stream.fingerprint) for stream in streams}
         return {name: cursor["events"] for name, cursor in cursors.items() if cursor and cursor["events"]}

@@ -8,7 +8,8 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths
+from toolkit.checkpoint.folder import Checkpoint
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.console import note
 from toolkit.data.mixture import Mixture
 from toolkit.data.order import spread

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from toolkit.console import in_notebook
 from toolkit.settings import Settings, seconds_in
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
@@ -27,12 +28,13 @@ class Preemption:
         self._interval = 60 * settings.save_minutes
         self._limit = seconds_in(settings.time_limit) if settings.time_limit else None
         # A job's clock runs from the process's start. A notebook's kernel may be days old.
-        age = 0 if "ipykernel" in sys.modules else time.time() - psutil.Process().create_time()
+        age = 0 if in_notebook() else time.time() - psutil.Process().create_time()
         self._began = time.monotonic() - age
         self._launcher = os.getppid() if any(name in os.environ for name in LAUNCHER_VARIABLES) else None
         self._signal: int | None = None
         self._signalled_at = self._saved_at = self._stepped_at = time.monotonic()
         self._longest_step = 0.0
+        self._holding = self._held_back = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -43,14 +45,27 @@ class Preemption:
                 handlers.callback(signal.signal, number, signal.signal(number, self._hear) or signal.SIG_DFL)
             yield
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Inside, even a second Ctrl-C waits: a notebook could go on afterwards, from half an update."""
+        self._holding, self._held_back = True, False
+        try:
+            yield
+        finally:
+            self._holding = False
+        if self._held_back:
+            raise KeyboardInterrupt
+
     def _hear(self, number: int, _frame: Any) -> None:
         if self._signal is None:
             self._signal, self._signalled_at = number, time.monotonic()
-            again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+            again = " Interrupt again to stop at once." if number == signal.SIGINT else ""
             with suppress(OSError):  # print could be in the middle of a write; and the launcher's pipe may be gone
                 os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{again}\n".encode())
         elif number == self._signal == signal.SIGINT and time.monotonic() - self._signalled_at > ECHO_SECONDS:
-            raise KeyboardInterrupt
+            if not self._holding:
+                raise KeyboardInterrupt
+            self._held_back = True
 
     def after_save(self) -> None:
         self._saved_at = time.monotonic()

@@ -2,12 +2,11 @@
 
 import math
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -15,26 +14,27 @@ from torch.optim import Optimizer
 
 from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.state import State
-from toolkit.console import note, say
-from toolkit.data.mixture import is_streamed, sample_of
+from toolkit.console import interruption, note, say
+from toolkit.data.mixture import is_streamed, parts_of, sample_of
 from toolkit.errors import ToolkitError
 from toolkit.gradients import update
 from toolkit.loss import LossFunction, Scores
 from toolkit.objectives.objective import Objective
 from toolkit.precision import precision_of
 from toolkit.ranks import on_main
+from toolkit.reporting.journal import data_events
 from toolkit.reporting.reporter import Reporter
+from toolkit.reporting.saved_run import history
 from toolkit.reporting.summary import announce
 from toolkit.roll_call import Call, roll_call
 from toolkit.seeds import derive_seed, seed_all
 from toolkit.settings import Settings
-from toolkit.sharding.copies import whole_on_main
 from toolkit.speed.flops import Flops
-from toolkit.training import identity, memory
+from toolkit.training import hub, identity, memory
 from toolkit.training.batches import Batcher, automatic_micro_batch_size, require_examples, typical_length
 from toolkit.training.compiling import should_compile
 from toolkit.training.evaluator import Evaluator
-from toolkit.training.export import export_model
+from toolkit.training.export import export
 from toolkit.training.feed import Feed
 from toolkit.training.optim import Optimization
 from toolkit.training.passes import Passes
@@ -51,6 +51,9 @@ from toolkit.training.run_folder import RunFolder
 from toolkit.training.start import Start
 from toolkit.training.validation import named_sets, watched_score
 from toolkit.window import Window
+
+if TYPE_CHECKING:
+    import pandas
 
 PREEMPTIONS: tuple[Call, ...] = ("Ctrl-C", "a stop signal", "the time limit")
 JOINABLE: tuple[Call, ...] = ("the run's next step", "run.stop", "run.evaluate()", "run.save", *PREEMPTIONS)
@@ -94,6 +97,7 @@ class Run:
             note("--workers is not used for a stream, which a thread reads ahead.")
         if not named_sets(valid) and (settings.patience or settings.export == "best"):
             raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
+        on_main(accelerator, lambda: hub.require_upload(settings))
         self._folder = RunFolder(settings.output_dir)
         with self._folder.locked(accelerator):
             newest = self._folder.find_newest(accelerator, settings)
@@ -143,8 +147,11 @@ class Run:
         self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
         with self._folder.locked(accelerator):
             on_main(accelerator, lambda: self._folder.open(settings))
-            on_main(accelerator, lambda: self._reporter.log.cut_after(newest.step if newest else -1))
-        announce(accelerator, settings, model, self.optimizer, train, length, self.total_steps, self._record.data_from)
+            plan = self.total_steps, self._record.data_from
+            lines = announce(accelerator, settings, model, self.optimizer, train, length, *plan)
+            events = data_events(training=parts_of(train), evaluation=named_sets(valid).values())
+            kept = newest.step if newest else -1
+            on_main(accelerator, lambda: self._reporter.open(kept, {} if self.finished else lines, events))
         start.announce()
 
     def __iter__(self) -> Iterator[Window]:
@@ -153,7 +160,7 @@ class Run:
         On a stop signal or at the time limit, it saves and raises `SystemExit(75)`; on Ctrl-C, `KeyboardInterrupt`.
         """
         self._stopping = False
-        with self._folder.locked(self.accelerator), self._reporter.training(self.steps_done):
+        with self._folder.locked(self.accelerator), self._reporter.training(self.steps_done, finished=self.finished):
             if not self.finished:
                 on_main(self.accelerator, self._folder.drop_results)
             with self._preemption.listening():
@@ -165,7 +172,7 @@ class Run:
             self._reporter.close_bar()
             if cause := next((call for call in PREEMPTIONS if call in calls), None):
                 self._say_stopped(f" by {cause}")
-                raise KeyboardInterrupt if cause == "Ctrl-C" else SystemExit(UNFINISHED)
+                raise interruption() if cause == "Ctrl-C" else SystemExit(UNFINISHED)
             if not self.finished:
                 self._say_stopped()
             elif not self.results:
@@ -227,19 +234,8 @@ class Run:
         self._module.zero_grad()
         rate = self._optimization.set_rate(step)
         scores = self._passes.backward(batch)
-        way_out = "Use a smaller --model, or train fewer of its weights."
-        with self._passes.profile.part("update"), memory.explained("in the optimizer's update", way_out):
-            outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
-        self._optimization.after_step()
-        self.steps_done, record.cursors = step, batch.cursors
-
-        if outcome.skipped:
-            record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
-        if outcome.skipped in (None, "non-finite"):
-            record.bad_in_a_row = record.bad_in_a_row + 1 if outcome.skipped else 0
-        if step == self._optimization.last_step_before_decay:
-            record.pinned.append(step)
-        self._reporter.step(step, scores, outcome, rate, batch.tokens)
+        with self._preemption.held():
+            self._update(step, batch, scores, rate)
         if record.bad_in_a_row >= self.settings.max_skipped:
             raise ToolkitError(
                 f"The loss or gradient was not finite for {record.bad_in_a_row} steps in a row, up to step {step}. "
@@ -291,22 +287,47 @@ class Run:
         return self.results
 
     def export(self, *, merge: bool = False) -> Path:
-        """Write the model as it stands, and its tokenizer, to `model/`. After the loop, that is what was scored.
+        """Write the model as it stands, its tokenizer and a card to `model/`, and upload that if `push_to_hub`.
 
-        Of a peft model, the adapter is written or, if `merge`, the whole model with the adapter merged in.
+        After the loop, that is what was scored. Of a peft model, the adapter is written or, if `merge`, the whole
+        model with the adapter merged in.
         """
         self._meet("run.export")
         self._checkpoints.wait()
-        write = partial(export_model, whole_on_main(self.accelerator, self.model), self.tokenizer, merge=merge)
-        with self._folder.locked(self.accelerator):
-            path = on_main(self.accelerator, lambda: self._folder.write_model(write))
-        say(f"Exported the model to {path}")
-        return path
+        step = self.results.get("step", self.steps_done)
+        return export(self.accelerator, self._folder, self.settings, self.model, self.tokenizer, step, merge=merge)
+
+    def log_samples(self, samples: Iterable[str | Mapping[str, Any]]) -> None:
+        """Print this step's samples, and keep them for the report. Each is a text, or a dict of its named parts.
+
+        Only the main process has to call this. A second call at one step replaces the first's.
+        """
+        self._reporter.samples(self.steps_done, samples)
+
+    @property
+    def history(self) -> "pandas.DataFrame":
+        """What has been logged so far, over all launches, with a row for each step."""
+        return history(self._folder.path)
 
     @property
     def finished(self) -> bool:
         """Whether the run has taken its last step, or ran out of patience. False after `stop` or `stop_after`."""
         return self.steps_done >= self.total_steps or self._evaluator.out_of_patience
+
+    def _update(self, step: int, batch: Window, scores: Scores, rate: float) -> None:
+        record, way_out = self._record, "Use a smaller --model, or train fewer of its weights."
+        with self._passes.profile.part("update"), memory.explained("in the optimizer's update", way_out):
+            outcome = update(self.accelerator, self.optimizer, scores, max_grad_norm=self.settings.max_grad_norm)
+        self._optimization.after_step()
+        self.steps_done, record.cursors = step, batch.cursors
+
+        if outcome.skipped:
+            record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
+        if outcome.skipped in (None, "non-finite"):
+            record.bad_in_a_row = record.bad_in_a_row + 1 if outcome.skipped else 0
+        if step == self._optimization.last_step_before_decay:
+            record.pinned.append(step)
+        self._reporter.step(step, scores, outcome, rate, batch.tokens)
 
     def _meet(self, mine: Call) -> set[Call]:
         """Wait until every rank is ready for `mine`, joining the evaluations and saves that others ask for first."""

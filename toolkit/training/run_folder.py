@@ -15,19 +15,21 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from toolkit import atomic
-from toolkit.checkpoint.folder import Checkpoint, checkpoint_paths
+from toolkit.checkpoint.folder import Checkpoint
+from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.recovery import newest_whole, remove_all
 from toolkit.console import note
 from toolkit.errors import ToolkitError
 from toolkit.ranks import on_main
+from toolkit.reporting import journal, model_card, page
 from toolkit.reporting.metrics_log import read_rows
+from toolkit.reporting.saved_run import LOCK
 from toolkit.settings import Settings, flag, values_of
 from toolkit.speed import profile
 
 MARKER = ".toolkit-run.json"
-LOCK = ".toolkit-run.lock"
 LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
-FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json", *profile.FILES)
+FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json", journal.FILE, page.FILE, *profile.FILES)
 SOURCES = ("model", "tokenizer", "reference_model")  # settings that may name a folder to read from
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 
@@ -133,7 +135,8 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
 
     def write_model(self, write: Callable[[Path], None]) -> Path:
-        """Replace `model/` with what `write` puts in a draft, carrying over any file that the user added."""
+        """Replace `model/` with what `write` puts in a draft, carrying over any file that the user added,
+        and a model card that they edited."""
         model, earlier = self.path / "model", self._exported()
         try:
             write(draft := atomic.start_draft(model))
@@ -142,6 +145,9 @@ class RunFolder:
             raise ToolkitError(
                 f"Could not write {model}: {error}. Run again to export; no training is lost."
             ) from error
+        if model_card.is_edited(model / model_card.FILE):
+            (draft / model_card.FILE).unlink(missing_ok=True)
+            note(f"{model / model_card.FILE} has been edited, so it stays as it is. Delete it to get a new one.")
         written = _files(draft)
         for name in set(_files(model)) - {*earlier, *written}:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -153,7 +159,8 @@ class RunFolder:
     def _exported(self) -> list[str]:
         marker = self.path / MARKER
         listed = json.loads(marker.read_text(encoding="utf-8"))["exported"] if marker.exists() else []
-        return sorted(set(listed).intersection(_files(self.path / "model")))
+        edited = {model_card.FILE} if model_card.is_edited(self.path / "model" / model_card.FILE) else set()
+        return sorted(set(listed).intersection(_files(self.path / "model")) - edited)
 
     def _clear(self) -> None:
         remove_all(self.path)

@@ -12,17 +12,16 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.console import ProgressBar
+from toolkit.data.order import spread
 from toolkit.errors import ToolkitError
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, Scores, Totals
 from toolkit.objectives.objective import Objective
 from toolkit.ranks import on_main
-from toolkit.settings import Settings
+from toolkit.settings import Settings, is_higher_better
 from toolkit.training.batches import Batcher, require_examples
 from toolkit.training.memory import explained
 from toolkit.training.prepared import call
-
-LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error", "mse", "mae", "wer", "cer")
 
 
 def named_sets(data: Any) -> dict[str, Any]:
@@ -36,23 +35,24 @@ def named_sets(data: Any) -> dict[str, Any]:
 @dataclass
 class Evaluation:
     """`scores` has `eval_<metric>` over all the sets' examples together, and `eval_<name>_<metric>` for each named
-    set. `predictions` has each set's, in its order, or None."""
+    set. `predictions` has each set's, in its order, or None. `limit` is the most examples scored of each."""
 
     scores: dict[str, float]
     predictions: dict[str, Any]
+    limit: int | None
 
     def details(self, objective: Objective) -> dict[str, Any]:
         pooled = reduce(_join, self.predictions.values(), None)
         return {} if pooled is None else objective.details(pooled)
 
     def lines(self, objective: Objective, sets: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The lines of `predictions.jsonl`, for an evaluation of the whole of `sets`."""
+        """The lines of `predictions.jsonl`, for an evaluation of `sets`."""
         for name, predictions in self.predictions.items():
-            for place in range(0 if predictions is None else len(sets[name])):
+            for number, place in enumerate(() if predictions is None else spread(len(sets[name]), self.limit)):
                 if isinstance(predictions, dict):
-                    prediction = {key: column[place] for key, column in predictions.items()}
+                    prediction = {key: column[number] for key, column in predictions.items()}
                 else:
-                    prediction = predictions[place]
+                    prediction = predictions[number]
                 example = sets[name][place]
                 if (line := objective.describe(example, prediction)) is None:
                     break
@@ -76,7 +76,7 @@ def score_sets(
     def measure() -> dict[str, float]:  # on one process, so that all agree even where a metric draws at random
         return reduce(or_, (_flatten(prefix, part, batcher.objective) for prefix, part in scores.items()))
 
-    return Evaluation(on_main(accelerator, measure), predictions)
+    return Evaluation(on_main(accelerator, measure), predictions, limit)
 
 
 def score_set(
@@ -117,9 +117,8 @@ class Best:
     last_evaluated: int | None = None
 
     def observe(self, step: int, scores: dict[str, float], settings: Settings) -> None:
-        score, higher = watched_score(scores, settings), settings.higher_is_better
-        if higher is None:
-            higher = not any(f"_{word}_" in f"_{settings.best_metric}_" for word in LOWER_IS_BETTER)
+        score = watched_score(scores, settings)
+        higher = is_higher_better(settings.best_metric, settings.higher_is_better)
         self.last_evaluated = step
         if math.isfinite(score) and (self.score is None or (score > self.score if higher else score < self.score)):
             self.step, self.score, self.evaluations_since = step, score, 0

@@ -16,7 +16,8 @@ from toolkit.fingerprint import file_fingerprint, fingerprint
 from toolkit.settings import Settings, values_of
 
 Tell = Callable[[str], None]  # counts one thing dropped, cut or altered, under the words to tell the user
-NOT_ABOUT_ENCODING = {"data", "eval_data", "cache_dir", "metric", "merge_adapter", *(f.name for f in fields(Settings))}
+NOT_ABOUT_ENCODING = {"data", "eval_data", "cache_dir", "metric", "merge_adapter", "dropout", "attention"}
+NOT_ABOUT_ENCODING |= {field.name for field in fields(Settings)}
 
 
 class Encoded(NamedTuple):

@@ -1,0 +1,1 @@
+"""`toolkit check`: whether a training script's result depends on its layout."""

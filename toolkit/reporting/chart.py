@@ -1,0 +1,125 @@
+"""Line charts as SVG. One takes milliseconds, so a notebook can redraw it while a run trains."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+Point = tuple[int, float]
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
+WIDTH, HEIGHT = 480, 260
+LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 18, 10, HEIGHT - 36  # the edges of the plot
+MOST_POINTS = 800  # of a curve: about two to a pixel
+WIDE_RANGE = 50  # the ratio of largest to smallest, from which a scale may be logarithmic
+
+
+@dataclass
+class Curve:
+    """`points` are finite, and in order of step. A `marked` curve has a dot on each, and `resumes` are drawn in."""
+
+    label: str
+    points: Sequence[Point]
+    colour: str
+    marked: bool = False
+    resumes: Sequence[int] = ()
+
+
+def chart(title: str, curves: Sequence[Curve], *, last_step: int = 0, may_be_log: bool = False) -> str:
+    """An `<svg>` element in which every label is escaped. Its axes take the colour of the text around it."""
+    steps = [step for curve in curves for step, _ in curve.points] or [0]
+    values = [value for curve in curves for _, value in curve.points] or [0.0]
+    first = min(steps) if min(steps) > max(steps) / 10 else 0
+    x = _Axis(first, max(*steps, last_step, first + 1), LEFT, RIGHT, whole=True)
+    y = _Axis.around(min(values), max(values), may_be_log)
+
+    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, "step" + " (values on a log scale)" * y.is_log, "middle")]
+    for tick in y.ticks():
+        parts.append(f'<path d="M{LEFT} {y(tick)}H{RIGHT}" stroke="currentColor" opacity=".14"/>')
+        parts.append(_text(LEFT - 6, y(tick) + 4, _number(tick), "end"))
+    parts += [_text(x(tick), BOTTOM + 16, _number(tick), "middle") for tick in x.ticks()]
+    for curve in curves:
+        parts += _draw(curve, x, y)
+    return (
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}" font-size="11" '
+        f'font-family="sans-serif" style="width:100%">{"".join(parts)}</svg>'
+    )
+
+
+def legend(curves: Sequence[Curve]) -> str:
+    """HTML that names each curve, and gives its last value."""
+    return " ".join(
+        f'<span style="margin-right:1em"><span style="color:{curve.colour}">{"●" if curve.marked else "━"}</span>'
+        f"&nbsp;{escape(curve.label)}&nbsp;<b>{_number(curve.points[-1][1], 5)}</b></span>"
+        for curve in curves
+        if curve.points
+    )
+
+
+def thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """Of each stretch of a long curve, the lowest and the highest point, so that no spike is lost."""
+    if len(points) <= MOST_POINTS:
+        return points
+    size = math.ceil(2 * len(points) / MOST_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    kept = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
+    return sorted(kept | {points[0], points[-1]})
+
+
+@dataclass
+class _Axis:
+    """Maps values from `low` to `high` onto the pixels from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+    is_log: bool = False
+    whole: bool = False
+
+    @staticmethod
+    def around(low: float, high: float, may_be_log: bool) -> "_Axis":
+        low, high = max(low, -1e300), min(high, 1e300)
+        if may_be_log and low > 1e-300 and high > WIDE_RANGE * low:
+            return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
+        margin = 0.05 * (high - low if high - low > 1e-5 * abs(high) + 1e-300 else abs(high) or 1)
+        return _Axis(max(low - margin, 0) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)
+
+    def __call__(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)
+        low, at, high = (math.log(v) if self.is_log else v for v in (self.low, value, self.high))
+        return round(self.start + (at - low) / (high - low) * (self.end - self.start), 1)
+
+    def ticks(self) -> list[float]:
+        if self.is_log:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            ticks = [times * 10.0**power for power in powers for times in ((1, 3) if len(powers) < 6 else (1,))]
+            ticks = [tick for tick in ticks if self.low <= tick <= self.high]
+            return ticks[:: 1 + len(ticks) // 8]
+        least = max((self.high - self.low) / 6, self.whole)
+        gap = next(g for times in (1, 2, 5, 10) if (g := times * 10.0 ** math.floor(math.log10(least))) >= least)
+        return [number * gap for number in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+
+
+def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
+    points, label = thinned(curve.points), escape(curve.label)
+    line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+    style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".75"'
+    parts = [f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-linejoin="round" {style}/>']
+    for step, value in points if len(points) == 1 or (curve.marked and len(points) <= 100) else ():
+        tip = f"<title>{label}, step {step:,}: {value:.5g}</title>"
+        parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
+    for step in curve.resumes:
+        tip = f"<title>Resumed after step {step:,}</title>"
+        parts.append(f'<path d="M{x(step)} {TOP}V{BOTTOM}" stroke="{curve.colour}" stroke-dasharray="3 4">{tip}</path>')
+    return parts
+
+
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="currentColor" opacity=".75">{text}</text>'
+
+
+def _number(value: float, digits: int = 6) -> str:
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}" if value == round(value) or digits < 6 else f"{value:,.{digits}g}"
+    return f"{value:.{digits}g}"

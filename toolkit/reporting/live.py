@@ -1,0 +1,79 @@
+"""A progress bar over a loss curve, redrawn in a notebook's cell while the run trains."""
+
+import os
+import time
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from toolkit import atomic
+from toolkit.console import in_notebook
+from toolkit.reporting.chart import COLOURS, Curve, chart, legend
+from toolkit.reporting.metrics_log import Row, series
+
+PANELS = "TOOLKIT_PANELS"  # names the folder in which a launched process leaves panels, for the notebook to show
+SECONDS_BETWEEN_DRAWINGS = 0.5
+DRAWING_SHARE = 0.01  # of the run's time, at most
+
+
+def can_show_panels() -> bool:
+    return in_notebook() or PANELS in os.environ
+
+
+class Panel:
+    """A place in the cell's output whose HTML can be replaced."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._name = f"{time.time_ns()}.html"
+
+    def show(self, html: str) -> None:
+        if not in_notebook():
+            atomic.write_text(Path(os.environ[PANELS], self._name), html)
+            return
+        from IPython.display import HTML, display
+
+        if self._handle is None:
+            self._handle = display(HTML(html), display_id=True)
+        else:
+            self._handle.update(HTML(html))
+
+
+class LiveCurve:
+    """It begins with the `rows` that earlier launches logged, and goes on with every step's loss."""
+
+    def __init__(self, total: int, done: int, rows: list[Row]) -> None:
+        self.total, self.done, self._first, self._status = total, done, done, ""
+        self._points = {name: series(rows, name) for name in ("loss", "eval_loss")}
+        self._panel, self._started, self._due = Panel(), time.monotonic(), 0.0
+        self._draw()
+
+    def add(self, row: Row) -> None:
+        for name, points in self._points.items():
+            points += series([row], name)
+
+    def advance(self, amount: int = 1, status: str = "", *, always: bool = False) -> None:
+        self.done, self._status = self.done + amount, status
+        if always or time.monotonic() >= self._due:
+            self._draw()
+
+    def close(self) -> None:
+        self._draw(closing=True)
+
+    def _draw(self, *, closing: bool = False) -> None:
+        began, taken = time.monotonic(), self.done - self._first
+        clock = tqdm.format_interval(began - self._started)
+        if taken and not closing:
+            clock += f", ETA {tqdm.format_interval((began - self._started) / taken * (self.total - self.done))}"
+        curves = [
+            Curve("loss", self._points["loss"], COLOURS[0], resumes=[self._first] * bool(self._first)),
+            Curve("eval_loss", self._points["eval_loss"], COLOURS[1], marked=True),
+        ]
+        self._panel.show(
+            f'<div style="max-width:560px"><progress value="{self.done}" max="{self.total}" style="width:100%">'
+            f'</progress><div style="white-space:pre-wrap">step {self.done:,}/{self.total:,}  {escape(self._status)}  '
+            f"{clock}</div>{chart('Loss', curves, last_step=self.total, may_be_log=True)}{legend(curves)}</div>"
+        )
+        self._due = began + max(SECONDS_BETWEEN_DRAWINGS, (time.monotonic() - began) / DRAWING_SHARE)

@@ -1,0 +1,97 @@
+"""An export's `README.md`: its scores, data and settings, in the form that the Hub shows."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from toolkit.reporting.metrics_log import is_score
+from toolkit.reporting.saved_run import SavedRun, read_object
+
+FILE = "README.md"
+ENDING = "<!-- Once this card is edited, exports leave it as it is. {:08x} -->\n"
+ABOUT_THE_MACHINE = ("output_dir", "cache_dir")
+
+
+def write_card(export: Path, run: SavedRun, step: int) -> None:
+    """Describe the files in `export`, which hold the weights of `step`. Local files are named without their folders."""
+    settings = {name: _without_folders(value) for name, value in run.settings.items() if name not in ABOUT_THE_MACHINE}
+    total, lines = run.journal.total_steps or step, run.journal.lines
+    parts = [f"---\n{_yaml(_metadata(export, run.settings))}---", f"# {_code(run.name)}"]
+    parts.append(f"The weights of step {step:,} of {total:,}. {_loading(export)}")
+    scores = {name: f"{value:.5g}" for name, value in run.scores.items() if is_score(name)}
+    if scores and run.results.get("step") == step:
+        rows = "".join(f"\n| {_code(name, in_table=True)} | {value} |" for name, value in scores.items())
+        parts += ["## Scores", f"| On {run.scores['eval_examples']:,} examples | Score |\n|---|---|{rows}"]
+    data = {"trained on": settings.get("data"), "size": lines.get("Data")}
+    data |= {"scored on": settings.get("eval_data"), "dropped or altered": run.journal.events}
+    parts += ["## Data", _block({name: value for name, value in data.items() if value})]
+    training = {label.lower(): text for label, text in lines.items() if label != "Data"}
+    parts += ["## Training", _block(training | ({"versions": run.results["versions"]} if run.results else {}))]
+    parts += ["## Settings", _block({name: value for name, value in settings.items() if value not in (None, [], "")})]
+    text = ("\n\n".join(parts) + "\n\n").encode(errors="replace")
+    (export / FILE).write_bytes(text + ENDING.format(zlib.crc32(text)).encode())
+
+
+def is_edited(card: Path) -> bool:
+    """Whether there is a card, and it is not as `write_card` left it."""
+    if not card.is_file():
+        return False
+    content = card.read_bytes()
+    text = content[: -len(ENDING.format(0))]
+    return content != text + ENDING.format(zlib.crc32(text)).encode()
+
+
+def _metadata(export: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    libraries = {"adapter_config.json": "peft", "config.json": "transformers"}
+    base = _hub_id(settings.get("model")) if settings.get("pretrained", True) else None
+    found = {
+        "library_name": next((name for file, name in libraries.items() if (export / file).exists()), None),
+        "base_model": base,
+        "datasets": list(filter(None, map(_hub_id, data))) if isinstance(data := settings.get("data"), list) else None,
+        "tags": ["accelerate-toolkit"],
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _hub_id(name: Any) -> str | None:
+    found = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)([:@].*)?", str(name), re.ASCII)
+    return found[1] if found and not os.path.exists(found[1]) else None
+
+
+def _loading(export: Path) -> str:
+    if (export / "adapter_config.json").exists():
+        return "They are an adapter, which peft loads on top of its base."
+    if classes := read_object(export / "config.json").get("architectures"):
+        return f"Load them with {_code(f'{classes[0]}.from_pretrained')}."
+    return "Load them into the model that was trained, with `safetensors.torch.load_file` and `load_state_dict`."
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if isinstance(value, str) and (path := Path(os.path.expanduser(value))).is_absolute() and len(path.parts) > 2:
+        return path.name if os.path.isdir(Path(*path.parts[:2])) else value
+    return value
+
+
+def _yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, allow_unicode=True, sort_keys=False, width=120)
+
+
+def _block(values: dict[str, Any]) -> str:
+    fence = _fence(text := _yaml(values), at_least=3)
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _code(text: str, *, in_table: bool = False) -> str:
+    """Inline code, in which Markdown and HTML are only text."""
+    text, fence = " ".join(text.replace("|", "\\|" if in_table else "|").split()), _fence(text, at_least=1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _fence(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
