@@ -1,4 +1,4 @@
-"""A user's own stream, in a user's own loop."""
+"""A user's own stream or loader, in a user's own loop."""
 
 import pytest
 import torch
@@ -71,3 +71,15 @@ def test_each_row_counts_once_in_each_epoch_and_all_ranks_end_on_one_step(tmp_pa
 def test_a_stream_that_is_split_twice_or_not_at_all_is_refused(tmp_path, shards, presplit, message):
     """D12."""
     assert all(message in failure.message for failure in outcomes(2, loop, tmp_path, shards, 0, presplit))
+
+
+def shuffled_epochs(folder):
+    torch.manual_seed(0)
+    accelerator = tk.create_accelerator("fp32")
+    _, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(12), 3, shuffle=True))
+    return [window[0].tolist() for window in tk.resume(accelerator, folder).windows(loader, epochs=2)]
+
+
+def test_a_shuffled_loader_has_one_order_on_any_process_count(tmp_path):
+    first, second = launch(2, shuffled_epochs, tmp_path)
+    assert [batch for pair in zip(first, second, strict=True) for batch in pair] == shuffled_epochs(tmp_path)

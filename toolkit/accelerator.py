@@ -27,14 +27,14 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     if threads is not None and threads < 1:
         raise ToolkitError(f"--threads must be at least 1, not {threads}.")
 
-    device_type = "cpu" if options.pop("cpu", False) else _device_type()
-    chosen = choose_precision(precision, device_type)
+    kind = "cpu" if options.pop("cpu", False) else device_type()
+    chosen = choose_precision(precision, kind)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         _repair_rank_variables()
     # Precision lives in a process-wide singleton. Clearing it keeps the process group, which lives in another.
     AcceleratorState._reset_state()
     options.setdefault("step_scheduler_with_optimizer", False)
-    options |= {"cpu": device_type == "cpu", "mixed_precision": "no" if chosen == "fp32" else chosen}
+    options |= {"cpu": kind == "cpu", "mixed_precision": "no" if chosen == "fp32" else chosen}
     with patch_environment(accelerate_use_fsdp="false"):  # a Run shards by itself: on a CPU, the plugin would not
         accelerator = Accelerator(**options)
 
@@ -48,7 +48,7 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     return accelerator
 
 
-def _device_type() -> str:
+def device_type() -> str:
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return "cpu"

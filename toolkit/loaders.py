@@ -8,6 +8,7 @@ the same after a resume and with any number of workers.
 
 import math
 from collections.abc import Iterable, Iterator
+from copy import copy
 from itertools import chain, count, islice
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -102,6 +103,13 @@ class Dealer:
             if isinstance(rows, RandomSampler) and not rows.replacement and len(rows) == len(self.dataset):
                 rows = range(len(rows))
             sampler = BatchSampler(rows, sampler.batch_size, drop_last=False)
+        self.generator = getattr(sampler if rows is None else rows, "generator", None) or loader.generator
+        is_stock = type(sampler) is BatchSampler and type(rows).__module__.startswith("torch.")
+        if is_stock and getattr(rows, "generator", False) is None:
+            # `prepare` gives it one on several processes. Without, one process would get another order.
+            rows = copy(rows)
+            rows.generator = torch.Generator()
+            sampler = BatchSampler(rows, sampler.batch_size, sampler.drop_last)
         self.sampler = sampler
         self.batch_size: int | None = getattr(sampler, "batch_size", None)
         self.drops = not every_row and bool(getattr(sampler, "drop_last", False))
@@ -119,8 +127,10 @@ class Dealer:
         if isinstance(last, SeedableRandomSampler):
             seed = last.initial_seed
         else:
-            generator = getattr(last, "generator", None) or self.loader.generator
-            seed = torch.randint(2**62, (), generator=generator if isinstance(generator, torch.Generator) else None)
+            generator = self.generator
+            if not isinstance(generator, torch.Generator):  # seeded as `prepare` seeds one
+                generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+            seed = torch.randint(2**62, (), generator=generator)
         return on_main(self.accelerator, lambda: int(seed))
 
     def replay(self, seed: int, epochs: int) -> None:

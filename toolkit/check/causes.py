@@ -23,7 +23,7 @@ NO_RESUME = (
 )
 A_TIMING = "If that is a timing, put `time` or `seconds` in its name, and it is not compared. Otherwise: "
 HANG = "One process waits for a call that the other never makes. Evaluate, gather and save on every process."
-ROUNDING = " The gap is small enough to be rounding that the model magnifies: if so, raise --tolerance."
+ROUNDING = "Every gap is small enough to be rounding that the model magnifies: if so, raise --tolerance."
 CAUSES: dict[Change, dict[Symptom, str]] = {
     "micro-batch size": {
         "log": "Steps are counted in micro-batches, not in updates.",
@@ -60,11 +60,10 @@ CAUSES: dict[Change, dict[Symptom, str]] = {
 }
 
 
-def likely_cause(change: Change, difference: Difference, first_step: int, tolerance: float) -> str:
+def likely_cause(change: Change, difference: Difference, first_step: int) -> str:
     if change == "nothing":
         return A_TIMING * (not re.search("loss|eval_|grad_norm", difference.name)) + UNSEEDED
-    cause = CAUSES[change].get(_symptom(difference, first_step), LEFT_OUT)
-    return cause + ROUNDING * (change != "resume" and difference.is_within(10 * tolerance))
+    return CAUSES[change].get(_symptom(difference, first_step), LEFT_OUT)
 
 
 def _symptom(difference: Difference, first_step: int) -> Symptom:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from toolkit.accelerator import device_type
 from toolkit.check import causes
 from toolkit.check.script import LaunchFailed, Script
 from toolkit.errors import ToolkitError
+from toolkit.precision import has_native_bf16
 from toolkit.processes.group import device_count
 from toolkit.reporting.compare import REPEATED, Comparison, Difference, compare_logs, weight_gap
 from toolkit.reporting.metrics_log import read_rows, series
@@ -151,13 +153,17 @@ class Check:
     def _bf16(self, name: str) -> Verdict:
         if not self.script.takes("precision"):
             return Verdict(name, "skipped", "the script has no --precision")
+        # Emulated, it may be ten times slower. The first steps, before any evaluation, tell most.
+        steps = EVAL_EVERY - 1 if self.script.takes("stop-after") and not has_native_bf16(device_type()) else self.steps
         try:
-            self._launch("bf16", {"precision": "bf16"})
+            self._launch("bf16", {"precision": "bf16"} | ({"stop-after": steps} if steps < self.steps else {}))
         except LaunchFailed as failure:
             return Verdict(name, "skipped", f"in bf16, it {failure}", output=failure.output.rpartition("\n")[2])
-        if len(series(self._rows("bf16"), "loss")) < len(series(self._rows("first"), "loss")):
+        if len(series(self._rows("bf16"), "loss")) < min(steps, len(series(self._rows("first"), "loss"))):
             return Verdict(name, "info", "in bf16, some losses are missing or not finite")
-        return Verdict(name, "info", f"losses differ by up to {self._compare('bf16', 0.0).loss_gap:.2g}")
+        return Verdict(
+            name, "info", f"in {steps} steps, losses differ by up to {self._compare('bf16', 0).loss_gap:.2g}"
+        )
 
     def _has_dropout(self) -> bool:
         return not self._compare_without_dropout("first").agrees
@@ -176,7 +182,9 @@ class Check:
             return Verdict(name, "agrees", how + (f"losses are within {gap:.2g}" if gap else "losses are identical"))
         # Repeated rows are a fault of their own, and must not hide the first value that moved.
         firsts = {found.name == REPEATED: found for found in reversed(comparison.differences)}.values()
-        found = [causes.likely_cause(change, first, self._first_step, self.tolerance) for first in firsts]
+        found = [causes.likely_cause(change, first, self._first_step) for first in firsts]
+        if change != "resume" and all(moved.is_within(10 * self.tolerance) for moved in comparison.differences):
+            found.append(causes.ROUNDING)
         return Verdict(name, "DIFFERS", how + "; ".join(map(_describe, firsts)), " ".join(dict.fromkeys(found)))
 
     def _launch(self, run: str, changes: dict[str, Any] | None = None, **options: Any) -> None:

@@ -17,8 +17,9 @@ def device_count() -> int:
     """The GPUs that processes would take, one each; 0 if they would run on the CPU. It initialises none."""
     import torch
 
-    on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "on")
-    return 0 if on_cpu or not torch.accelerator.is_available() else torch.accelerator.device_count()
+    from toolkit.accelerator import device_type
+
+    return 0 if device_type() == "cpu" else torch.accelerator.device_count()
 
 
 class Group:
