@@ -13,7 +13,9 @@ def test_a_point_is_drawn_where_the_axes_labels_put_it(seed):
     scale, first = 10 ** draw.uniform(-8, 8), draw.choice([1, 5000])
     values = [scale * (1000**n if is_log else draw.uniform(-1, 2)) for n in range(3)]
     points = list(zip(range(first, first + 300, 100), values, strict=True))
-    drawing = ElementTree.fromstring(chart("", [Curve("", points, "red")], may_be_log=bool(is_log)))
+    drawing = ElementTree.fromstring(
+        chart("", [Curve("", points, "red")], [first, first + 200], may_be_log=bool(is_log))
+    )
     drawn = np.array([pair.split(",") for pair in drawing.find("polyline").get("points").split()], float)
     for axis, anchor, offset, warp in ((0, "middle", 0, float), (1, "end", 4, np.log if is_log else float)):
         texts = [text for text in drawing.iter("text") if text.get("text-anchor") == anchor and "step" not in text.text]

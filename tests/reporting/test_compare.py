@@ -3,7 +3,7 @@ import pytest
 import toolkit as tk
 from tests.support import plain
 from tests.support.runs import train
-from toolkit.reporting.compare import compare_runs
+from toolkit.reporting.compare import Difference, compare_runs, is_tie
 
 
 def test_equal_runs_agree_and_rounding_needs_a_tolerance(tmp_path):
@@ -36,3 +36,21 @@ def test_a_missing_or_repeated_step_is_a_difference(tmp_path, steps):
 def test_nothing_to_compare_is_no_agreement(tmp_path):
     with pytest.raises(tk.ToolkitError, match="nothing to compare"):
         compare_runs(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("moved", "tie"),
+    [
+        ([(2, "eval_f1")], True),
+        ([(3, "eval_f1"), (3, "the final eval_f1")], True),
+        ([(3, "the final eval_f1")], False),
+        ([(1, "eval_f1"), (2, "eval_f1")], False),
+        ([(2, "eval_f1"), (2, "eval_loss")], False),
+        ([(2, "eval_examples")], False),
+        ([(3, "eval_once")], False),
+    ],
+)
+def test_only_a_score_that_jumps_at_one_step_of_several_passes_for_a_tie(moved, tie):
+    rows = [{"step": step, "eval_f1": 0.5, "eval_loss": 1.0, "eval_examples": 9} for step in (1, 2, 3)]
+    rows[-1]["eval_once"] = 0.5
+    assert is_tie([Difference(step, name, 0.5, 0.6) for step, name in moved], rows) == tie

@@ -15,7 +15,7 @@ from toolkit.check.script import LaunchFailed, Script
 from toolkit.errors import ToolkitError
 from toolkit.precision import has_native_bf16
 from toolkit.processes.group import device_count
-from toolkit.reporting.compare import REPEATED, Comparison, Difference, compare_logs, weight_gap
+from toolkit.reporting.compare import REPEATED, Comparison, Difference, compare_logs, is_tie, weight_gap
 from toolkit.reporting.metrics_log import read_rows, series
 from toolkit.reporting.saved_run import read_object
 
@@ -48,7 +48,7 @@ class Check:
         self.flags: dict[str, Any] = {"steps": steps, "precision": "fp32", "micro-batch-size": self.size}
         self.flags |= {"log-every": 1, "save-every": SAVE_EVERY, "eval-every": EVAL_EVERY}
         self.flags |= {"eval-limit": EVALUATED, "final-eval-limit": EVALUATED, "stop-after": steps + 1}
-        self._seconds = math.inf
+        self._seconds = math.inf  # that the first run took
         self._repeats_exactly = True
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -69,7 +69,7 @@ class Check:
             self._launch("first")
         except LaunchFailed as failure:
             raise ToolkitError(f"{path} {failure} on one process, before any comparison:\n{failure.output}") from None
-        self._seconds = max(LEAST_SECONDS, SLOWDOWN * (time.monotonic() - started))
+        self._seconds = time.monotonic() - started
         if len(losses := series(self._rows("first"), "loss")) < 2:
             raise ToolkitError(
                 f"{path} logged {len(losses)} finite losses in {self.steps} steps, which is too few to compare. It has "
@@ -121,8 +121,8 @@ class Check:
         if not verdict.passes and self._has_dropout():
             self._launch("processes-without-dropout", processes=2, dropout=False)
             without = self._compare_without_dropout("processes-without-dropout")
-            if not without.agrees:
-                return self._verdict(name, "processes", without, "with no dropout; ")
+            if not (verdict_without := self._verdict(name, "processes", without, "with no dropout; ")).passes:
+                return verdict_without
             verdict.cause = causes.DROPOUT
         return verdict
 
@@ -156,9 +156,10 @@ class Check:
         # Emulated, it may be ten times slower. The first steps, before any evaluation, tell most.
         steps = EVAL_EVERY - 1 if self.script.takes("stop-after") and not has_native_bf16(device_type()) else self.steps
         try:
-            self._launch("bf16", {"precision": "bf16"} | ({"stop-after": steps} if steps < self.steps else {}))
+            self._launch("bf16", {"precision": "bf16", "stop-after": steps + (steps == self.steps)}, slowdown=1)
         except LaunchFailed as failure:
-            return Verdict(name, "skipped", f"in bf16, it {failure}", output=failure.output.rpartition("\n")[2])
+            why = "it is too slow here" if failure.timed_out else f"it {failure}"
+            return Verdict(name, "skipped", f"in bf16, {why}", output=failure.output.rpartition("\n")[2])
         if len(series(self._rows("bf16"), "loss")) < min(steps, len(series(self._rows("first"), "loss"))):
             return Verdict(name, "info", "in bf16, some losses are missing or not finite")
         return Verdict(
@@ -180,6 +181,8 @@ class Check:
         if comparison.agrees:
             gap = comparison.loss_gap
             return Verdict(name, "agrees", how + (f"losses are within {gap:.2g}" if gap else "losses are identical"))
+        if change in ("micro-batch size", "processes") and is_tie(comparison.differences, self._rows("first")):
+            return Verdict(name, "agrees", f"{how}but for what may be a tie at {_describe(comparison.differences[0])}")
         # Repeated rows are a fault of their own, and must not hide the first value that moved.
         firsts = {found.name == REPEATED: found for found in reversed(comparison.differences)}.values()
         found = [causes.likely_cause(change, first, self._first_step) for first in firsts]
@@ -187,8 +190,9 @@ class Check:
             found.append(causes.ROUNDING)
         return Verdict(name, "DIFFERS", how + "; ".join(map(_describe, firsts)), " ".join(dict.fromkeys(found)))
 
-    def _launch(self, run: str, changes: dict[str, Any] | None = None, **options: Any) -> None:
-        self.script.launch(self.scratch / run, self.flags | (changes or {}), seconds=self._seconds, **options)
+    def _launch(self, run: str, changes: dict[str, Any] | None = None, slowdown: int = 0, **options: Any) -> None:
+        seconds = max(LEAST_SECONDS, (slowdown or SLOWDOWN) * self._seconds)
+        self.script.launch(self.scratch / run, self.flags | (changes or {}), seconds=seconds, **options)
         for name in () if run in ("first", "resumed") else ("checkpoints", "model"):
             shutil.rmtree(self._folder(run) / name, ignore_errors=True)  # a large model's would fill the disk
 

@@ -15,6 +15,7 @@ from toolkit.objectives.causal_lm import CausalLM, score_next_tokens
 from toolkit.objectives.objective import Objective
 
 SIDES = ("chosen", "rejected")
+TIE = 1e-3  # nats. Before the first update a margin is only rounding, whose sign depends on the layout
 
 
 class DPO(Objective):
@@ -46,12 +47,12 @@ class DPO(Objective):
     def __call__(self, model: Any, batch: Mapping[str, Tensor]) -> Loss:
         rewards = self.beta * (self.log_probabilities(model, batch) - batch["reference"])
         margin = rewards[:, 0] - rewards[:, 1]
-        terms = {"reward_accuracy": margin > 0, "reward_margin": margin}
+        terms = {"reward_accuracy": margin > self.beta * TIE, "reward_margin": margin}
         terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
         return Loss(-F.logsigmoid(margin), terms=terms, predictions=rewards)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        right = [int(chosen > rejected) for chosen, rejected in scores.predictions]
+        right = [int(chosen - rejected > self.beta * TIE) for chosen, rejected in scores.predictions]
         return self.scorer(right, [1] * len(right))
 
     def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:

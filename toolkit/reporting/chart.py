@@ -9,7 +9,7 @@ Point = tuple[int, float]
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
 WIDTH, HEIGHT = 480, 260
-LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 18, 10, HEIGHT - 36  # the edges of the plot
+LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 24, 10, HEIGHT - 36  # the edges of the plot
 MOST_POINTS = 800  # of a curve: about two to a pixel
 WIDE_RANGE = 50  # the ratio of largest to smallest, from which a scale may be logarithmic
 
@@ -25,12 +25,11 @@ class Curve:
     resumes: Sequence[int] = ()
 
 
-def chart(title: str, curves: Sequence[Curve], *, last_step: int = 0, may_be_log: bool = False) -> str:
-    """An `<svg>` element in which every label is escaped. Its axes take the colour of the text around it."""
-    steps = [step for curve in curves for step, _ in curve.points] or [0]
+def chart(title: str, curves: Sequence[Curve], steps: Sequence[int], *, may_be_log: bool = False) -> str:
+    """An `<svg>` element that spans `steps`. Every label is escaped, and the axes take the surrounding text's colour."""
     values = [value for curve in curves for _, value in curve.points] or [0.0]
-    first = min(steps) if min(steps) > max(steps) / 10 else 0
-    x = _Axis(first, max(*steps, last_step, first + 1), LEFT, RIGHT, whole=True)
+    first, last = min(steps), max(steps)
+    x = _Axis(first if last / 10 < first < last else 0, max(last, 1), LEFT, RIGHT, whole=True)
     y = _Axis.around(min(values), max(values), may_be_log)
 
     parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, "step" + " (values on a log scale)" * y.is_log, "middle")]
@@ -41,7 +40,7 @@ def chart(title: str, curves: Sequence[Curve], *, last_step: int = 0, may_be_log
     for curve in curves:
         parts += _draw(curve, x, y)
     return (
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}" font-size="11" '
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}" font-size="13" '
         f'font-family="sans-serif" style="width:100%">{"".join(parts)}</svg>'
     )
 

@@ -15,10 +15,11 @@ import torch
 from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.tensors import describe_tensors, read_tensors
 from toolkit.errors import ToolkitError
-from toolkit.reporting.metrics_log import is_number, is_score, is_training_row, read_rows
+from toolkit.reporting.metrics_log import Row, is_number, is_score, is_training_row, read_rows, series
 from toolkit.reporting.saved_run import read_object
 
 REPEATED = "a repeated row"
+FINAL = "the final "  # before the name of a score in results.json
 # A value with one of these words in its name describes the machine, and not the run.
 MEASURES = {"time", "timestamp", "runtime", "elapsed", "second", "seconds", "sec", "ms", "eta", "speed", "throughput"}
 MEASURES |= {"secs", "dt", "duration", "mfu", "memory", "mem"}
@@ -79,6 +80,19 @@ def compare_logs(first: Path, second: Path, tolerance: float, before: float = ma
     return Comparison(sorted(differences, key=lambda difference: difference.step), gap)
 
 
+def is_tie(differences: list[Difference], rows: list[Row]) -> bool:
+    """Whether they may all come of rounding that turned one close prediction: they are in scores such as an accuracy,
+    at one step, and the same scores agree at two or more other steps of `rows`."""
+    names = {found.name for found in differences if not found.name.startswith(FINAL)}
+
+    def may_jump(found: Difference) -> bool:
+        name = found.name.removeprefix(FINAL)
+        is_smooth = name.endswith(("loss", "grad_norm", "learning_rate")) or not is_score(name)
+        return name in names and not is_smooth and len(series(rows, name)) > 2 and is_number(found.second)
+
+    return len({found.step for found in differences}) == 1 and all(map(may_jump, differences))
+
+
 def weight_gap(first: Path, second: Path) -> float | None:
     """Over the last checkpoint that both have and the export. None if they have neither in a form that is known."""
     paths = checkpoint_paths(first), checkpoint_paths(second)
@@ -94,7 +108,7 @@ def weight_gap(first: Path, second: Path) -> float | None:
 def _in_order_of_cause(key: tuple[int, str]) -> tuple[Any, ...]:
     """Within a step, the loss comes first and the evaluation last, with its size before its scores."""
     step, name = key
-    return step, name.startswith("the final"), "eval_" in name, is_score(name), not name.endswith("loss"), name
+    return step, name.startswith(FINAL), "eval_" in name, is_score(name), not name.endswith("loss"), name
 
 
 def _values(folder: Path) -> tuple[dict[tuple[int, str], Any], Counter[int]]:
@@ -105,7 +119,7 @@ def _values(folder: Path) -> tuple[dict[tuple[int, str], Any], Counter[int]]:
     repeats = Counter(step for (step, _), count in kinds.items() for _ in range(count - 1))
     values = {(row["step"], name): value for row in rows for name, value in row.items() if name != "step"}
     last, results = max(row["step"] for row in rows), read_object(folder / "results.json")
-    values |= {(last, f"the final {name}"): value for name, value in results.items() if name.startswith("eval_")}
+    values |= {(last, FINAL + name): value for name, value in results.items() if name.startswith("eval_")}
     return {key: value for key, value in values.items() if MEASURES.isdisjoint(re.split(r"[\W_]", key[1]))}, repeats
 
 

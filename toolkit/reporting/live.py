@@ -47,6 +47,7 @@ class LiveCurve:
     def __init__(self, total: int, done: int, rows: list[Row]) -> None:
         self.total, self.done, self._first, self._status = total, done, done, ""
         self._points = {name: series(rows, name) for name in ("loss", "eval_loss")}
+        self._steps = [done, self.total, *(row["step"] for row in rows[:1])]
         self._panel, self._started, self._due = Panel(), time.monotonic(), 0.0
         self._draw()
 
@@ -74,6 +75,6 @@ class LiveCurve:
         self._panel.show(
             f'<div style="max-width:560px"><progress value="{self.done}" max="{self.total}" style="width:100%">'
             f'</progress><div style="white-space:pre-wrap">step {self.done:,}/{self.total:,}  {escape(self._status)}  '
-            f"{clock}</div>{chart('Loss', curves, last_step=self.total, may_be_log=True)}{legend(curves)}</div>"
+            f"{clock}</div>{chart('Loss', curves, self._steps, may_be_log=True)}{legend(curves)}</div>"
         )
         self._due = began + max(SECONDS_BETWEEN_DRAWINGS, (time.monotonic() - began) / DRAWING_SHARE)

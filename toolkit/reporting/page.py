@@ -43,7 +43,9 @@ def render(runs: Sequence[SavedRun]) -> str:
     names = [run.name for run in runs]
     names = names if len(set(names)) == len(names) else [str(run.path) for run in runs]
     colours = list(islice(cycle(COLOURS), len(runs)))
-    settings = _table([{flag(name): value for name, value in run.settings.items()} for run in runs])
+    settings = _table(
+        [{flag(n): value for n, value in run.settings.items() if value not in (None, [])} for run in runs]
+    )
     differing = {name: values for name, values in settings.items() if len(set(values)) > 1 and name != "--output-dir"}
     return _template().render(
         names=names,
@@ -69,7 +71,7 @@ def _charts(runs: Sequence[SavedRun], names: list[str], colours: list[str]) -> I
     logged = dict.fromkeys(name for run in runs for row in run.rows for name in row)
     scores = [name for name in logged if name.startswith("eval_") and is_score(name)]
     others = [name for name in logged if not name.startswith("eval_") and name not in ("step", "micro_batch_size")]
-    last_step = max((row["step"] for run in runs for row in run.rows), default=0)
+    steps = [row["step"] for run in runs for row in run.rows]
     for key in dict.fromkeys(["loss", *scores, *TITLES, *others]):
         labels = names if len(runs) > 1 else [key]
         curves = [
@@ -81,7 +83,7 @@ def _charts(runs: Sequence[SavedRun], names: list[str], colours: list[str]) -> I
         if any(curve.points for curve in curves) and not (len(runs) == 1 and key == "eval_loss"):
             title = "Loss" if key == "loss" else TITLES.get(key, key)
             may_be_log = key.endswith(("loss", "perplexity", "grad_norm"))
-            drawing = chart(title, curves, last_step=last_step, may_be_log=may_be_log)
+            drawing = chart(title, curves, steps, may_be_log=may_be_log)
             yield {"title": title, "drawing": drawing, "legend": legend(curves)}
 
 
@@ -117,7 +119,7 @@ def _cell(value: Any) -> str:
     return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} […] {text[-LONGEST_TEXT // 2 :]}"
 
 
-def _table(columns: list[dict[str, Any]], missing: str = "(none)") -> dict[str, list[str]]:
+def _table(columns: list[dict[str, Any]], missing: str = "(unset)") -> dict[str, list[str]]:
     """Each name that any column has, with every column's value."""
     names = dict.fromkeys(name for column in sorted(columns, key=len, reverse=True) for name in column)
     return {name: [_as_text(column.get(name, missing)) for column in columns] for name in names}
