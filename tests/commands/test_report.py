@@ -147,6 +147,7 @@ def test_any_scripts_log_will_do_with_values_that_are_not_finite_and_a_torn_line
     (tmp_path / "metrics.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + '\r\n{"step": 4, "lo', "utf-8-sig")
     shown = summary(capsys, tmp_path)
     assert (shown["Step"], shown["Loss"], shown["Rows dropped"]) == ("3", "2 at step 1", "not recorded")
+    assert shown["Lines not read"].startswith("2 in metrics.jsonl")
     page = Page(tmp_path / "report.html")
     assert (page.tags["svg"], page.tags["img"]) == (3, 0)
 

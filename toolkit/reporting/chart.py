@@ -26,7 +26,7 @@ class Curve:
 
 
 def chart(title: str, curves: Sequence[Curve], steps: Sequence[int], *, may_be_log: bool = False) -> str:
-    """An `<svg>` element that spans `steps`. Every label is escaped, and the axes take the surrounding text's colour."""
+    """An `<svg>` element that spans `steps`. Labels are escaped, and the axes take the surrounding text's colour."""
     values = [value for curve in curves for _, value in curve.points] or [0.0]
     first, last = min(steps), max(steps)
     x = _Axis(first if last / 10 < first < last else 0, max(last, 1), LEFT, RIGHT, whole=True)

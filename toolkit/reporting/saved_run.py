@@ -43,6 +43,7 @@ class SavedRun:
     settings: dict[str, Any]
     results: dict[str, Any]
     journal: Journal
+    unread: int  # whole lines of the log that are no rows
 
     @staticmethod
     def read(folder: str | os.PathLike[str]) -> "SavedRun":
@@ -51,7 +52,10 @@ class SavedRun:
             if not any((path / name).is_file() for name in ("metrics.jsonl", "results.json")):
                 raise ToolkitError(f"{path} is not a run folder: it has no metrics.jsonl.{_runs_near(path)}")
             settings, results = read_object(path / "config.json"), read_object(path / "results.json")
-            return SavedRun(path, read_rows(path / "metrics.jsonl"), settings, results, Journal.read(path))
+            log = path / "metrics.jsonl"
+            lines = sum(bool(line.strip()) for line in log.read_bytes().split(b"\n")[:-1]) if log.exists() else 0
+            rows = read_rows(log)
+            return SavedRun(path, rows, settings, results, Journal.read(path), max(0, lines - len(rows)))
         except OSError as error:
             raise ToolkitError(f"Could not read {error.filename}: {error.strerror}.") from error
 
@@ -107,6 +111,7 @@ class SavedRun:
             "Rows dropped": "\n".join(dropped) or ("none" if self.journal.lines else "not recorded"),
             "Data notes": "\n".join(line for line in events if line not in dropped),
             "Steps skipped": ", ".join(f"{count:,} ({why})" for why, count in skipped.items()) or "none",
+            "Lines not read": f"{self.unread:,} in metrics.jsonl, which are no JSON with a step" * bool(self.unread),
         }
         return {label: text for label, text in (lines | self.journal.lines).items() if text}
 
