@@ -115,13 +115,14 @@ def main(settings: Settings) -> dict[str, Any]:
         run.export()
         with tk.gathered(model):
             if accelerator.is_main_process and not masked:
-                run.log_samples([sample(model, tokenizer, settings.prompt, length)])
+                run.log_samples([sample(model, tokenizer, settings.prompt, length, settings.seed)])
     return run.results
 
 
-def sample(model: Any, tokenizer: Any, prompt: str, max_length: int) -> str:
+def sample(model: Any, tokenizer: Any, prompt: str, max_length: int, seed: int) -> str:
     import torch  # here, so that --help need not wait for it
 
+    torch.manual_seed(seed)
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     ids = torch.tensor([[start, *tokenizer.encode(prompt, add_special_tokens=False)]], device=model.device)
     ids = ids[:, -max_length // 2 :]

@@ -103,3 +103,22 @@ def test_data_given_from_python_survives_copies_and_is_saved_as_a_description(ro
     assert len(pickle.loads(pickle.dumps(settings)).data[0].rows) == 1
     (saved,) = values_of(settings, "free")["data"]
     assert (type(saved), saved) == (str, f"<{type(rows).__name__} of 1 row, given from Python>")
+
+
+def test_a_default_that_python_would_ignore_is_refused():
+    class Undecorated(tk.Settings):
+        learning_rate: float = 0.5
+
+    @dataclass(kw_only=True)
+    class Untyped(tk.Settings):
+        learning_rate = 0.5
+
+    for cls, advice in ((Undecorated, "@dataclass"), (Untyped, "Give it a type")):
+        with pytest.raises(tk.ToolkitError, match=f"learning_rate would be ignored.*{advice}"):
+            cls()
+
+
+def test_a_runs_folder_as_the_model_points_to_its_export(tmp_path):
+    (tmp_path / ".toolkit-run.json").touch()
+    with pytest.raises(tk.ToolkitError, match=f"Its export is {tmp_path}/model"):
+        tk.RecipeSettings(model=tmp_path)

@@ -18,6 +18,9 @@ from toolkit.errors import ToolkitError
 from toolkit.settings import Settings, describe, flag, without_none
 
 S = TypeVar("S", bound=Settings)
+LAUNCHERS = ("--num-processes", "--multi-gpu", "--num-machines", "--config-file", "--cpu")
+ADVICE = dict.fromkeys(LAUNCHERS, " That is the launcher's: put it before the script.")
+ADVICE |= {"--lr": " Did you mean --learning-rate?"}
 
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
@@ -46,7 +49,8 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
     parsed, unknown = _parser(cls, description).parse_known_args(words)
     if unknown:
         name = unknown[0].partition("=")[0]
-        raise ToolkitError(f"Unknown argument {name}.{_suggestion(name, map(flag, describe(cls)))} See --help.")
+        advice = ADVICE.get(name) or _suggestion(name, map(flag, describe(cls)))
+        raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
     flags = vars(parsed)
     values = _read_config(Path(flags.pop("config")).expanduser(), cls) if "config" in flags else {}
     for source in (values, flags):  # a length given one way replaces a length inherited the other way

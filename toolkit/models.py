@@ -14,7 +14,7 @@ from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from toolkit.checkpoint.paths import checkpoint_paths
-from toolkit.console import is_main_process, note
+from toolkit.console import in_notebook, is_main_process, note
 from toolkit.data.tokens import splitting_rules
 from toolkit.errors import ToolkitError
 from toolkit.presets import PRESETS, Preset
@@ -114,7 +114,7 @@ def quiet_transformers() -> Iterator[None]:
     def hidden(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return factory(*args, **kwargs | {"disable": True})
 
-    if is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+    if is_main_process() and (sys.stderr.isatty() or in_notebook()):
         yield
         return
     previous = transformers.logging.set_tqdm_hook(hidden)

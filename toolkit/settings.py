@@ -1,17 +1,19 @@
 """Settings are dataclasses. Each field is a flag, and says what changing it on resume means."""
 
+import inspect
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from toolkit.errors import ToolkitError
 
 Kind = Literal["identity", "schedule", "free", "action"]
+RUN_MARKER = ".toolkit-run.json"
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error", "mse", "mae", "wer", "cer")
 SWITCHES: dict[str, str | bool] = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -169,6 +171,8 @@ class RecipeSettings(Settings):
         if self.eval_only and self.push_to_hub:
             raise ToolkitError("--eval-only exports nothing to upload. Leave out --push-to-hub.")
         self.model = self.model.rstrip("/") or self.model
+        if self.model and os.path.exists(os.path.join(os.path.expanduser(self.model), RUN_MARKER)):
+            raise ToolkitError(f"--model {self.model} is a run's folder. Its export is {self.model}/model.")
         if any(weight <= 0 for weight in self.weights):
             raise ToolkitError("--weights must all be above 0. To drop a source, take it out of --data.")
         if self.dropout is not None and self.dropout >= 1:
@@ -213,9 +217,22 @@ def describe(cls: type[Settings]) -> dict[str, tuple[Any, dict[str, Any]]]:
     hints = typing.get_type_hints(cls)
     about: dict[str, dict[str, Any]] = {item.name: {"kind": "free", "help": ""} for item in fields(cls)}
     for base in reversed(cls.__mro__):
+        _require_fields(base, about)
         for name, item in vars(base).get("__dataclass_fields__", {}).items():
             about.get(name, {}).update(item.metadata)
     return {name: (hints[name], about[name]) for name in about}
+
+
+def _require_fields(cls: type, inherited: Container[str]) -> None:
+    """Python would keep the base class's default in silence."""
+    annotated = [name for name, hint in inspect.get_annotations(cls).items() if "ClassVar" not in str(hint)]
+    if annotated and "__dataclass_fields__" not in vars(cls) and issubclass(cls, Settings):
+        raise ToolkitError(
+            f"{cls.__name__}.{annotated[0]} would be ignored. Put @dataclass(kw_only=True) on the class."
+        )
+    for name in vars(cls):
+        if name in inherited and name not in annotated:
+            raise ToolkitError(f"{cls.__name__}.{name} would be ignored. Give it a type, as in `{name}: ... = ...`.")
 
 
 def values_of(settings: Settings, *kinds: Kind) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import math
 import re
 import tempfile
 from functools import partial
@@ -9,6 +10,7 @@ import pytest
 from tests.support import tasks
 from tests.support.processes import ROOT
 from tests.support.text import prose
+from toolkit.check.script import Script
 from toolkit.commands.main import main
 
 PLANTED, FOREIGN = (Path(__file__).with_name(name) for name in ("planted.py", "foreign.py"))
@@ -96,8 +98,13 @@ def test_an_unseeded_shuffle_is_not_blamed_on_a_layout(check):
 
 
 def test_a_hang_ends_in_a_verdict(check, monkeypatch):
-    monkeypatch.setattr("toolkit.check.comparisons.LEAST_SECONDS", 10)
-    monkeypatch.setattr("toolkit.check.comparisons.SLOWDOWN", 3)
+    launch = Script.launch
+
+    def impatient(*args, seconds, processes=1, **options):
+        assert seconds < math.inf or processes == 1
+        launch(*args, seconds=2 if processes > 1 else seconds, processes=processes, **options)
+
+    monkeypatch.setattr(Script, "launch", impatient)
     status, results, details = check(PLANTED, "--fault", "hang")
     assert (status, results[PROCESSES]) == (1, "FAILS")
     assert "One process waits for a call" in details[PROCESSES]
@@ -138,6 +145,8 @@ def test_the_manuals_custom_loss_passes_in_a_copy(check, tmp_path):
     [
         (None, ["missing.py"], "There is no file missing.py"),
         (None, ["--steps", 3, PLANTED], "--steps must be at least 7"),
+        (None, ["--seed", 1, PLANTED], "A script's flags go after the script"),
+        (None, [PLANTED, "--tolerance", 0.1], "Put it before the script"),
         (None, ["classify", "--preview"], "With --preview, nothing is trained"),
         (None, [PLANTED, "--fualt", "x"], "before any comparison:\nError: Unknown argument --fualt"),
         ("print('--steps')", ["s.py"], "The check needs --output-dir"),

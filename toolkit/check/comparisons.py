@@ -22,7 +22,7 @@ from toolkit.reporting.saved_run import read_object
 SAVE_EVERY, EVAL_EVERY = 2, 3
 KILLED_AFTER = 5  # a step between two saves, by which one written in the background is whole
 EVALUATED = 13  # examples: a prime, so that no batch size or process count divides it
-LEAST_SECONDS, SLOWDOWN = 90, 10  # a launch has hung if it is silent for this long, and so many times the first's time
+LEAST_SECONDS = 90  # of silence, before a launch counts as hung
 SIGN = "time_of_kill"  # put in the log before a resume. Timings are not compared
 
 
@@ -49,7 +49,7 @@ class Check:
         self.flags |= {"log-every": 1, "save-every": SAVE_EVERY, "eval-every": EVAL_EVERY}
         self.flags |= {"eval-limit": EVALUATED, "final-eval-limit": EVALUATED, "stop-after": steps + 1}
         self._seconds = math.inf  # that the first run took
-        self._repeats_exactly = True
+        self._first_step, self._killed_at, self._repeats_exactly = 0, 0, True
 
     def verdicts(self) -> Iterator[Verdict]:
         """Each as soon as it is known."""
@@ -155,16 +155,16 @@ class Check:
             return Verdict(name, "skipped", "the script has no --precision")
         # Emulated, it may be ten times slower. The first steps, before any evaluation, tell most.
         steps = EVAL_EVERY - 1 if self.script.takes("stop-after") and not has_native_bf16(device_type()) else self.steps
+        shorter = {"stop-after": steps} if steps < self.steps else {}
         try:
-            self._launch("bf16", {"precision": "bf16", "stop-after": steps + (steps == self.steps)}, slowdown=1)
+            self._launch("bf16", {"precision": "bf16", **shorter}, slowdown=1)
         except LaunchFailed as failure:
             why = "it is too slow here" if failure.timed_out else f"it {failure}"
             return Verdict(name, "skipped", f"in bf16, {why}", output=failure.output.rpartition("\n")[2])
         if len(series(self._rows("bf16"), "loss")) < min(steps, len(series(self._rows("first"), "loss"))):
             return Verdict(name, "info", "in bf16, some losses are missing or not finite")
-        return Verdict(
-            name, "info", f"in {steps} steps, losses differ by up to {self._compare('bf16', 0).loss_gap:.2g}"
-        )
+        gap = self._compare("bf16", 0.0).loss_gap
+        return Verdict(name, "info", f"in {steps} steps, losses differ by up to {gap:.2g}")
 
     def _has_dropout(self) -> bool:
         return not self._compare_without_dropout("first").agrees
@@ -190,8 +190,9 @@ class Check:
             found.append(causes.ROUNDING)
         return Verdict(name, "DIFFERS", how + "; ".join(map(_describe, firsts)), " ".join(dict.fromkeys(found)))
 
-    def _launch(self, run: str, changes: dict[str, Any] | None = None, slowdown: int = 0, **options: Any) -> None:
-        seconds = max(LEAST_SECONDS, (slowdown or SLOWDOWN) * self._seconds)
+    def _launch(self, run: str, changes: dict[str, Any] | None = None, slowdown: int = 10, **options: Any) -> None:
+        """It has hung if it is silent for `slowdown` times as long as the first run took."""
+        seconds = max(LEAST_SECONDS, slowdown * self._seconds)
         self.script.launch(self.scratch / run, self.flags | (changes or {}), seconds=seconds, **options)
         for name in () if run in ("first", "resumed") else ("checkpoints", "model"):
             shutil.rmtree(self._folder(run) / name, ignore_errors=True)  # a large model's would fill the disk

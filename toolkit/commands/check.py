@@ -73,15 +73,18 @@ def _ending_in_order() -> Iterator[None]:
 
 
 def _check(script: Script, scratch: Path, steps: int, tolerance: float) -> list["Verdict"]:
+    if script.was_given("tolerance") and not script.takes("tolerance"):
+        raise ToolkitError("--tolerance is the check's own. Put it before the script.")
     from toolkit.check.comparisons import Check
 
     check = Check(script, scratch, steps, tolerance)
     verdicts: list[Verdict] = []
-    say(f"Running {script.path.name} for {steps} steps{' in fp32' * script.takes('precision')}, some seven times.")
+    say(f"Running {script.path.name} for {steps} steps{' in fp32' * script.takes('precision')}, in each layout.")
     if unused := [
         f"--{name}" for name in dict.fromkeys([*LEFT_OUT, "output-dir", *check.flags]) if script.was_given(name)
     ]:
-        say(f"The check sets or leaves out {', '.join(unused)}.")
+        own = " Its own --steps goes before the script." * ("--steps" in unused)
+        say(f"The check sets or leaves out {', '.join(unused)}.{own}")
     for verdict in check.verdicts():
         if not verdicts:
             say("\n" + COLUMNS.format("Comparison", "Result") + "Detail")

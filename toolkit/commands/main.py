@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from toolkit.command_line import Parser
 from toolkit.commands import check, copy, report
@@ -12,6 +13,8 @@ from toolkit.errors import ToolkitError
 
 def main(words: Sequence[str] | None = None) -> None:
     parser = Parser(prog="toolkit", description=__doc__)
+    installed = next(iter(metadata.distributions(name="accelerate-toolkit")), None)
+    parser.add_argument("--version", action="version", version=installed.version if installed else "not installed")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, module in {"copy": copy, "check": check, "report": report}.items():
         about = module.__doc__ or ""
@@ -21,7 +24,11 @@ def main(words: Sequence[str] | None = None) -> None:
         module.add_arguments(own)
         own.set_defaults(run=module.run)
     try:
-        given = vars(parser.parse_args(words))
+        parsed, unknown = parser.parse_known_args(words)
+        given = vars(parsed)
+        if unknown:
+            advice = "A script's flags go after the script." if "script" in given else "See --help."
+            raise ToolkitError(f"Unknown argument {unknown[0]}. {advice}")
         given.pop("run", parser.print_help)(**given)
     except ToolkitError as error:
         sys.exit(f"Error: {printable(str(error))}")

@@ -117,7 +117,7 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> CachedT
                 sizes_file.write(size.to_bytes(8, "little"))
                 digest.update(data + offset)
                 progress.advance(len(ids))
-            progress.advance(0, f"in {documents:,} documents", always=True)
+            progress.advance(0, f"in {documents:,} document{'s' * (documents != 1)}", always=True)
         if not documents:
             raise ToolkitError(f"{corpus.name} holds no text.")
         info = {"dtype": splitter.dtype, "tokens": tokens, "documents": documents, "fingerprint": digest.hexdigest()}

@@ -116,6 +116,8 @@ class SavedRun:
         return {label: text for label, text in (lines | self.journal.lines).items() if text}
 
     def _state(self) -> str:
+        if self.results and not self.rows:
+            return "scored, with no training"
         if self.results:
             return "finished, by early stopping" if self.results.get("stopped_early") else "finished"
         if self.is_running:

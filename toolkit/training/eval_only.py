@@ -56,7 +56,8 @@ def score_model(
     results = evaluation.scores | on_main(accelerator, lambda: evaluation.details(objective))
     on_main(accelerator, lambda: folder.write_predictions(evaluation.lines(objective, sets)))
     on_main(accelerator, lambda: folder.write_results(results, accelerator, settings))
-    journal = Journal(lines={"Model": describe_model(model)}, events=data_events(evaluation=sets.values()))
+    lines = {"Model": describe_model(model), "Data": f"{results['eval_examples']:,} examples"}
+    journal = Journal(lines=lines, events=data_events(evaluation=sets.values()))
     on_main(accelerator, lambda: write_report(folder.path, journal))
     say(format_scores(evaluation.scores))
     return results

@@ -152,7 +152,7 @@ class Run:
             events = data_events(training=parts_of(train), evaluation=named_sets(valid).values())
             kept = newest.step if newest else -1
             on_main(accelerator, lambda: self._reporter.open(kept, {} if self.finished else lines, events))
-        start.announce()
+        start.announce(finished=self.finished)
 
     def __iter__(self) -> Iterator[Window]:
         """This process's part of each remaining batch. When they run out, the run evaluates and saves.

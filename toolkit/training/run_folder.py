@@ -24,10 +24,9 @@ from toolkit.ranks import on_main
 from toolkit.reporting import journal, model_card, page
 from toolkit.reporting.metrics_log import read_rows
 from toolkit.reporting.saved_run import LOCK
-from toolkit.settings import Settings, flag, values_of
+from toolkit.settings import RUN_MARKER, Settings, flag, values_of
 from toolkit.speed import profile
 
-MARKER = ".toolkit-run.json"
 LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
 FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json", journal.FILE, page.FILE, *profile.FILES)
 SOURCES = ("model", "tokenizer", "reference_model")  # settings that may name a folder to read from
@@ -45,7 +44,7 @@ class RunFolder:
         """Keep other jobs out of a folder that is a run's. The system releases the lock however a process ends."""
 
         def acquire() -> None:
-            if not (self.path / MARKER).exists():
+            if not (self.path / RUN_MARKER).exists():
                 return
             lock = FileLock(self.path.resolve() / LOCK, is_singleton=True, thread_local=False)
             try:
@@ -70,7 +69,7 @@ class RunFolder:
         """Refuses a folder in which something could be lost."""
         if self.path.exists() and not self.path.is_dir():
             raise ToolkitError(f"--output-dir {self.path} is a file. Name a folder.")
-        if not (self.path / MARKER).exists():
+        if not (self.path / RUN_MARKER).exists():
             for name in (*FILES, "checkpoints", "model"):
                 if (self.path / name).exists():
                     raise ToolkitError(f"{self.path} holds a {name} that no Run wrote. Use another --output-dir.")
@@ -96,7 +95,7 @@ class RunFolder:
             atomic.recover(self.path, "model")
             if settings.overwrite:
                 self._clear()
-            atomic.write_json(self.path / MARKER, {"exported": self._exported()})
+            atomic.write_json(self.path / RUN_MARKER, {"exported": self._exported()})
             atomic.write_json(self.path / "config.json", values_of(settings, "identity", "schedule", "free"))
         except OSError as error:
             raise self._unwritable(error) from error
@@ -152,12 +151,12 @@ class RunFolder:
         for name in set(_files(model)) - {*earlier, *written}:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(model / name, draft / name)
-        atomic.write_json(self.path / MARKER, {"exported": sorted({*earlier, *written})})
+        atomic.write_json(self.path / RUN_MARKER, {"exported": sorted({*earlier, *written})})
         atomic.publish(model)
         return model
 
     def _exported(self) -> list[str]:
-        marker = self.path / MARKER
+        marker = self.path / RUN_MARKER
         listed = json.loads(marker.read_text(encoding="utf-8"))["exported"] if marker.exists() else []
         edited = {model_card.FILE} if model_card.is_edited(self.path / "model" / model_card.FILE) else set()
         return sorted(set(listed).intersection(_files(self.path / "model")) - edited)

@@ -96,6 +96,7 @@ class Start:
         with optimization.loading(rates_changed=then["rates"] != now["rates"], length_changed=length_changed):
             self.checkpoint.restore(accelerator, state, optional=("scaler", "scheduler") if may_drop else ("scaler",))
 
-    def announce(self) -> None:
+    def announce(self, *, finished: bool) -> None:
         if self.checkpoint is not None:
-            say(f"{'Resuming' if self.resumes else 'Branching'} from {self.checkpoint.path}")
+            done = ", where the training has finished" * finished
+            say(f"{'Resuming' if self.resumes else 'Branching'} from {self.checkpoint.path}{done}")
