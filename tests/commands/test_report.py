@@ -7,7 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 import toolkit as tk
+from recipes import pretrain
 from tests.support import models, plain, runs, tasks
+from tests.support.text import prose
 from toolkit.commands.main import main
 
 HOSTILE = ['<script>alert("x")</script>', '"><img src=x onerror=1>', "a & b {{ 7 * 7 }} </td>"]
@@ -95,6 +97,14 @@ def test_a_classifiers_page_counts_its_confusions_and_keeps_all_text_as_text(tmp
     for true in HOSTILE:
         assert [true, *(str(pairs[true, said] or "·") for said in sorted(HOSTILE))] in page.rows
     assert summary(capsys, folder)["Rows dropped"] == "training data: records dropped because they have no text: 2"
+
+
+def test_a_streams_dropped_rows_are_reported_before_its_run_ends(tmp_path, capsys):
+    rows = [{"text": prose(30, number)} for number in range(40)] + [{"text": " "}] * 3
+    values = {"data": tasks.write_jsonl(tmp_path / "web.jsonl", rows), "output_dir": tmp_path / "run"}
+    values |= {"max_length": 16, "vocab_size": 280, "steps": 4, "stop_after": 1}
+    pretrain.main(pretrain.Settings(streaming=True, **values))
+    assert summary(capsys, tmp_path / "run")["Rows dropped"].endswith("web.jsonl: empty documents dropped: 3")
 
 
 def test_of_many_labels_the_most_confused_are_shown_and_their_rows_add_up(tmp_path):

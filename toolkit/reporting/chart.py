@@ -7,7 +7,7 @@ from html import escape
 
 Point = tuple[int, float]
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
+COLOURS = ("#2389d0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
 WIDTH, HEIGHT = 480, 260
 LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 24, 10, HEIGHT - 36  # the edges of the plot
 MOST_POINTS = 800  # of a curve: about two to a pixel
@@ -103,7 +103,7 @@ class _Axis:
 def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
     points, label = thinned(curve.points), escape(curve.label)
     line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-    style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".75"'
+    style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".9"'
     parts = [f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-linejoin="round" {style}/>']
     for step, value in points if len(points) == 1 or (curve.marked and len(points) <= 100) else ():
         tip = f"<title>{label}, step {step:,}: {value:.5g}</title>"

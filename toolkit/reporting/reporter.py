@@ -141,6 +141,12 @@ class Reporter:
             say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in parts.items()))
         self._report(with_page=not self.is_training)
 
+    def stream_events(self, events: dict[str, dict[str, int]]) -> None:
+        """What streams have dropped or altered so far, which grows as they are read."""
+        if events:
+            self._journal.events |= events
+            self._report(with_page=False)
+
     def _plot(self, row: Row) -> None:
         if isinstance(self._bar, LiveCurve):
             self._bar.add(row)

@@ -134,7 +134,7 @@ class SavedRun:
         return f"{name} {scores[step]:.5g} at step {step:,}"
 
     def _events(self) -> list[str]:
-        kinds = self.journal.events | self.results.get("stream_events", {})
+        kinds = self.journal.events
         return [f"{kind}: {event}: {count:,}" for kind, events in kinds.items() for event, count in events.items()]
 
 

@@ -150,6 +150,7 @@ class Run:
             plan = self.total_steps, self._record.data_from
             lines = announce(accelerator, settings, model, self.optimizer, train, length, *plan)
             events = data_events(training=parts_of(train), evaluation=named_sets(valid).values())
+            events |= self._feed.stream_events()
             kept = newest.step if newest else -1
             on_main(accelerator, lambda: self._reporter.open(kept, {} if self.finished else lines, events))
         start.announce(finished=self.finished)
@@ -394,6 +395,7 @@ class Run:
         keep = None if self._record.bad_in_a_row else self._steps_to_keep()
         background = self.settings.background_saves and self._in_steps
         with self._reporter.paused():
+            self._reporter.stream_events(self._feed.stream_events())
             self._checkpoints.save(self.steps_done, self._state, info, keep, add_files, background=background)
         self._saved_step = self.steps_done
         self._preemption.after_save()
