@@ -9,7 +9,6 @@ import argparse
 import multiprocessing
 import os
 import random
-import socket
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import toolkit as tk
+from toolkit.processes.group import free_port
 from toolkit.reporting.compare import compare_runs
 
 CONTEXT = multiprocessing.get_context("forkserver")  # which imports torch once, not at every start
@@ -40,9 +40,7 @@ def rank_main(environment: dict[str, str], flags: list[str], output: Path) -> No
 
 
 def start(folder: Path, flags: list[str], processes: int) -> list[Any]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(processes)}
     ranks = []
     for rank in map(str, range(processes)):
         own = group | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {}

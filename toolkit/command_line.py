@@ -15,6 +15,7 @@ import yaml
 
 from toolkit.console import is_main_process
 from toolkit.errors import ToolkitError
+from toolkit.launcher import leave_process_group
 from toolkit.settings import Settings, describe, flag, without_none
 
 S = TypeVar("S", bound=Settings)
@@ -38,9 +39,8 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
             print(f"Interrupted. The same command{without} resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(130)
     finally:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is not None and distributed.is_initialized() and sys.exception() is None:
-            distributed.destroy_process_group()
+        if sys.exception() is None:
+            leave_process_group()
 
 
 def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, description: str | None = None) -> S:

@@ -9,7 +9,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+from toolkit.processes.group import free_port
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = float(os.environ.get("TOOLKIT_TEST_PATIENCE", 90))  # seconds, before a process counts as hung
@@ -88,12 +89,6 @@ def launch_command(*arguments, processes=1, flags=()):
     if environment.pop("ACCELERATE_USE_CPU", None):
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return list(map(str, command)), environment
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _work(environment, call, file):

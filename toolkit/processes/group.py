@@ -32,7 +32,7 @@ class Group:
         self._processes: list[subprocess.Popen[bytes]] = []
         shared = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", **(environment or {})}
         if size > 1:
-            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
             shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
             shared.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
             if device_count() < size:  # or each process's bare Accelerator() would believe that it is alone
@@ -83,7 +83,7 @@ def describe_status(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

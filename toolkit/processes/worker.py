@@ -16,6 +16,7 @@ import psutil
 
 from toolkit import atomic
 from toolkit.errors import ToolkitError, first_line
+from toolkit.launcher import leave_process_group
 
 CALL = "call.pickle"
 
@@ -40,8 +41,7 @@ def main(folder: Path, parent: int) -> None:
         _write(outcome_path(folder, rank, "error"), _pickled_error(error, rank))
         watch.join()  # ending now would break the others' connections, and their errors would hide this one
     else:
-        if (distributed := sys.modules.get("torch.distributed")) is not None and distributed.is_initialized():
-            distributed.destroy_process_group()
+        leave_process_group()
 
 
 def _end_with(parent: int) -> None:
