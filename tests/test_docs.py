@@ -7,7 +7,7 @@ import torch
 
 import toolkit as tk
 from tests.support.processes import ROOT
-from toolkit.settings.fields import describe, flag
+from toolkit.settings.fields import flag, with_flags
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES}
@@ -36,7 +36,7 @@ def own_loop():
 
 def test_the_table_of_flags_has_every_common_one():
     table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("| About |")[2].partition("\n\n")[0]
-    assert sorted(re.findall(r"`(--[\w-]+)`", table)) == sorted(map(flag, describe(tk.RecipeSettings)))
+    assert sorted(re.findall(r"`(--[\w-]+)`", table)) == sorted(map(flag, with_flags(tk.RecipeSettings)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

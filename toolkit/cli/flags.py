@@ -17,7 +17,7 @@ from toolkit.base.console import is_main_process
 from toolkit.base.errors import ToolkitError
 from toolkit.cli.config import own_folder, read_config, suggestion
 from toolkit.distributed.launcher import leave_process_group
-from toolkit.settings.fields import describe, flag, without_none
+from toolkit.settings.fields import describe, flag, with_flags, without_none
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -52,7 +52,7 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
     parsed, unknown = _parser(cls, description).parse_known_args(words)
     if unknown:
         name = unknown[0].partition("=")[0]
-        advice = ADVICE.get(name) or suggestion(name, map(flag, describe(cls)))
+        advice = ADVICE.get(name) or suggestion(name, map(flag, with_flags(cls)))
         raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
     flags = vars(parsed)
     values = {}
@@ -89,7 +89,7 @@ def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentPa
     )
     parser.add_argument("--config", metavar="FILE", help="YAML or JSON settings, such as a run's config.json.")
     defaults = {item.name: item.default for item in fields(cls)}
-    for name, (hint, about) in describe(cls).items():
+    for name, (hint, about) in with_flags(cls).items():
         is_switch_or_name = hint == str | bool
         hint = without_none(hint)
         text = about["help"]

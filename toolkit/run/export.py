@@ -24,13 +24,16 @@ from toolkit.reporting.model_card import write_card
 from toolkit.reporting.saved_run import SavedRun
 from toolkit.run.folder import RunFolder
 from toolkit.run.hub import upload
+from toolkit.run.objective import Objective
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
 EXTRA_FILES = "_toolkit_extra_files"  # of a model: more JSON files for its export, by name
 
 
-def export(folder: RunFolder, model: nn.Module, tokenizer: Any, step: int, *, merge: bool) -> Path:
+def export(
+    folder: RunFolder, model: nn.Module, objective: Objective, tokenizer: Any, step: int, *, merge: bool
+) -> Path:
     """Put the weights of `step` in the run's `model/`, and only then upload it. Every rank calls this.
 
     Of an adapter that has been merged, now or earlier, the other form is kept beside that.
@@ -41,7 +44,8 @@ def export(folder: RunFolder, model: nn.Module, tokenizer: Any, step: int, *, me
     dtype = DTYPES.get(getattr(settings, "merge_dtype", "fp32"), torch.float32)
 
     def write(merged: bool, draft: Path) -> None:
-        export_model(whole, tokenizer, draft, merge_as=dtype if merged else None)
+        with objective.exporting(whole):
+            export_model(whole, tokenizer, draft, merge_as=dtype if merged else None)
         for name, content in vars(model).get(EXTRA_FILES, {}).items():
             (draft / name).parent.mkdir(exist_ok=True)
             atomic.write_json(draft / name, content)

@@ -1,6 +1,7 @@
 """The one thing that differs between tasks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Objective:
 
     pads = False
     rows_per_example = 1  # that the loop makes of each, with `run.cut`. The default micro-batch size allows for it
+    no_gradient_hint = ""  # the likely cause and its remedy, for a run in which every gradient was zero
     fast_paths = FastPaths()  # empty, except while a Run is calling the objective
     over_whole_batch: Callable[..., Tensor] | None = None  # likewise
     _loss_fn: LossFunction | None = None
@@ -93,6 +95,10 @@ class Objective:
 
     def check(self, model: nn.Module, data: Any) -> None:
         """Before training: raise `ToolkitError` if this model cannot be trained rightly on this data."""
+
+    def exporting(self, model: Any) -> AbstractContextManager[None]:
+        """The main process exports the unsharded `model` inside this context, which may change it for that long."""
+        return nullcontext()
 
 
 def as_objective(objective: Objective | LossFunction) -> Objective:

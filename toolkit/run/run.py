@@ -166,7 +166,7 @@ class Run:
         self._loop.saver.checkpoints.wait()
         step = self.results.get("step", self.steps_done)
         with self._loop.step.average.in_model():
-            return export(self._loop.folder, self.model, self.tokenizer, step, merge=merge)
+            return export(self._loop.folder, self.model, self.objective, self.tokenizer, step, merge=merge)
 
     def log_samples(self, samples: Iterable[str | Mapping[str, Any]]) -> None:
         """Print this step's samples, and keep them for the report. Each is a text, or a dict of its named parts.

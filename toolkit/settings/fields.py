@@ -15,13 +15,16 @@ Kind = Literal["identity", "schedule", "free", "action"]
 Interval = int | Literal["epoch"]  # so many steps, or each pass over the data
 
 
-def setting(default: Any, help: str = "", *, kind: Kind | None = None, at_least: float | None = None) -> Any:
+def setting(
+    default: Any, help: str = "", *, kind: Kind | None = None, at_least: float | None = None, has_flag: bool = True
+) -> Any:
     """A field of a `Settings` class. What is left out here is inherited from the field that it overrides.
 
     On resume, an "identity" setting must not change, a "schedule" one changes with --allow-change, and a "free"
     one (the default) just changes. An "action" applies to one launch and is not saved.
+    A setting without a flag is a fact that a run stores about itself, such as the rule for its held-out part.
     """
-    given = {"help": help or None, "kind": kind, "at_least": at_least}
+    given = {"help": help or None, "kind": kind, "at_least": at_least, "has_flag": has_flag and None}
     metadata = {key: value for key, value in given.items() if value is not None}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
@@ -65,6 +68,12 @@ def describe(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
         for name, item in vars(base).get("__dataclass_fields__", {}).items():
             about.get(name, {}).update(item.metadata)
     return {name: (hints[name], about[name]) for name in about}
+
+
+def with_flags(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """The part of `describe(cls)` that the command line offers."""
+    unused = getattr(cls, "UNUSED", ())
+    return {name: item for name, item in describe(cls).items() if item[1].get("has_flag", True) and name not in unused}
 
 
 def _require_fields(cls: type, inherited: Container[str]) -> None:

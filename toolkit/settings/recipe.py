@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
@@ -27,6 +27,15 @@ class RecipeSettings(Settings):
     weights: list[float] = setting([], "Mix the sources of --data in these proportions, not by their sizes.")
     eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")
     text_column: str | None = setting(None, "The column of text, or several to join: a,b. Default: detected.")
+    where: list[str] = setting([], "Read only the rows in which COLUMN=VALUE.")
+    ignore_columns: list[str] = setting([], "Columns to leave unused, by name or pattern; '*' for all the unused ones.")
+    allow_overlap: bool = setting(
+        False, "Also train on the inputs that the evaluation data has, to overfit on purpose."
+    )
+    held_out_by: Literal["text", "words", "tokens"] = setting(
+        "tokens", "What two inputs must share to fall on one side of the held-out split.", has_flag=False
+    )
+    folders_have_splits: bool = setting(True, "Whether a folder's file names tell what to train on.", has_flag=False)
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
     header: bool | None = setting(None, "Whether a table's first row names its columns. Default: detected.")

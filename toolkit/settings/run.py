@@ -1,8 +1,8 @@
 """The settings of a `Run`."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import MISSING, dataclass, fields
+from typing import ClassVar, Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.fields import Interval, convert, describe, flag, setting
@@ -14,6 +14,8 @@ SWITCHES: dict[str, str | bool] = {"true": True, "yes": True, "1": True, "false"
 @dataclass(kw_only=True)
 class Settings:
     """Everything that a `Run` needs to know. Subclass it to add a recipe's own."""
+
+    UNUSED: ClassVar[tuple[str, ...]] = ()  # inherited settings that this recipe has no use for, and so refuses
 
     output_dir: str = setting("runs/default", "The run folder. Running the same command again resumes.")
     seed: int = setting(0, "Seeds the order of examples, masking and dropout.", kind="identity", at_least=0)
@@ -91,6 +93,10 @@ class Settings:
             if isinstance(value, int | float) and "at_least" in about and value < about["at_least"]:
                 raise ToolkitError(f"{flag(name)} must be at least {about['at_least']}, not {value}.")
             setattr(self, name, value)
+        for item in fields(self):
+            default = item.default if item.default_factory is MISSING else item.default_factory()
+            if item.name in self.UNUSED and getattr(self, item.name) != default:
+                raise ToolkitError(f"This recipe has no use for {flag(item.name)}. Leave it out.")
         if self.muon_momentum >= 1:
             raise ToolkitError(f"--muon-momentum must be below 1, not {self.muon_momentum}.")
         if self.decay_share > 1:
