@@ -35,6 +35,9 @@ class RecipeSettings(Settings):
     held_out_by: Literal["text", "words", "tokens"] = setting(
         "tokens", "What two inputs must share to fall on one side of the held-out split.", has_flag=False
     )
+    scores_held_out: bool = setting(
+        False, "Whether --eval-only scores the held-out part of a run's own data.", kind="action", has_flag=False
+    )
     folders_have_splits: bool = setting(True, "Whether a folder's file names tell what to train on.", has_flag=False)
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
