@@ -169,6 +169,11 @@ def test_a_page_replaces_only_an_earlier_one_and_a_wrong_folder_is_named(tmp_pat
     with pytest.raises(SystemExit, match="is not a report of the toolkit's"):
         main(["report", str(tmp_path / "runs/a"), "--output", str(mine)])
     assert mine.read_text() == "mine"
+    page = tmp_path / "runs/a/report.html"
+    page.write_text(edited := page.read_text().replace("<h2>Curves", "My remarks <h2>Curves"))
+    for _ in range(2):
+        main(["report", str(tmp_path / "runs/a")])
+    assert [path.read_text() for path in page.parent.glob("edited-*")] == [edited]
     with pytest.raises(SystemExit, match=r"is not a run folder.* Did you mean .*runs/a\?"):
         main(["report", str(tmp_path / "runs")])
 

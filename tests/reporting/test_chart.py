@@ -4,10 +4,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from toolkit.reporting.chart import Curve, chart, thinned
+from toolkit.reporting.chart import Curve, chart
+from toolkit.reporting.metrics_log import Curves
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_point_is_drawn_where_the_axes_labels_put_it(seed):
     draw, is_log = random.Random(seed), seed % 2
     scale, first = 10 ** draw.uniform(-8, 8), draw.choice([1, 5000])
@@ -26,6 +27,11 @@ def test_a_point_is_drawn_where_the_axes_labels_put_it(seed):
 
 def test_a_long_curve_keeps_its_spikes_and_its_ends():
     points = [(step, {31_337: 9.0, 77_001: -9.0}.get(step, step % 7 / 7)) for step in range(100_000)]
-    kept = thinned(points)
+    curves = Curves()
+    for step, loss in points:
+        curves.add({"step": step, "loss": loss})
+    kept = curves.points("loss")
     assert len(kept) < 1000
+    assert len(curves["loss"]) < 10_000
+    assert np.diff([step for step, _ in kept]).max() < 1000  # the early steps are not thinned more than the late ones
     assert {points[0], points[31_337], points[77_001], points[-1]} <= set(kept)

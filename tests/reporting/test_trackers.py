@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+import threading
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
+from accelerate import tracking
 
-from tests.support import plain
+import toolkit as tk
+from tests.support import models, plain
 from tests.support.processes import launch, outcomes
-from tests.support.runs import train
+from tests.support.runs import TRAIN, settings, train
+from toolkit.reporting import trackers
 
 needs_wandb = pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
 needs_mlflow = pytest.mark.skipif(not find_spec("mlflow"), reason="needs mlflow")
@@ -71,3 +76,51 @@ def test_mlflow_continues_the_folders_run_after_a_kill_and_a_change_of_settings(
     shutil.rmtree(store)
     launch(1, train, folder, **options)
     assert [list(losses) for losses in launch(1, read_mlflow)[0].values()] == [[8]]
+
+
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+@pytest.mark.parametrize(("call", "received"), [("start", []), ("log", [1, 3, 4]), ("finish", [1, 2, 3, 4])])
+def test_a_broken_tracker_loses_only_its_own_rows(call, received, fault, tmp_path, monkeypatch, capsys):
+    steps, released = [], threading.Event()
+
+    def attempt(name, step=2):
+        if name == call and step == 2:
+            released.wait(60 if fault == "hangs" else 0)
+            raise ConnectionError("the server is down")
+
+    class Broken(tracking.TensorBoardTracker):
+        def start(self):
+            attempt("start")
+
+        def store_init_configuration(self, values):
+            pass
+
+        def log(self, values, step):
+            attempt("log", step)
+            steps.extend([step] if "loss" in values else [])
+
+        def finish(self):
+            attempt("finish")
+
+    monkeypatch.setitem(tracking.LOGGER_TYPE_TO_CLASS, "tensorboard", Broken)
+    monkeypatch.setattr(trackers, "PATIENCE_SECONDS", 0.2 if fault == "hangs" else 30)
+    _, _, results = train(tmp_path, steps=4, log_with=["tensorboard"])
+    assert results["steps_trained"] == 4
+    assert list(plain.logged(tmp_path)) == [1, 2, 3, 4]
+    assert steps == ([1] if (call, fault) == ("log", "hangs") else received)
+    assert capsys.readouterr().err.count("the tensorboard tracker") == 1
+    released.set()
+
+
+def test_a_broken_tracker_on_the_users_accelerator_does_not_end_the_training(tmp_path):
+    accelerator = tk.create_accelerator("fp32")
+    accelerator.trackers.append(Mock(**{"log.side_effect": ConnectionError}))
+    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), accelerator=accelerator)
+    assert run.fit()["steps_trained"] == 2
+
+
+@pytest.mark.parametrize(("name", "message"), [("wanbd", "is unknown"), ("aim", "not installed")])
+def test_a_tracker_that_cannot_work_is_refused_before_training(name, message, tmp_path):
+    with pytest.raises(tk.ToolkitError, match=message):
+        train(tmp_path / "run", log_with=[name])
+    assert not (tmp_path / "run").exists()

@@ -1,9 +1,11 @@
-"""Files and folders that are whole or absent, whenever the process dies."""
+"""Atomic writes: a killed process leaves the old file or folder, or the new one, and never a part."""
 
 import json
 import math
 import os
 import shutil
+import zlib
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,15 +16,25 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
-def write_text(path: Path, text: str) -> None:
-    draft = draft_of(path)
-    draft.write_text(text, encoding="utf-8")
-    _flush(draft)
-    draft.replace(path)
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    with draft_of(path).open("w", encoding="utf-8", newline="") as file:
+        file.writelines([text] if isinstance(text, str) else text)
+    move(draft_of(path), path)
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, strict_json(value, indent=2) + "\n")
+
+
+def sealed(text: str, remark: str) -> str:
+    """Append an HTML comment with a checksum, by which `is_sealed` tells whether the file has been edited."""
+    content = text.encode(errors="replace")  # a file's name may not be Unicode
+    return f"{content.decode()}<!-- {remark} {zlib.crc32(content):08x} -->\n"
+
+
+def is_sealed(path: Path) -> bool:
+    content, _, comment = path.read_bytes().rpartition(b"<!-- ")
+    return comment.endswith(b" %08x -->\n" % zlib.crc32(content))
 
 
 def draft_of(path: Path) -> Path:
@@ -60,8 +72,8 @@ def move(file: Path, path: Path) -> None:
 
 
 def set_aside(path: Path, prefix: str) -> Path:
-    """Rename it to a free name that begins with `prefix`."""
-    names = (f"{prefix}{path.name}" + (f"-{number}" if number > 1 else "") for number in count(1))
+    """Rename `path` to a free name that begins with `prefix`."""
+    names = (prefix + path.stem + f"-{number}" * (number > 1) + path.suffix for number in count(1))
     return path.rename(next(free for free in map(path.with_name, names) if not os.path.lexists(free)))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.reporting import page, sweep
+from toolkit.reporting import page
 from toolkit.reporting.saved_run import SavedRun
 
 OF_SEVERAL = "comparison.html"
@@ -22,10 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(folders: list[str], output: Path | None, by: str | None = None) -> None:
-    runs = [SavedRun.read(folder) for folder in dict.fromkeys(map(Path, folders))]
-    table = sweep.ranking(runs, page.names_of(runs), by)
+    try:
+        runs = [SavedRun(folder) for folder in dict.fromkeys(map(Path, folders))]
+        table = [[" ".join(cell.split()) for cell in row] for row in page.ranking(runs, by)]
+    except OSError as error:
+        raise ToolkitError(f"Could not read {error.filename}: {error.strerror}.") from error
     if len(runs) > 1:
-        say("\n".join(sweep.as_lines(table)) + "\n")
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        say("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in table))
     for saved in runs:
         say(str(saved.path))
         for label, text in saved.summary().items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-Point = tuple[int, float]
+from toolkit.reporting.metrics_log import Point
 
 COLOURS = ("#2389d0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
 WIDTH = 480
@@ -14,7 +14,6 @@ LEFT = 64
 RIGHT = WIDTH - 24
 TOP = 10
 BOTTOM = HEIGHT - 36  # the edges of the plot
-MOST_POINTS = 800  # of a curve: about two to a pixel
 WIDE_RANGE = 50  # the ratio of largest to smallest, from which a scale may be logarithmic
 
 
@@ -60,16 +59,6 @@ def legend(curves: Sequence[Curve]) -> str:
     )
 
 
-def thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """Of each stretch of a long curve, the lowest and the highest point, so that no spike is lost."""
-    if len(points) <= MOST_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / MOST_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    kept = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
-    return sorted(kept | {points[0], points[-1]})
-
-
 @dataclass
 class _Axis:
     """Maps values from `low` to `high` onto the pixels from `start` to `end`."""
@@ -108,7 +97,7 @@ class _Axis:
 
 
 def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
-    points = thinned(curve.points)
+    points = curve.points
     label = escape(curve.label)
     line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
     style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".9"'

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from toolkit.base import atomic
 from toolkit.base.console import in_notebook
 from toolkit.reporting.chart import COLOURS, Curve, chart, legend
-from toolkit.reporting.metrics_log import Row, series
+from toolkit.reporting.metrics_log import Curves
 
 PANELS = "TOOLKIT_PANELS"  # names the folder in which a launched process leaves panels, for the notebook to show
 SECONDS_BETWEEN_DRAWINGS = 0.5
@@ -42,23 +42,18 @@ class Panel:
 
 
 class LiveCurve:
-    """It begins with the `rows` that earlier launches logged, and goes on with every step's loss."""
+    """Draws `curves`, which begin with what earlier launches logged. The caller adds each new step to them."""
 
-    def __init__(self, total: int, done: int, rows: list[Row]) -> None:
+    def __init__(self, total: int, done: int, curves: Curves) -> None:
         self.total = total
         self.done = done
         self._first = done
         self._status = ""
-        self._points = {name: series(rows, name) for name in ("loss", "eval_loss")}
-        self._steps = [done, self.total, *(row["step"] for row in rows[:1])]
+        self.curves = curves
         self._panel = Panel()
         self._started = time.monotonic()
         self._due = 0.0
         self._draw()
-
-    def add(self, row: Row) -> None:
-        for name, points in self._points.items():
-            points += series([row], name)
 
     def advance(self, amount: int = 1, status: str = "", *, always: bool = False) -> None:
         self.done = self.done + amount
@@ -76,12 +71,13 @@ class LiveCurve:
         if taken and not closing:
             clock += f", ETA {tqdm.format_interval((began - self._started) / taken * (self.total - self.done))}"
         curves = [
-            Curve("loss", self._points["loss"], COLOURS[0], resumes=[self._first] * bool(self._first)),
-            Curve("eval_loss", self._points["eval_loss"], COLOURS[1], marked=True),
+            Curve("loss", self.curves.points("loss"), COLOURS[0], resumes=[self._first] * bool(self._first)),
+            Curve("eval_loss", self.curves.points("eval_loss"), COLOURS[1], marked=True),
         ]
+        steps = [self._first, self.total, *self.curves.get("step", ())]
         self._panel.show(
             f'<div style="max-width:560px"><progress value="{self.done}" max="{self.total}" style="width:100%">'
             f'</progress><div style="white-space:pre-wrap">step {self.done:,}/{self.total:,}  {escape(self._status)}  '
-            f"{clock}</div>{chart('Loss', curves, self._steps, may_be_log=True)}{legend(curves)}</div>"
+            f"{clock}</div>{chart('Loss', curves, steps, may_be_log=True)}{legend(curves)}</div>"
         )
         self._due = began + max(SECONDS_BETWEEN_DRAWINGS, (time.monotonic() - began) / DRAWING_SHARE)

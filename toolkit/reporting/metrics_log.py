@@ -3,26 +3,38 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from toolkit.base import atomic
 
 Row = dict[str, Any]
+Point = tuple[int, float]
+
+MOST_POINTS = 800  # in a drawn curve: about two to a pixel
+
+
+def each_row(path: Path, unread: list[int] | None = None) -> Iterator[Row]:
+    """Yield the log's rows, without a line that a kill has torn. `unread[0]` counts the other lines left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if isinstance(row, dict) and is_number(row.get("step")):
+                yield row
+            elif unread and line.strip() and line.endswith(b"\n"):
+                unread[0] += 1
 
 
 def read_rows(path: Path) -> list[Row]:
-    """The log's rows, without the torn one that a kill may have left."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and is_number(row.get("step")):
-            rows.append(row)
-    return rows
+    """Return all the rows of a short log."""
+    return list(each_row(path))
 
 
 def is_training_row(row: Row) -> bool:
@@ -34,12 +46,12 @@ def is_number(value: Any) -> bool:
 
 
 def is_score(name: str) -> bool:
-    """As opposed to the size of what was scored."""
+    """Return whether `name` is a score, and not the size of what was scored."""
     return not name.endswith(("_examples", "_count"))
 
 
-def series(rows: Iterable[Row], name: str) -> list[tuple[int, float]]:
-    """(step, value) wherever `name` is finite, in order of step."""
+def series(rows: Iterable[Row], name: str) -> list[Point]:
+    """Return (step, value) wherever `name` is finite, in order of step."""
     return sorted({row["step"]: row[name] for row in rows if is_number(row.get(name))}.items())
 
 
@@ -47,31 +59,59 @@ def format_scores(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {scores[name]:.5g}" for name in filter(is_score, scores))
 
 
+def thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """Keep the ends of a long curve, and the lowest and highest point of each range of steps, so that spikes stay."""
+    if len(points) <= MOST_POINTS:
+        return points
+    width = 2 * (points[-1][0] - points[0][0]) / MOST_POINTS
+    ranges = (list(group) for _, group in groupby(points, lambda point: point[0] // width))
+    kept = {pick(group, key=lambda point: point[1]) for group in ranges for pick in (min, max)}
+    return sorted(kept | {points[0], points[-1]})
+
+
+class Curves(dict[str, dict[int, float]]):
+    """Each logged number by its name and step. Curves are thinned as they grow, so their memory is bounded."""
+
+    def add(self, row: Row) -> None:
+        for name, value in row.items():
+            if is_number(value):
+                self.setdefault(name, {})[row["step"]] = value
+                if len(self[name]) > 10 * MOST_POINTS:
+                    self[name] = dict(self.points(name))
+
+    def points(self, name: str) -> Sequence[Point]:
+        return thinned(sorted(self.get(name, {}).items()))
+
+
 class MetricsLog:
+    """Writes the log. It holds one row in memory at a time."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._evaluated: set[int] = set()
+        self._last_evaluated: int | None = None
 
     def cut_after(self, step: int) -> None:
         """Drop the rows past a checkpoint, which the resumed run will write again."""
-        rows = [row for row in read_rows(self.path) if row["step"] <= step]
-        self._evaluated = {row["step"] for row in rows if not is_training_row(row)}
-        self._rewrite(rows)
+        self._last_evaluated = None
+        self._rewrite(row for row in each_row(self.path) if row["step"] <= step)
 
     def add(self, row: Row) -> None:
         """Append a row. A step's second evaluation is merged into its first."""
-        if not is_training_row(row):
-            if row["step"] in self._evaluated:
-                rows = read_rows(self.path)
-                self._rewrite([r | row if r["step"] == row["step"] and not is_training_row(r) else r for r in rows])
-                return
-            self._evaluated.add(row["step"])
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(atomic.strict_json(row) + "\n")
+        if is_training_row(row) or row["step"] != self._last_evaluated:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(self._line(row))
+        else:
+            rows = each_row(self.path)
+            self._rewrite(old | row if old["step"] == row["step"] and not is_training_row(old) else old for old in rows)
 
     def flush(self) -> None:
         with self.path.open("a") as file:
             os.fsync(file.fileno())
 
-    def _rewrite(self, rows: list[Row]) -> None:
-        atomic.write_text(self.path, "".join(atomic.strict_json(row) + "\n" for row in rows))
+    def _line(self, row: Row) -> str:
+        if not is_training_row(row):
+            self._last_evaluated = row["step"]
+        return atomic.strict_json(row) + "\n"
+
+    def _rewrite(self, rows: Iterable[Row]) -> None:
+        atomic.write_text(self.path, map(self._line, rows))

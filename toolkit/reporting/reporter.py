@@ -18,10 +18,10 @@ from toolkit.precision import DTYPES
 from toolkit.reporting import page
 from toolkit.reporting.journal import Journal
 from toolkit.reporting.live import LiveCurve, can_show_panels
-from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores, read_rows
+from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores
 from toolkit.reporting.profile import Profile
 from toolkit.reporting.saved_run import SavedRun
-from toolkit.reporting.trackers import require_trackers, start_trackers
+from toolkit.reporting.trackers import PATIENCE_SECONDS, Tracker, require_trackers, tell_of_failure
 from toolkit.settings.run import Settings
 
 
@@ -30,7 +30,7 @@ def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) 
     try:
         journal.write(run_folder)
         if with_page:
-            run = SavedRun.read(run_folder)
+            run = SavedRun(run_folder)
             run.is_running = False  # the lock may still be ours
             page.write_page([run], run_folder / page.FILE)
     except Exception as error:
@@ -64,7 +64,8 @@ class Reporter:
         )
         self._journal = Journal()
         self._bar: ProgressBar | LiveCurve | None = None
-        self._trackers: list[Any] = []
+        self._trackers: list[Tracker] = []
+        self._given_up: list[Any] = []  # of the trackers that the user started on the accelerator
         self._tokens = 0
         self._since = time.perf_counter()
         self._flops = flops
@@ -93,7 +94,7 @@ class Reporter:
             self._journal.starts.append(steps_done)
             self._report(with_page=False)
             if self.accelerator.is_main_process and can_show_panels():
-                self._bar = LiveCurve(self.total_steps, steps_done, read_rows(self.log.path))
+                self._bar = LiveCurve(self.total_steps, steps_done, SavedRun(self._folder).curves)
             else:
                 self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
         self.is_training = True
@@ -173,7 +174,7 @@ class Reporter:
 
     def _plot(self, row: Row) -> None:
         if isinstance(self._bar, LiveCurve):
-            self._bar.add(row)
+            self._bar.curves.add(row)
 
     def _report(self, *, with_page: bool) -> None:
         if self.accelerator.is_main_process:
@@ -181,7 +182,8 @@ class Reporter:
 
     def _start_trackers(self, steps_done: int) -> None:
         if self.accelerator.is_main_process and not self._trackers:
-            self._trackers = start_trackers(self.settings, self._folder, steps_done)
+            names = dict.fromkeys(self.settings.log_with)
+            self._trackers = [Tracker(name, self.settings, self._folder, steps_done) for name in names]
 
     def _finish_trackers(self) -> None:
         while self._trackers:
@@ -195,5 +197,11 @@ class Reporter:
                 raise ToolkitError(f"Could not write {self.log.path}: {error}. The checkpoints are intact.") from error
             values = {name: value for name, value in row.items() if name != "step"}
             values |= {"skipped": 1} if "skipped" in row else {}
-            for tracker in [*self._trackers, *self.accelerator.trackers]:
-                tracker.log(values, step=row["step"])
+            # The user's own trackers stay on this thread, because MLflow's active run belongs to a thread.
+            for tracker in [*self._trackers, *(own for own in self.accelerator.trackers if own not in self._given_up)]:
+                started = time.monotonic()
+                try:
+                    tracker.log(values, step=row["step"])
+                except Exception as error:  # each tracker has its own kinds
+                    tell_of_failure(tracker.name, f"could not log ({type(error).__name__})")
+                    self._given_up += [tracker] * (time.monotonic() - started > PATIENCE_SECONDS / 10)

@@ -4,8 +4,8 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.reporting.journal import Journal
-from toolkit.reporting.metrics_log import Row, format_scores, is_number, read_rows, series
+from toolkit.reporting.metrics_log import Curves, each_row, format_scores, is_number
 from toolkit.settings.direction import is_higher_better
 
 if TYPE_CHECKING:
@@ -28,38 +28,37 @@ def history(run_folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     """A run's `metrics.jsonl` with one row for each step, which is the index. What was not logged there is NaN."""
     import pandas
 
-    steps: dict[int, Row] = {}
-    for row in SavedRun.read(run_folder).rows:
-        steps.setdefault(row["step"], {}).update(row)
-    frame = pandas.DataFrame(list(steps.values()) or {"step": []})
-    return frame.set_index("step").sort_index()
+    rows = each_row(SavedRun(run_folder).path / "metrics.jsonl")
+    frames = [pandas.DataFrame(chunk) for chunk in iter(lambda: list(islice(rows, 10_000)), [])]
+    return pandas.concat(frames or [pandas.DataFrame({"step": []})]).groupby("step").last()
 
 
-@dataclass
 class SavedRun:
-    """A script of the user's own may have written no more than `rows`."""
+    """The files of a run folder. A script of the user's own may have written only `metrics.jsonl`."""
 
-    path: Path
-    rows: list[Row]
-    settings: dict[str, Any]
-    results: dict[str, Any]
-    journal: Journal
-    unread: int  # whole lines of the log that are no rows
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.path = path = Path(folder).expanduser()
+        if not any((path / name).is_file() for name in ("metrics.jsonl", "results.json")):
+            raise ToolkitError(f"{path} is not a run folder: it has no metrics.jsonl.{_runs_near(path)}")
+        self.settings = read_object(path / "config.json")
+        self.results = read_object(path / "results.json")
+        self.journal = Journal.read(path)
+        self._skipped: Counter[str] = Counter()
+        self._unread = [0]
 
-    @staticmethod
-    def read(folder: str | os.PathLike[str]) -> "SavedRun":
-        path = Path(folder).expanduser()
-        try:
-            if not any((path / name).is_file() for name in ("metrics.jsonl", "results.json")):
-                raise ToolkitError(f"{path} is not a run folder: it has no metrics.jsonl.{_runs_near(path)}")
-            settings = read_object(path / "config.json")
-            results = read_object(path / "results.json")
-            log = path / "metrics.jsonl"
-            lines = sum(bool(line.strip()) for line in log.read_bytes().split(b"\n")[:-1]) if log.exists() else 0
-            rows = read_rows(log)
-            return SavedRun(path, rows, settings, results, Journal.read(path), max(0, lines - len(rows)))
-        except OSError as error:
-            raise ToolkitError(f"Could not read {error.filename}: {error.strerror}.") from error
+    @cached_property
+    def curves(self) -> Curves:
+        """The numbers in the log, which is read once, on first use."""
+        curves = Curves()
+        for row in each_row(self.path / "metrics.jsonl", self._unread):
+            curves.add(row)
+            if row.get("skipped"):
+                self._skipped[str(row["skipped"])] += 1
+        return curves
+
+    @property
+    def last_step(self) -> int:
+        return max(self.curves.get("step", [0]))
 
     @property
     def name(self) -> str:
@@ -96,12 +95,13 @@ class SavedRun:
 
     def summary(self) -> dict[str, str]:
         """By label. A value may have several lines."""
-        losses = series(self.rows, "loss")
+        losses = self.curves.points("loss")
+        (unread,) = self._unread
         total = self.journal.total_steps
         saved = list(checkpoint_paths(self.path))
-        step = max([0, *saved, *(row["step"] for row in self.rows)])
-        skipped = Counter(str(row["skipped"]) for row in self.rows if row.get("skipped"))
-        events = self._events()
+        step = max([self.last_step, *saved])
+        kinds = self.journal.events.items()
+        events = [f"{kind}: {event}: {count:,}" for kind, counts in kinds for event, count in counts.items()]
         dropped = [line for line in events if " dropped" in line and "files in which" not in line]
         lines = {
             "State": self._state(),
@@ -113,13 +113,13 @@ class SavedRun:
             "Resumed after": _steps(self.resumes),
             "Rows dropped": "\n".join(dropped) or ("none" if self.journal.lines else "not recorded"),
             "Data notes": "\n".join(line for line in events if line not in dropped),
-            "Steps skipped": ", ".join(f"{count:,} ({why})" for why, count in skipped.items()) or "none",
-            "Lines not read": f"{self.unread:,} in metrics.jsonl, which are no JSON with a step" * bool(self.unread),
+            "Steps skipped": ", ".join(f"{count:,} ({why})" for why, count in self._skipped.items()) or "none",
+            "Lines not read": f"{unread:,} in metrics.jsonl, which are no JSON with a step" * bool(unread),
         }
         return {label: text for label, text in (lines | self.journal.lines).items() if text}
 
     def _state(self) -> str:
-        if self.results and not self.rows:
+        if self.results and not self.curves:
             return "scored, with no training"
         if self.results:
             return "finished, by early stopping" if self.results.get("stopped_early") else "finished"
@@ -129,18 +129,14 @@ class SavedRun:
 
     def _best(self) -> str:
         name = str(self.settings.get("best_metric") or "eval_loss")
-        name = f"eval_{name}" if series(self.rows, f"eval_{name}") else name
-        scores = dict(series(self.rows, name))
+        name = f"eval_{name}" if f"eval_{name}" in self.curves else name
+        scores = self.curves.get(name)
         if not scores:
             return ""
         pick = max if is_higher_better(name, self.settings.get("higher_is_better")) else min
         best = self.results.get("best_step")
         step = best if best in scores else pick(scores, key=scores.__getitem__)
         return f"{name} {scores[step]:.5g} at step {step:,}"
-
-    def _events(self) -> list[str]:
-        kinds = self.journal.events
-        return [f"{kind}: {event}: {count:,}" for kind, events in kinds.items() for event, count in events.items()]
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -1,20 +1,29 @@
-"""Accelerate's trackers. A run folder has one run in each, which every launch continues."""
+"""Accelerate's trackers. A run folder has one run in each, which every launch continues.
 
-import json
+A tracker that fails or hangs loses its own rows, and nothing else.
+"""
+
 import os
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, get_available_trackers
 
 from toolkit.base import atomic
-from toolkit.base.console import note
+from toolkit.base.console import note_once
 from toolkit.base.errors import ToolkitError, first_line
+from toolkit.reporting.saved_run import read_object
 from toolkit.settings.fields import values_of
 from toolkit.settings.run import Settings
 
 FOLDER = "trackers"
 RUNS = "runs.json"  # by tracker, what finds the folder's run again
+PATIENCE_SECONDS = 15
+MOST_QUEUED_ROWS = 10_000
 
 
 def require_trackers(names: list[str]) -> None:
@@ -26,29 +35,69 @@ def require_trackers(names: list[str]) -> None:
             raise ToolkitError(f"--log-with {name} needs a package that is not installed: pip install {name}")
 
 
-def start_trackers(settings: Settings, run_folder: Path, steps_done: int) -> list[GeneralTracker]:
-    values = values_of(settings, "identity", "schedule", "free")
-    config = {name: value if isinstance(value, int | float | str) else str(value) for name, value in values.items()}
-    title = run_folder.resolve().name
-    folder = run_folder / FOLDER
-    runs = json.loads((folder / RUNS).read_bytes()) if (folder / RUNS).exists() else {}
-    trackers = []
-    for name in dict.fromkeys(settings.log_with):
+def tell_of_failure(name: str, cause: str) -> None:
+    note_once(f"the {name} tracker {cause}. Training goes on, and metrics.jsonl has every row.")
+
+
+class Tracker:
+    """Runs one tracker on its own thread, since a client whose server is down may retry for minutes.
+
+    The caller waits for each call, until one fails or is too slow. After that, the caller waits only for `finish`.
+    """
+
+    def __init__(self, name: str, settings: Settings, run_folder: Path, steps_done: int) -> None:
+        self.name = name
+        self._calls: queue.Queue[tuple[str, Callable[[], Any], threading.Event]] = queue.Queue()
+        self._keeps_up = True
+        self._tracker: Any = None
+        threading.Thread(target=self._work, daemon=True).start()
+        self._submit("start", partial(self._start, settings, run_folder, steps_done))
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        if self._calls.qsize() < MOST_QUEUED_ROWS:
+            self._submit("log", lambda: self._tracker and self._tracker.log(values, step=step))
+
+    def finish(self) -> None:
+        self._submit("finish", lambda: self._tracker and self._tracker.finish())
+
+    def _submit(self, action: str, call: Callable[[], Any]) -> None:
+        done = threading.Event()
+        self._calls.put((action, call, done))
+        if (self._keeps_up or action == "finish") and not done.wait(PATIENCE_SECONDS):
+            self._keeps_up = False
+            tell_of_failure(self.name, f"did not answer within {PATIENCE_SECONDS} seconds")
+
+    def _work(self) -> None:
+        action = ""
+        while action != "finish":
+            action, call, done = self._calls.get()
+            try:
+                call()
+            except (Exception, SystemExit) as error:  # each tracker has its own kinds
+                if self._keeps_up:
+                    tell_of_failure(self.name, f"could not {action} ({first_line(error)})")
+                self._keeps_up = False
+            done.set()
+
+    def _start(self, settings: Settings, run_folder: Path, steps_done: int) -> None:
+        values = values_of(settings, "identity", "schedule", "free")
+        config = {name: value if isinstance(value, int | float | str) else str(value) for name, value in values.items()}
+        title = run_folder.resolve().name
+        folder = run_folder / FOLDER
         folder.mkdir(exist_ok=True)
-        if name == "wandb":
-            tracker = _start_wandb(title, folder, config, runs.setdefault(name, {}))
-        elif name == "mlflow":
-            tracker = _start_mlflow(title, config, runs.setdefault(name, {}))
+        run = read_object(folder / RUNS).get(self.name, {})
+        if self.name == "wandb":
+            self._tracker = _start_wandb(title, folder, config, run)
+        elif self.name == "mlflow":
+            self._tracker = _start_mlflow(title, config, run)
         else:
-            tracker = _start_other(name, title, folder, config, steps_done)
-        trackers.append(tracker)
-        if name in runs:
-            atomic.write_json(folder / RUNS, runs)
-    return trackers
+            self._tracker = _start_other(self.name, title, folder, config, steps_done)
+        if run:
+            atomic.write_json(folder / RUNS, read_object(folder / RUNS) | {self.name: run})
 
 
 def _start_wandb(title: str, folder: Path, config: dict[str, Any], run: dict[str, str]) -> GeneralTracker:
-    """It fills in `run`. wandb puts arguments before its own variables, so those are read here."""
+    """Start wandb, and fill in `run`. wandb prefers arguments to its environment variables, so those are read here."""
     project = os.environ.get("WANDB_PROJECT") or run.get("project", title)
     run_id = os.environ.get("WANDB_RUN_ID") or run.get("id")
     options = {"id": run_id, "resume": "allow"} if run_id else {"name": os.environ.get("WANDB_NAME", title)}
@@ -60,7 +109,7 @@ def _start_wandb(title: str, folder: Path, config: dict[str, Any], run: dict[str
 
 
 def _start_mlflow(title: str, config: dict[str, Any], run: dict[str, str]) -> GeneralTracker:
-    """It fills in `run`. MLflow refuses a parameter that changes, so they are those of the first launch."""
+    """Start MLflow, and fill in `run`. MLflow refuses a parameter that changes, so only the first launch logs them."""
     import mlflow
 
     try:
@@ -69,8 +118,7 @@ def _start_mlflow(title: str, config: dict[str, Any], run: dict[str, str]) -> Ge
     except mlflow.MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        note(f"this MLflow store does not have the folder's run, so a new one begins: {first_line(error)}")
-        run.clear()
+        run.clear()  # this is another store, so a new run begins
     options = {"run_id": run["id"]} if run else {"run_name": title}
     tracker = LOGGER_TYPE_TO_CLASS["mlflow"](run.get("experiment", title), **options)
     tracker.start()

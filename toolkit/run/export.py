@@ -49,7 +49,7 @@ def export(
         for name, content in vars(model).get(EXTRA_FILES, {}).items():
             (draft / name).parent.mkdir(exist_ok=True)
             atomic.write_json(draft / name, content)
-        write_card(draft, SavedRun.read(folder.path), step)
+        write_card(draft, SavedRun(folder.path), step)
 
     def write_all() -> Path:
         exports = folder.exports
