@@ -14,7 +14,6 @@ import toolkit as tk
 from tests.support.text import prose
 from toolkit.data import pieces
 from toolkit.data.documents import Document, Reader
-from toolkit.data.formats import stretches
 from toolkit.data.splits import find_splits
 
 TEXTS = [prose(1 + number % 9, number) for number in range(50)]
@@ -26,7 +25,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 61)
     monkeypatch.setattr(pieces, "PIECE_ROWS", 7)
     monkeypatch.setattr(pieces, "WAITS", (0, 0))
-    monkeypatch.setattr(stretches, "PEEK_BYTES", 24)
+    monkeypatch.setattr(pieces, "PEEK_BYTES", 24)
 
 
 def read(spec, tmp_path):

@@ -40,9 +40,25 @@ def test_a_folder_gives_its_text_in_name_order_and_tells_what_it_left_out(capsys
     write({"d/b.txt": "b", "d/a/z.py": "a", "d/c": "c", "d/.hidden": "no", "d/.git/x": "no"})
     write({"d/logo.png": "\x89PNG\0\0\0\rIHDR", "d/table.csv": "no"})
     Path("d/loop").symlink_to(".")
-    Path("d/gone.txt").symlink_to("nowhere")
+    Path("d/gone").symlink_to("nowhere")
     assert read("d") == ["a", "b", "c"]
-    assert "3 (gone.txt, logo.png, table.csv)" in capsys.readouterr().err
+    assert "3 (gone, logo.png, table.csv)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["b.xls", "b.pdf", "b.arrow", "b.jsonl", "b.zip"])
+def test_a_file_that_may_hold_data_is_not_passed_over_unless_it_was_converted(name):
+    write({"d/a.txt": "a", f"d/{name}": "\0\0\0\0abc"})
+    with pytest.raises(tk.ToolkitError, match=f"d/{name} is"):
+        read("d")
+    write({"d/b.txt": "b"})
+    assert read("d") == ["a", "b"]
+
+
+def test_a_table_or_an_archive_of_more_text_is_read_beside_text_files():
+    write({"d/a.txt": "a", "d/b.txt": "b", "d/c.csv": "text\nc\n", "d/index.csv": "file,year\na.txt,1\n"})
+    with zipfile.ZipFile("d/more.zip", "w") as archive:
+        archive.writestr("a.txt", "more")
+    assert read("d") == ["a", "b", "c", "more"]
 
 
 def test_a_readme_is_text_among_text_and_a_description_among_records():

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import toolkit as tk
+from toolkit.data import records
 from toolkit.data.tables import load_tables
 
 ROWS = [{"text": "a", "label": "x"}, {"text": "NA", "label": "y"}]
@@ -73,6 +74,15 @@ def test_every_format_gives_the_same_records_and_documents():
         assert values(tables) == values(tables) == ROWS, data
         corpus, _ = tk.load_corpora(tk.RecipeSettings(data=data, eval_data=[{"text": "v"}]))
         assert [document.content for document in corpus.read(Counter())] == ["a", "NA"], data
+
+
+@pytest.mark.parametrize("way", ["csv", "parquet", "json", "xlsx"])
+def test_a_table_with_too_many_columns_is_refused(way, monkeypatch):
+    frame = pd.DataFrame(ROWS)
+    getattr(frame, f"to_{way.replace('xlsx', 'excel')}")(f"a.{way}")
+    monkeypatch.setattr(records, "MOST_COLUMNS", 1)
+    with pytest.raises(tk.ToolkitError, match="columns, but the limit is 1"):
+        read(f"a.{way}")
 
 
 def test_a_zip_is_read_if_it_holds_one_data_file():

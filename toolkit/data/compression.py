@@ -36,24 +36,25 @@ def format_suffix(path: Path) -> str:
     """`.jsonl` for `a.jsonl`, for `a.JSONL.gz`, and for a zip archive that holds such a file."""
     if path.suffix.lower() == ".zip":
         members = zip_members(path)
-        return Path(members[0]).suffix.lower() if len(members) == 1 else ".zip"
+        return Path(*members).suffix.lower() if len(members) == 1 else ".zip"
     return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
 
 
-def zip_members(path: Path) -> list[str]:
-    """The data files in an archive; none if it is broken."""
+def zip_members(path: Path) -> dict[str, int]:
+    """Return the size of each data file in an archive, by name. A broken archive has none."""
     try:
         with zipfile.ZipFile(path) as archive:
-            names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
+            sizes = {item.filename: item.file_size for item in archive.infolist()}
     except UNREADABLE:
-        return []
-    return [name for name in names if Path(name).stem.lower() not in DESCRIPTIONS] or names
+        return {}
+    sizes = {name: size for name, size in sizes.items() if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)}
+    return {name: size for name, size in sizes.items() if Path(name).stem.lower() not in DESCRIPTIONS} or sizes
 
 
 def _open_member(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:  # the file stays open until the member is closed
-            return archive.open(zip_members(path)[0])
+            return archive.open(min(zip_members(path)))
     except RuntimeError as error:  # a password, or a method that Python lacks
         raise ToolkitError(f"Could not read {path}: it is encrypted, or packed in a rare way. Unpack it.") from error
 

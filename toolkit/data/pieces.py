@@ -1,13 +1,16 @@
 """Sources cut into numbered pieces, each of which can be read without those before it."""
 
+import codecs
+import io
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,13 +18,18 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data.compression import OPENERS
+from toolkit.data.decoding import encoding_of
 from toolkit.data.documents import Document, Reader
 from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, parquet_rows, row_groups, stream_rows
-from toolkit.data.formats.stretches import can_be_cut, ends_fingerprint, stretch_rows
+from toolkit.data.formats.json_values import DECODER, LONGEST_VALUE, is_one_record_line
+from toolkit.data.formats.rows import JSON_SUFFIXES, RECORD_SUFFIXES
+from toolkit.data.records import Row
 from toolkit.data.sources import Named, source_key
 
 PIECE_BYTES = 1 << 19
 PIECE_ROWS = 1024
+PEEK_BYTES = 1 << 16
+SEEKABLE_ENCODINGS = ("utf-8", "ascii", "cp125", "iso8859")  # in which a line feed always ends a character
 WAITS = (1, 2, 4, 8, 15, 30)  # seconds before each new try
 NETWORK_LIBRARIES = ("httpx", "httpx2", "httpcore", "aiohttp")
 
@@ -59,8 +67,8 @@ def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
     def uncut(key: object) -> Pieces:
         return Pieces(1, fingerprint(key), lambda _, events: reader.read(source, spec, events))
 
-    def stretch(piece: int, events: Counter[str]) -> Any:
-        return stretch_rows(source, piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES, reader.encoding, events)
+    def stretch(piece: int, _: Counter[str]) -> Any:
+        return _stretch_rows(source, piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES, reader.encoding)
 
     def selection(piece: int, events: Counter[str]) -> Any:
         places = range(len(source))[piece * PIECE_ROWS : (piece + 1) * PIECE_ROWS]
@@ -74,13 +82,78 @@ def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
         return of_rows(math.ceil(len(source) / PIECE_ROWS), source_key(cache, named), selection)
     if not isinstance(source, Path):
         return uncut(source_key(cache, named))
-    key = ends_fingerprint(source)
+    key = _ends_fingerprint(source)
     size = source.stat().st_size
     if source.suffix.lower() == ".parquet":
         return of_rows(row_groups(source), key, lambda piece, _: parquet_rows(source, choose, piece))
-    if source.suffix.lower() not in OPENERS and size > PIECE_BYTES and can_be_cut(source, reader.encoding):
+    if source.suffix.lower() not in OPENERS and size > PIECE_BYTES and _can_be_cut(source, reader.encoding):
         return of_rows(math.ceil(size / PIECE_BYTES), key, stretch)
     return uncut(key)
+
+
+def _ends_fingerprint(path: Path) -> str:
+    """Of the size and both ends: enough to tell files apart, at no cost for a large one."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(PEEK_BYTES)
+            size = file.seek(0, io.SEEK_END)
+            file.seek(max(0, size - PEEK_BYTES))
+            return fingerprint(size, head, file.read())
+    except OSError as error:
+        raise ToolkitError(f"Could not read {path}: {error.strerror}.") from error
+
+
+def _can_be_cut(path: Path, encoding: str | None) -> bool:
+    """Not a table, whose cells may hold line ends; one JSON value; or text with characters of two bytes or more."""
+    suffix = path.suffix.lower()
+    is_table = suffix in RECORD_SUFFIXES and suffix not in JSON_SUFFIXES
+    if is_table or not encoding_of(path, encoding).startswith(SEEKABLE_ENCODINGS):
+        return False
+    with path.open("rb") as file:
+        lines = iter(lambda: file.readline(LONGEST_VALUE), b"")
+        lines = (line for line in lines if line.removeprefix(codecs.BOM_UTF8).strip())
+        return suffix not in JSON_SUFFIXES or (
+            is_one_record_line(next(lines, b"").decode("utf-8-sig", "replace")) and bool(next(lines, None))
+        )
+
+
+def _stretch_rows(path: Path, start: int, end: int, encoding: str | None) -> Iterator[Row]:
+    """The records that begin between two bytes or, of plain text, one document. Adjoining stretches miss nothing."""
+    is_json = path.suffix.lower() in JSON_SUFFIXES
+    try:
+        with path.open("rb") as file:
+            start = _edge(file, start, is_json)
+            end = _edge(file, end, is_json)
+            file.seek(start)
+            data = file.read(end - start)
+    except OSError as error:
+        raise ToolkitError(f"Could not read {path}: {error}.") from error
+    chosen = encoding_of(path, encoding)
+    for line in io.BytesIO(data) if is_json else [data]:
+        where = f"{path}, from byte {start:,}"
+        start = start + len(line)
+        try:
+            text = line.decode(chosen).removeprefix("\ufeff")
+            if not is_json:
+                yield where, re.sub("\r\n?", "\n", text)
+            elif text.strip():
+                yield where, DECODER.decode(text)
+        except UnicodeError as error:
+            raise ToolkitError(f"{where}: not valid {chosen}. Fix the file, or pass --encoding.") from error
+        except (ValueError, RecursionError) as error:
+            raise ToolkitError(f"{where}: not valid JSON ({first_line(error)}). Fix or remove that line.") from error
+
+
+def _edge(file: BinaryIO, at: int, is_json: bool) -> int:
+    """The first start of a line from `at` on. In text with none nearby, that of a word, or else of a character."""
+    if not at:
+        return 0
+    file.seek(at - 1)
+    ahead = file.readline(LONGEST_VALUE if is_json else PEEK_BYTES)
+    if is_json or ahead.endswith(b"\n") or len(ahead) < PEEK_BYTES:
+        return at - 1 + len(ahead)
+    found = re.search(rb"(?<= )", ahead) or re.search(rb"(?<=.)[^\x80-\xbf]", ahead)
+    return at - 1 + (found.start() if found else 1)
 
 
 def read_with_retries(read: ReadPiece, number: int, skip: int = 0) -> Iterator[tuple[Document | None, Counter[str]]]:

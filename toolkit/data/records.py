@@ -11,6 +11,7 @@ from toolkit.base.errors import ToolkitError
 
 LONGEST_TEXT = 1 << 24  # characters in one cell, line or string: some thirty novels
 DEEPEST_NESTING = 100
+MOST_COLUMNS = 20_000
 SURROGATE = re.compile("[\ud800-\udfff]")
 MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "weight"}
 
@@ -26,6 +27,7 @@ class Record(NamedTuple):
 def as_record(row: Row, events: Counter[str]) -> Record:
     """A bare string gets the name `text`, a conversation `messages`, and a list of integers `input_ids`."""
     where, value = row
+    check_width(len(value) if isinstance(value, dict) else 1, where)
     value = to_python(value, where, events)
     if isinstance(value, dict):
         values = {name.strip("\ufeff").strip(): item for name, item in value.items()}
@@ -41,7 +43,12 @@ def as_record(row: Row, events: Counter[str]) -> Record:
             return Record({"messages": value}, where)
         if set(map(type, value)) == {int}:
             return Record({"input_ids": value}, where)
-    raise ToolkitError(f"{where}: expected a record with named fields, but found {str(value)[:60]}. Mend or remove it.")
+    raise ToolkitError(f"{where}: expected a record with named fields, but found {str(value)[:60]}. Fix or remove it.")
+
+
+def check_width(columns: int, where: object) -> None:
+    if columns > MOST_COLUMNS:
+        raise ToolkitError(f"{where}: {columns:,} columns, but the limit is {MOST_COLUMNS:,}. Remove the unused ones.")
 
 
 def is_message(value: Any) -> bool:

@@ -4,9 +4,12 @@ import glob
 import os
 import re
 import sysconfig
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from toolkit.base import private
 from toolkit.base.console import note
@@ -16,14 +19,23 @@ from toolkit.data.cache import content_key
 from toolkit.data.compression import DESCRIPTIONS, OPENERS, format_suffix, zip_members
 from toolkit.data.decoding import is_binary
 from toolkit.data.formats.arrow import is_dataset, is_stream
-from toolkit.data.formats.memory import memory_key
-from toolkit.data.formats.rows import CONLL_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
-from toolkit.data.formats.workbook import Sheet
+from toolkit.data.formats.rows import (
+    CONLL_SUFFIXES,
+    RECORD_SUFFIXES,
+    TABLE_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    memory_rows,
+    read_rows,
+)
+from toolkit.data.formats.workbook import Sheet, sheets_with_data
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
 
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 FILE_SUFFIXES = (".txt", ".md", *RECORD_SUFFIXES, *CONLL_SUFFIXES, *OTHER_SPREADSHEETS, *OPENERS)
+OTHER_DATA = (".arrow", ".feather", ".pkl", ".pickle", ".tar", ".tgz", ".7z", ".rar")
+DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".epub")
+TEXT_NAME = re.compile(r"text|content|document|body|code|sentence", re.IGNORECASE)
 HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 
 Source = Any  # a file's Path, a Sheet, a datasets.Dataset, a DataFrame, a dict of columns or a list of records
@@ -48,9 +60,8 @@ def locate(
 ) -> list[Source] | dict[str, Source]:
     """The sources that `spec` names or, for a data set with splits of which it names none, those by name.
 
-    A local path wins over a Hub id. `name:config@split#revision` picks a part of a data set, and `book.xlsx@name` a
-    sheet. Unless `tables` are what is wanted, a few of them in a folder of other files are left out. So is whatever
-    runs have written there, and the `cache`.
+    A local path wins over a Hub id. `name:config@split#revision` picks a part of a data set, and `file@name` a sheet
+    or a JSON list. From a folder, whatever runs have written there is left out, and so is the `cache`.
     """
     if isinstance(spec, InMemory):
         return _given(spec, streaming)
@@ -66,9 +77,10 @@ def locate(
         return _load_dataset(spec) if _saved_to_disk(path) else _choose(spec, _users_own(walk(path), cache), tables)
     if path.exists():
         raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
-    book = re.fullmatch(r"(.+\.xls[xm])@(.+)", str(path), re.IGNORECASE)
-    if book and os.path.isfile(book[1]):
-        return [Sheet(Path(book[1]), book[2])]
+    part = re.fullmatch(r"(.+\.(xls[xm]|json))@(.+)", str(path), re.IGNORECASE)
+    if part and os.path.isfile(part[1]):
+        is_every_sheet = part[3] == "*" and part[2].lower() != "json"
+        return (is_every_sheet and sheets_with_data(Path(part[1]))) or [Sheet(Path(part[1]), part[3])]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
@@ -92,7 +104,12 @@ def source_key(cache: Path, named: Named) -> object:
         return format_suffix(source), content_key(cache, source)
     if isinstance(source, Sheet):
         return source.title, content_key(cache, source.path)
-    return private.dataset_fingerprint(source) if is_dataset(source) else memory_key(source, spec)
+    if is_dataset(source):
+        return private.dataset_fingerprint(source)
+    digest = xxhash.xxh3_128()
+    for _, row in memory_rows(source, spec, Counter()):
+        digest.update(ascii(row).encode())
+    return digest.hexdigest()
 
 
 def short_names(specs: list[str]) -> list[str]:
@@ -159,7 +176,7 @@ def _why_unreadable(path: Path) -> str | None:
         return "a broken link, or not a regular file"
     suffix = format_suffix(path)
     if suffix == ".zip":
-        members = zip_members(path)
+        members = list(zip_members(path))
         return f"an archive of {some_names(members)}. Unpack it" if members else "an empty or broken zip archive"
     if suffix in OTHER_SPREADSHEETS:
         return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
@@ -169,27 +186,42 @@ def _why_unreadable(path: Path) -> str | None:
 
 
 def _choose(spec: str, files: list[Path], tables: bool) -> list[Path]:
-    """Leave out what is not data and, next to data files, a data set's description."""
-    chosen = [
-        file for file in files if not file.name.startswith("~$") and not _why_unreadable(file)
-    ]  # ~$: Excel's lock
+    """Return a folder's data files. A file that may hold data and cannot be read is refused, not left out."""
+    problems = {file: _why_unreadable(file) for file in files if not file.name.startswith("~$")}  # ~$: Excel's lock
+    readable = [file for file, problem in problems.items() if not problem]
+    converted = {file.with_suffix("") for file in readable}
+    unpacked = {(file.name, file.stat().st_size) for file in readable}
+    may_hold_data = (*FILE_SUFFIXES, *OTHER_DATA, *(() if tables else DOCUMENTS))
+    chosen = []
+    for file, problem in problems.items():
+        members = zip_members(file) if file.suffix.lower() == ".zip" else {}
+        if members and unpacked.issuperset((Path(name).name, size) for name, size in members.items()):
+            continue
+        is_covered = (not members and file.with_suffix("") in converted) or file.stem.lower() in DESCRIPTIONS
+        if not problem:
+            chosen.append(file)
+        elif file.suffix.lower() in may_hold_data and not is_covered:
+            raise ToolkitError(f"{file} is {problem}. To leave it out, move it or name the other files by a pattern.")
     data = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
-    extras = {file for file in data if file.suffix.lower() == ".zip" or (not tables and _is_table(file))}
-    if len(extras) <= len(data) / 2:  # an index of the texts, or the archive that they came in
-        chosen = [file for file in chosen if file not in extras]
+    indexes = {file for file in data if not tables and format_suffix(file) in TABLE_SUFFIXES}
+    if len(indexes) <= len(data) / 2:  # among texts, a table with no column of text is an index of them
+        chosen = [file for file in chosen if file not in indexes or _has_text_column(file)]
     if (tables and data) or any(format_suffix(file) in RECORD_SUFFIXES for file in chosen):
         chosen = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
     if not chosen:
         raise ToolkitError(f"{spec} has no data files: text, JSON, Parquet, CSV or xlsx.")
     skipped = [file.name for file in sorted(set(files) - set(chosen))]
     if skipped:
-        kinds = "not data, archives or descriptions" if tables else "not text, tables or descriptions"
-        note(f"{spec}: files left out as {kinds}: {len(skipped)} ({some_names(skipped)}).")
+        note(f"{spec}: files left out since they are not data, or are copies: {len(skipped)} ({some_names(skipped)}).")
     return chosen
 
 
-def _is_table(path: Path) -> bool:
-    return format_suffix(path) in TABLE_SUFFIXES
+def _has_text_column(table: Path) -> bool:
+    try:
+        _, row = next(read_rows(table, str(table), None, None, Counter()), ("", {}))
+    except ToolkitError:
+        return False
+    return any(map(TEXT_NAME.fullmatch, row))
 
 
 def _saved_to_disk(path: Path) -> bool:

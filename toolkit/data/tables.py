@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data.cache import cache_root
@@ -17,6 +17,7 @@ from toolkit.data.formats.header import Layout
 from toolkit.data.formats.json_values import holds_json, json_rows
 from toolkit.data.formats.rows import CONLL_SUFFIXES, DELIMITED_SUFFIXES, RECORD_SUFFIXES, read_rows
 from toolkit.data.formats.text import has_tabs, line_rows, paired_rows, text_rows
+from toolkit.data.formats.workbook import Sheet, several_sheets, sheets_with_data
 from toolkit.data.records import Record, Row, as_record
 from toolkit.data.sources import Named, Source, short_names, source_key
 from toolkit.data.splits import find_splits, source_name
@@ -45,6 +46,9 @@ def load_tables(settings: RecipeSettings, plain: Plain) -> tuple[list[Table], di
     supplies its own evaluation split, if it has one.
     """
     train, scored = find_splits(settings, settings.data, tables=True)
+    for spec, source in chain.from_iterable(scored if getattr(settings, "predict", None) else []):
+        if isinstance(source, Sheet) and f"{source.path.name}@" not in spec:  # it was chosen for scoring
+            raise several_sheets(source.path, [sheet.title for sheet in sheets_with_data(source.path)])
     maker = _Maker(settings, plain)
     tables = maker.tables(train)
     sets: list[tuple[str, list[Table]]] = []
@@ -69,7 +73,7 @@ class _Maker:
         self.plain = plain
         self.encoding = settings.encoding
         self.delimiter = settings.delimiter
-        self.layout = Layout(settings.header, settings.quoting)
+        self.layout = Layout.of(settings)
         self.root = cache_root(settings.cache_dir)
         self.directions: set[tuple[str, str]] = set()
 
@@ -97,7 +101,7 @@ class _Maker:
         if self.plain != "documents" and holds_json(path, self.encoding):
             return "json"
         if self.plain in ("lines", "words"):
-            return "table" if self.delimiter or has_tabs(path, self.encoding) else "lines"
+            return "table" if self.delimiter or self.layout.header or has_tabs(path, self.encoding) else "lines"
         return self.plain
 
     def _single(self, item: Named) -> Table:
@@ -107,7 +111,9 @@ class _Maker:
 
         def read(events: Counter[str]) -> Iterator[Record]:
             if kind == "conll":
-                return conll_records(source, self.encoding, self.delimiter, events, needs_tags=self.plain != "words")
+                return conll_records(
+                    source, self.encoding, self.delimiter, events, self.layout.header, self.plain != "words"
+                )
             if kind in READERS:
                 rows = READERS[kind](source, self.encoding, events)
             else:
@@ -124,7 +130,6 @@ class _Maker:
                 f"{source} and {target} are in the other order than an earlier pair. Put the source first."
             )
         self.directions.add(direction)
-        note(f"{source} is the source, and {target} the target.")
 
         def read(events: Counter[str]) -> Iterator[Record]:
             return (as_record(row, events) for row in paired_rows(source, target, self.encoding, events))

@@ -19,7 +19,6 @@ def read(tmp_path, monkeypatch):
         (table,), _ = load_tables(RecipeSettings(data=name, cache_dir="cache", **flags), plain)
         read.records = list(table.read(read.events))
         read.places = [record.where for record in read.records]
-        read.told = " ".join(read.events)
         return [record.values for record in read.records]
 
     return read

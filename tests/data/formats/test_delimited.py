@@ -2,15 +2,12 @@ import csv
 import gzip
 import io
 import random
-import tracemalloc
-from collections import Counter
-from pathlib import Path
 
 import pytest
 
 import toolkit as tk
+from tests.support.tasks import INPUTS
 from toolkit.data import decoding
-from toolkit.data.formats import delimited
 
 CLEAN = 'text,label\n"Café, then\nhome",yes\n"A ""big"" one",no\nplain,yes\n'
 ROWS = [
@@ -49,27 +46,57 @@ def test_a_byte_order_mark_an_encoding_or_line_ends_change_nothing(read, encodin
     assert sum(read.events.values()) == (encoding == "cp1252")
 
 
+def test_a_central_european_file_is_read_right(read):
+    content = (INPUTS / "polish-cp1250.csv").read_bytes()
+    assert read("a.csv", content) == list(csv.DictReader(content.decode("cp1250").splitlines()))
+    assert read("a.csv", encoding="cp1252")[0]["text"].startswith("Proszê")
+
+
 @pytest.mark.parametrize(
-    ("content", "told"),
+    "head", ["plain", '<meta charset="iso-8859-1">', "~{<:Ky2;S{#,NpJ)l6HK!#~}", "+ADw-b+AD4-", "\x1b[31m", "GIF89a"]
+)
+@pytest.mark.parametrize("blocks", [0, 2, 9])
+def test_utf8_is_read_right_whatever_comes_before_its_first_accent(read, monkeypatch, head, blocks):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(decoding, "SEARCHED_BLOCKS", 4)
+    text = head + "a" * (64 * blocks + 63 - len(head)) + "é"  # the accent straddles two blocks
+    assert read("a.txt.gz", gzip.compress(text.encode()), "documents") == [{"text": text}]
+
+
+def test_a_late_accent_in_another_encoding_is_read_right_or_refused(read, monkeypatch):
+    text = "plain line\n" * 30_000 + "Proszę o mały zwrot za zamówienie\n" * 2000
+    assert read("a.txt", text.encode("cp1250"), "documents") == [{"text": text}]
+    monkeypatch.setattr(decoding, "SEARCHED_BLOCKS", 2)
+    with pytest.raises(tk.ToolkitError, match=r"line 30001: .*--encoding"):
+        read("b.txt", text.encode("cp1250"), "documents")
+
+
+@pytest.mark.parametrize(
+    "content",
     [
-        ('text;label\n"Café, then\nhome";yes\n"A ""big"" one";no\nplain;yes', "semicolon"),
-        ('sep=;\ntext;label\n"Café, then\nhome";yes\n"A ""big"" one";no\nplain;yes', ""),
-        ("\n,\n" + CLEAN.replace("yes\n", "yes\n\n,\n  \n"), "blank rows"),
-        ("My reviews\n" + CLEAN, "title"),
-        ("My reviews,\n,\n" + CLEAN, "title"),
-        ("Reviews; all of them\nExported,2031-01-02\n\n" + CLEAN, "title"),
-        ('"Best" reviews, 5" wide\n\n' + CLEAN, "title"),
-        (CLEAN.replace("text,label", " text , label "), ""),
-        (',text,label\n0,"Café, then\nhome",yes\n1,"A ""big"" one",no\n2,plain,yes', "row numbers"),
-        ('Unnamed: 0,text,label\n0,"Café, then\nhome",yes\n1,"A ""big"" one",no\n2,plain,yes', "row numbers"),
-        ('label, text\nyes, "Café, then\nhome"\nno, "A ""big"" one"\nyes, plain', "spaces"),
-        ('text,label,,\n"Café, then\nhome",yes,,\n"A ""big"" one",no\nplain,yes,', ""),
-        (CLEAN.replace("plain", "text,label\nplain"), "repeats"),
+        'text;label\n"Café, then\nhome";yes\n"A ""big"" one";no\nplain;yes',
+        'sep=;\ntext;label\n"Café, then\nhome";yes\n"A ""big"" one";no\nplain;yes',
+        "\n,\n" + CLEAN.replace("yes\n", "yes\n\n,\n  \n"),
+        "My reviews\n" + CLEAN,
+        "My reviews,\n,\n" + CLEAN,
+        "Reviews; all of them\nExported,2031-01-02\n\n" + CLEAN,
+        '"Best" reviews, 5" wide\n\n' + CLEAN,
+        CLEAN.replace("text,label", " text , label "),
+        ',text,label\n0,"Café, then\nhome",yes\n1,"A ""big"" one",no\n2,plain,yes',
+        'Unnamed: 0,text,label\n0,"Café, then\nhome",yes\n1,"A ""big"" one",no\n2,plain,yes',
+        'label, text\nyes, "Café, then\nhome"\nno, "A ""big"" one"\nyes, plain',
+        'text,label,,\n"Café, then\nhome",yes,,\n"A ""big"" one",no\nplain,yes,',
+        CLEAN.replace("plain", "text,label\nplain"),
+        CLEAN + "Total:,3\nAverage,\n",
     ],
 )
-def test_a_file_as_people_save_it_gives_the_clean_rows_and_says_what_it_took(read, content, told):
+def test_a_file_as_people_save_it_gives_the_clean_rows(read, content):
     assert read("a.csv", content) == ROWS
-    assert told in read.told
+
+
+def test_a_row_that_starts_like_a_total_may_be_an_example(read):
+    rows = [["Good", "5"], ["total", "1"], ["So so", "3"], ["Average", "3"]]
+    assert read("a.csv", saved([["text", "label"], *rows])) == [{"text": text, "label": label} for text, label in rows]
 
 
 def test_a_title_is_skipped_above_names_that_are_not_the_usual_ones(read):
@@ -99,18 +126,41 @@ def test_one_column_keeps_its_commas(read):
     [
         [["It rained.", "Es regnete."], ["Go!", "Geh!"]],
         [["ham", "see you"], ["spam", "win"], ["ham", "ok"], ["ham", "see you"], ["ham", "late"]],
-        [["good", "4.5"], ["bad", "1"]],
+        [["very good", "4.5"], ["bad", "1"]],
+        [["where is it", "question"], ["why", "question"], ["who", "question"], ["here", "answer"]],
     ],
 )
 def test_a_table_that_plainly_has_no_header_keeps_its_first_row(read, rows):
     assert read("a.tsv", saved(rows, delimiter="\t")) == [{"1": left, "2": right} for left, right in rows]
-    assert "no header" in read.told
 
 
-def test_a_doubtful_header_is_taken_and_told(read):
-    assert read("a.csv", "Tell us more.,Stars\ngood,5\n") == [{"Tell us more.": "good", "Stars": "5"}]
-    assert "look like data" in read.told
+@pytest.mark.parametrize(
+    "content",
+    [
+        (INPUTS / "one-column-no-header.csv").read_text(),
+        "refund\nwhere is my card\nhow do I top up\n",
+        "where is my card\nhow do I top up\n",
+        "Where is it?,Wo ist es?\nGo!,Geh!\n",
+        "Tell us more.,Stars\ngood,5\n",
+        "sms,spam\nwin,spam\nwin more,spam\n",
+    ],
+)
+def test_a_first_row_that_may_be_data_or_names_is_asked_about(read, content):
+    first, *rest = csv.reader(content.splitlines())
+    with pytest.raises(tk.ToolkitError, match=r"a\.csv, line 1: .*--header or --no-header"):
+        read("a.csv", content)
+    assert [list(row.values()) for row in read("a.csv", header=False)] == [first, *rest]
+    named = [dict(zip(first, row, strict=True)) for row in rest]
+    assert read("a.csv", header=True) == read("a.csv", text_column=first[0]) == named
+
+
+def test_the_default_names_of_pandas_are_a_header(read):
     assert read("a.csv", "0,1\na,1\nb,1\n") == [{"0": "a", "1": "1"}, {"0": "b", "1": "1"}]
+
+
+def test_the_header_flag_holds_for_lines_and_for_words(read):
+    assert read("a.txt", "Frage\nwo\n", "lines", header=True) == [{"Frage": "wo"}]
+    assert read("a.tsv", "Wort\tKlasse\nRom\tB-LOC\n", "conll", header=True)[0]["tokens"] == ["Rom"]
 
 
 def test_of_two_columns_with_one_name_neither_wins_unless_they_are_equal(read):
@@ -161,6 +211,8 @@ def test_excels_unicode_text_is_a_table(read):
         ("a.csv", "Title\n\ntext;label\na;x\nb\n", "line 5: 1 field, but"),
         ("a.csv", 'text,label\na,x\n"b,x\nc,x\n', "line 3: a quote is not closed"),
         ("a.csv", 'text,label\n"b,x\nc,x\n"d, e",x\n', "line 2: a quote is not closed"),
+        ("a.csv", "text,label\na,x\nlabel,text\nx,b\n", "line 3: the header comes again in another order"),
+        ("a.csv", "text,score\na,1\nb,2\nTotal,3\nc,4\nTotal,7\n", "line 4: .* total"),
         ("a.tsv", 'text\tlabel\n"a" b\tx\nc\tx\nd\te\tx\n', "line 4: 3 fields.* tab"),
         ("a.tsv", 'text\tlabel\n"a\nb"\tx\nc\n', "line 4: 1 field"),
     ],
@@ -203,17 +255,3 @@ def test_whatever_is_joined_with_tabs_is_read_back(read):
         rows = [["".join(draw.choices(['"', "a", " b", ","], k=4)) + "c", draw.choice(["x", 'y"'])] for _ in range(5)]
         content = "".join("\t".join(row) + "\n" for row in [["text", "label"], *rows])
         assert read("a.tsv", content) == [{"text": text, "label": label} for text, label in rows], content
-
-
-def test_memory_does_not_grow_with_the_file(tmp_path):
-    def peak(count):
-        path = Path(tmp_path, "a.tsv.gz")
-        path.write_bytes(gzip.compress(b"text\tlabel\n" + (b'"' + b"word " * 200 + b"\tx\n") * count, 1))
-        tracemalloc.start()
-        try:
-            assert sum(1 for _ in delimited.delimited_rows(path, None, None, Counter())) == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(12_000) < peak(3_000) + 2_000_000

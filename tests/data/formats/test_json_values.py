@@ -45,6 +45,15 @@ def test_rows_inside_one_object_are_found(read, whole, indent):
     assert read("a.json", json.dumps(whole, indent=indent)) == ROWS
 
 
+@pytest.mark.parametrize("names", [("train", "test"), ("data", "more"), ("jan", "feb")])
+def test_one_of_several_lists_has_to_be_named(read, names):
+    with pytest.raises(tk.ToolkitError, match=f"a.json@{names[0]}"):
+        read("a.json", json.dumps({names[0]: ROWS[:1], names[1]: ROWS[1:]}))
+    assert read(f"a.json@{names[1]}") == ROWS[1:]
+    with pytest.raises(tk.ToolkitError, match="list under 'other'"):
+        read("a.json@other")
+
+
 @pytest.mark.parametrize(
     "record",
     [
@@ -72,7 +81,7 @@ def test_bare_strings_and_conversations_get_names(read):
 
 def test_names_lose_their_spaces_and_odd_values_become_plain(read):
     assert read("a.jsonl", r'{" text ": "a\ud83d", "label": NaN}') == [{"text": "a\ufffd", "label": None}]
-    assert "broken Unicode" in read.told
+    assert sum(read.events.values()) == 1
 
 
 @pytest.mark.parametrize(
@@ -89,6 +98,11 @@ def test_names_lose_their_spaces_and_odd_values_become_plain(read):
 def test_a_broken_record_is_refused_with_its_file_and_line(read, content, message):
     with pytest.raises(tk.ToolkitError, match=f"a.json, {message}"):
         read("a.json", content)
+
+
+def test_a_list_of_texts_on_each_line_is_not_flattened(read):
+    with pytest.raises(tk.ToolkitError, match="several lists of texts"):
+        read("a.jsonl", '["a", "b"]\n["c", "d"]\n')
 
 
 def test_an_oversized_text_is_refused(read, monkeypatch):

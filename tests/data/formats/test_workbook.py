@@ -6,7 +6,9 @@ import openpyxl
 import pytest
 
 import toolkit as tk
+from tests.support.tasks import INPUTS
 from toolkit.data.documents import Reader
+from toolkit.data.tables import load_tables
 
 TABLE = [["text", "label"], ["NA", 1], ["007", 0.5]]
 ROWS = [{"text": "NA", "label": 1}, {"text": "007", "label": 0.5}]
@@ -32,14 +34,38 @@ def test_a_title_a_margin_and_blank_rows_change_nothing(read):
     rows = [[], [None, "Reviews"], [], [None, " text ", "label"], [None, "NA", 1], [], [None, "007", 0.5, None, "hm"]]
     assert read(save(one=rows)) == ROWS
     assert read.places == ["a.xlsx, row 5", "a.xlsx, row 7"]
-    assert all(word in read.told for word in ("title", "blank", "no name"))
 
 
-def test_the_sheet_with_the_data_is_read_and_the_others_are_named(read):
-    assert read(save(cover=[["About this file"]], data=TABLE)) == ROWS
-    assert "'cover'" in read.told
+def test_a_sheet_of_notes_or_for_another_split_is_left_out(read):
+    assert read(save(first=[["About this file"]], data=TABLE, Notes=[["made by", "me"]])) == ROWS
     assert read(save(test=[["text", "label"], ["x", 1]], Train=TABLE)) == ROWS
-    assert "'test'" in read.told
+
+
+@pytest.mark.parametrize("flag", ["data", "eval_data", "predict"])
+def test_rows_on_several_sheets_are_refused_until_the_sheets_are_named(tmp_path, flag):
+    file = INPUTS / "month-sheets.xlsx"
+
+    def texts(spec):
+        changes = {flag: spec} | ({"eval_data": spec} if flag == "predict" else {})
+        train, scored = load_tables(tk.FinetuneSettings(cache_dir=tmp_path, **changes), "table")
+        return [record.values["text"] for table in train or scored[""] for record in table.read(Counter())]
+
+    with pytest.raises(tk.ToolkitError, match=r"xlsx@Jan', or all as .*xlsx@\*"):
+        texts(file)
+    assert texts(f"{file}@*") == [f"{month} ticket {n}" for month in ("Jan", "Feb", "Mar") for n in range(20)]
+    assert texts(f"{file}@feb") == [f"Feb ticket {n}" for n in range(20)]
+
+
+@pytest.mark.parametrize("sheets", [{"one": TABLE, "two": [["more", 1]]}, {"train": TABLE, "extra": TABLE}])
+def test_a_further_sheet_that_may_hold_rows_is_never_passed_over(read, sheets):
+    with pytest.raises(tk.ToolkitError, match="has the sheets"):
+        read(save(**sheets))
+
+
+def test_predicting_does_not_pick_the_test_sheet(read):
+    file = save(train=TABLE, test=TABLE)
+    with pytest.raises(tk.ToolkitError, match="has the sheets"):
+        load_tables(tk.FinetuneSettings(predict=file, eval_data=file, cache_dir="cache"), "lines")
 
 
 def test_a_number_among_documents_is_text(read):

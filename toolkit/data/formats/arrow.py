@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.data.compression import open_seekable
-from toolkit.data.records import Row
+from toolkit.data.records import Row, check_width
 
 ROWS_PER_BATCH = 256
 
@@ -42,6 +42,7 @@ def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) ->
     try:
         with open_seekable(path) as stream:
             file = pq.ParquetFile(stream)
+            check_width(file.metadata.num_columns, path)
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             if choose:
                 first: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1, groups)), [])
@@ -136,5 +137,5 @@ def _named(label: Any, names: list[str], where: str) -> Any:
     if label is None or label < 0:  # how a test split withholds its labels
         return None
     if label >= len(names):
-        raise ToolkitError(f"{where}: class number {label}, but only {len(names)} classes have names. Mend it.")
+        raise ToolkitError(f"{where}: class number {label}, but only {len(names)} classes have names. Fix it.")
     return names[label]

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -54,11 +54,12 @@ def holds_words(path: Path, encoding: str | None, delimiter: str | None) -> bool
 
 
 def conll_records(
-    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], *, needs_tags: bool = True
+    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], header: bool | None, needs_tags: bool
 ) -> Iterator[Record]:
-    layout = (_layout if needs_tags else _layout_of_untagged)(path, _sample(path, encoding), delimiter)
-    if layout.conllu or layout.word or layout.tag not in (-1, layout.width - 1):
-        events[f"files with words in column {layout.word + 1} and tags in column {layout.tag % layout.width + 1}"] += 1
+    sample = _sample(path, encoding)
+    layout = (_layout if needs_tags else _layout_of_untagged)(path, sample, delimiter)
+    if header is not None and sample:
+        layout = replace(layout, header=_split(sample[0], layout.delimiter) if header else None)
     rows: list[list[str]] = []
     lines: list[int] = []
     sentence = ""

@@ -6,23 +6,22 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 
 from toolkit.base.errors import ToolkitError
 from toolkit.data.compression import format_suffix
 from toolkit.data.decoding import whole_lines
 from toolkit.data.formats.header import (
-    DETECTED,
     SAMPLED_ROWS,
     Layout,
-    find_header,
+    find_start,
+    has_known_name,
     has_text,
-    has_usual_name,
-    is_data,
     name_columns,
+    table_rows,
 )
-from toolkit.data.records import LONGEST_TEXT, Row
+from toolkit.data.records import LONGEST_TEXT, Row, check_width
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
 ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
@@ -42,9 +41,8 @@ class _File:
     skipped: int = 0  # lines above the header
 
     def lines(self, events: Counter[str] | None = None) -> Iterator[str]:
-        return islice(
-            whole_lines(self.path, self.encoding, Counter() if events is None else events), self.skipped, None
-        )
+        lines = whole_lines(self.path, self.encoding, Counter() if events is None else events)
+        return islice(lines, self.skipped, None)
 
     def rows(self, events: Counter[str] | None = None, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Each row, with the line on which it starts."""
@@ -77,7 +75,7 @@ class _File:
         try:
             for row in islice(self.rows(strict=False), SAMPLED_ROWS):
                 rows.append(row)
-                size = size + sum(map(len, row[1]))
+                size = size + sum(map(len, row[1])) + 50 * len(row[1])  # a cell costs memory even if it is short
                 if size > LONGEST_TEXT:
                     break
         except ToolkitError as error:
@@ -87,50 +85,46 @@ class _File:
 
 
 def delimited_rows(
-    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: Layout = DETECTED
+    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: Layout
 ) -> Iterator[Row]:
     quoted = layout.quoting is not False
-    file = _with_delimiter(_File(path, encoding, quoted=quoted), delimiter, events)
+    file = _with_delimiter(_File(path, encoding, quoted=quoted), delimiter, layout)
     if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
         file = replace(file, quoted=False)
     sample = file.sample()
-    at = find_header([cells for _, cells in sample], layout.header)
+    at = find_start([cells for _, cells in sample], layout)
     if at is None:
         if any(has_text(cells) for _, cells in file.rows()):
             raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
         return
-    titles = [cells for _, cells in sample[:at]]
+    check_width(len(sample[at][1]), path)
     file = replace(file, skipped=sample[at][0] - 1, quoted=quoted)
     is_seldom_quoted = file.delimiter == "\t" or (file.delimiter == ONE_COLUMN and format_suffix(path) != ".csv")
-    if layout.quoting is None and is_seldom_quoted:
-        file = _with_quoting(file, events)
-    file, trimmed = _with_padding(file, events)
-
-    first = titles + [cells for _, cells in file.sample()]
-    has_header = not is_data(first, at) if layout.header is None else layout.header
-    columns = name_columns(first, at, has_header, events)
-    header = first[at] if has_header else None
-    named = max(columns.values(), default=0) + 1
+    if layout.quoting is None and is_seldom_quoted and not _is_quoted(file):
+        file = replace(file, quoted=False)
+    file, trimmed = _with_padding(file)
+    first = [cells for _, cells in sample[:at] + file.sample()]
+    columns, has_header = name_columns(first, at, f"{path}, line {file.skipped + 1}", layout, events)
+    width = max(columns.values(), default=0) + 1
+    body = first[at + 1 :]
     name = str(path)
-    unnamed = set(range(min(columns.values(), default=0), named)) - set(columns.values())
-    for line, cells in islice(file.rows(events), header is not None, None):
-        if not any(map(str.strip, cells)):
-            events["blank rows skipped"] += 1
-        elif cells == header and len(cells) > 1:
-            events["repeats of the header skipped"] += 1
-        elif len(cells) != named and (len(cells) < named or has_text(cells[named:])):
-            raise ToolkitError(f"{path}, line {line}: {_misfit(cells, named, file.delimiter)}")
-        else:
-            if unnamed and has_text([cells[index] for index in unnamed]):
-                events["rows with a value in a column that has no name, which is left out"] += 1
-            if layout.quoting is None and _holds_rows(cells, first[at + 1 :], file.delimiter):
-                raise ToolkitError(
-                    f"{path}, line {line}: a quote opens a field that holds what look like whole rows. If quote marks "
-                    "are part of the text, give --no-quoting. If the field is meant so, give --quoting."
-                )
-            if trimmed:
-                cells = [cell.rstrip(" ") for cell in cells]
-            yield f"{name}, line {line}", {column: cells[index] for column, index in columns.items()}
+
+    def checked(line: int, cells: list[str]) -> tuple[str, list[str]]:
+        if _is_misfit(cells, width):
+            raise ToolkitError(f"{path}, line {line}: {_misfit(cells, width, file.delimiter)}")
+        if layout.quoting is None and _holds_rows(cells, body, file.delimiter):
+            raise ToolkitError(
+                f"{path}, line {line}: a quote opens a field that holds what look like whole rows. If quote marks "
+                "are part of the text, give --no-quoting. If the field is meant so, give --quoting."
+            )
+        return f"{name}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
+
+    rows = starmap(checked, file.rows(events))
+    yield from table_rows(rows, columns, next(rows)[1] if has_header else None, events)
+
+
+def _is_misfit(cells: list[str], width: int) -> bool:
+    return len(cells) != width and has_text(cells[width:] or cells)
 
 
 def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bool:
@@ -155,7 +149,7 @@ def _misfit(cells: list[str], width: int, delimiter: str) -> str:
     return f"{problem} Quote text that holds a {DELIMITERS.get(delimiter, repr(delimiter))}."
 
 
-def _with_delimiter(file: _File, given: str | None, events: Counter[str]) -> _File:
+def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
     """The delimiter that is given, or that Excel's `sep=` line names, or that splits the header and the rows alike."""
     named = re.fullmatch(r'"?sep=([^"\n])"?[,;\t ]*\n?', next(file.lines(), ""), re.IGNORECASE)
     if named:
@@ -163,61 +157,48 @@ def _with_delimiter(file: _File, given: str | None, events: Counter[str]) -> _Fi
     if given:
         return replace(file, delimiter=given)
     usual = {".csv": ",", ".tsv": "\t"}.get(format_suffix(file.path))
-    tried = {mark: _fit(replace(file, delimiter=mark, padded=True)) for mark in DELIMITERS}
+    tried = {mark: _fit(replace(file, delimiter=mark, padded=True), layout) for mark in DELIMITERS}
     fits = {mark: fit for mark, fit in tried.items() if fit}
     best = [mark for mark in fits if fits[mark] == max(fits.values())]
     if len(best) > 1 and not usual == "\t" in best:
         marks = " or at each ".join(DELIMITERS[mark] for mark in best)
         raise ToolkitError(f"{file.path} could be split at each {marks}. Say which with --delimiter.")
-    if not best:
-        return file
-    chosen = usual if usual in best else best[0]
-    if chosen != usual:
-        events[f"files split at each {DELIMITERS[chosen]} (--delimiter overrides that)"] += 1
-    return replace(file, delimiter=chosen)
+    return replace(file, delimiter=usual if usual in best else best[0]) if best else file
 
 
-def _fit(file: _File) -> tuple[float, ...] | None:
+def _fit(file: _File, layout: Layout) -> tuple[float, ...] | None:
     """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
     fits = []
     for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
         rows = [cells for _, cells in way.sample()]
-        at = find_header(rows)
+        at = find_start(rows, layout)
         if at is not None and len(rows[at]) > 1:
             agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if has_text(row)] or [True]
             share = sum(agree) / len(agree)
-            usual = has_usual_name(rows[at])
+            usual = has_known_name(rows[at], layout)
             if share >= 0.5 or at == 0 or usual:
                 needs_no_title = at == 0 and (usual or share == 1)
                 fits.append((needs_no_title, share >= 0.5, usual, -at, share))
     return max(fits, default=None)
 
 
-def _with_quoting(file: _File, events: Counter[str]) -> _File:
+def _is_quoted(file: _File) -> bool:
     """Excel and pandas quote a TSV as they do a CSV. Most other programs write quote marks as they come."""
     if not any(line.startswith('"') or '\t"' in line for line in file.lines()):
-        return file
+        return True
     bare = replace(file, quoted=False)
     as_quoted = _first_broken_line(file)
     as_bare = _first_broken_line(bare)
-    if as_quoted > as_bare or (as_quoted == as_bare and _was_quoted(bare)):
-        events["files in which quote marks around a field are read as quoting, as Excel writes it"] += 1
-        return file
-    events["files in which quote marks are read as part of the text"] += 1
-    return bare
+    return as_quoted > as_bare or (as_quoted == as_bare and _was_quoted(bare))
 
 
 def _first_broken_line(file: _File) -> float:
     line = 0
-    header = None
+    width = 0
     try:
         for line, cells in file.rows():
-            header = header or cells
-            if (
-                len(cells) != len(header)
-                and has_text(cells)
-                and (len(cells) < len(header) or has_text(cells[len(header) :]))
-            ):
+            width = width or len(cells)
+            if _is_misfit(cells, width):
                 return line
     except ToolkitError:
         return line + 1
@@ -242,11 +223,10 @@ def _was_quoted(bare: _File) -> bool:
     return needed or bare.delimiter == ONE_COLUMN
 
 
-def _with_padding(file: _File, events: Counter[str]) -> tuple[_File, bool]:
+def _with_padding(file: _File) -> tuple[_File, bool]:
     """Spaces belong to the delimiter if the header and the first rows all have them. Also: do some come before it?"""
     rows = [cells for _, cells in file.sample() if has_text(cells)]
     rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
     if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
         return file, False
-    events["files in which the spaces around each delimiter are dropped"] += 1
     return replace(file, padded=True), all(cell.endswith(" ") for cells in rows for cell in cells[:-1] if cell)

@@ -1,24 +1,27 @@
-"""Finds a table's header among its first rows, and names its columns. Serves delimited files and workbooks."""
+"""Turns the rows of a delimited file or a sheet into records: finds the header, and leaves out what is not data."""
 
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+from toolkit.base.errors import ToolkitError
 from toolkit.data.records import Row
+from toolkit.settings.recipe import RecipeSettings
 
 SAMPLED_ROWS = 200
 MOST_TITLE_ROWS = 10
 USUAL_NAME = re.compile(
-    r"id|(text|sentence|label|token|tag|word|message|conversation)s?_?\d?|content|document|body|code|category|class"
-    r"|score|prompt|completion|instruction|input|output|question|answer|response|source|target|chosen|rejected"
-    r"|review|sentiment|premise|hypothesis|summary",
+    r"id|(text|sentence|label|token|tag|word|message|conversation|question)s?_?\d?|content|document|body|code|category"
+    r"|class|score|prompt|completion|instruction|input|output|answer|response|source|target|chosen|rejected|review"
+    r"|sentiment|premise|hypothesis|summary|comment|tweet|utterance|query|problem|article|passage|anchor|positive"
+    r"|src|image|path|file_?name|\w+_(text|path|id)",
     re.IGNORECASE,
 )
-
 TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?totals?|sum|average|summe|gesamt(summe)?|totale|totaal|合计|合計", re.IGNORECASE
+    r"(((grand|sub)[ -]?)?totals?|sum|average|summe|gesamt(summe)?|totale|totaal|合计|合計):?", re.IGNORECASE
 )
 AMOUNT = re.compile(r"[\W\d]*")
 
@@ -26,18 +29,32 @@ Cells = Sequence[Any]
 
 
 class Layout(NamedTuple):
-    """What the user has said of a table. None is for detecting it."""
+    """What the user has said about a table. None means detect it. `names` are the columns that flags name."""
 
     header: bool | None = None
     quoting: bool | None = None
+    names: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(settings: RecipeSettings) -> "Layout":
+        given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
+        names = {_plain(name) for value in given for name in (value, *value.split(",")) if not name.isdigit()}
+        return Layout(settings.header, settings.quoting, frozenset(names))
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """For a digest, to which it adds nothing where nothing was said."""
-        return () if self == DETECTED else tuple(self)
+        """Its part in a digest, which is empty where the user has said nothing."""
+        return () if self.header is None and self.quoting is None else (self.header, self.quoting)
+
+    def knows(self, cell: str) -> bool:
+        return bool(USUAL_NAME.fullmatch(cell)) or _plain(cell) in self.names
 
 
 DETECTED = Layout()
+
+
+def _plain(name: str) -> str:
+    return re.sub("[ -]", "_", name.strip().lower())
 
 
 def cell_text(cell: Any) -> str:
@@ -52,104 +69,134 @@ def has_text(row: Cells) -> bool:
     return any(map(cell_text, row))
 
 
-def has_usual_name(row: Cells) -> bool:
-    return any(map(USUAL_NAME.fullmatch, filled(row)))
+def has_known_name(row: Cells, layout: Layout) -> bool:
+    return any(map(layout.knows, filled(row)))
 
 
-def looks_like_names(row: Cells) -> bool:
-    """Names are short, are not sentences, and begin with no digit."""
-    return all(len(name) <= 60 and name[-1] not in ".!" and not name[0].isdigit() for name in filled(row))
+def _looks_like_names(row: Cells) -> bool:
+    return all(len(name) <= 60 and name[-1] not in ".!?" and not name[0].isdigit() for name in filled(row))
 
 
-def find_header(rows: Sequence[Cells], has_header: bool | None = None) -> int | None:
-    """Where the table starts: at the first row that is not blank, unless that is plainly a title above a header."""
+def find_start(rows: Sequence[Cells], layout: Layout) -> int | None:
+    """Return the index of the first row that is not blank or, if that row starts a title, of the header below it."""
     used = [index for index, row in enumerate(rows) if has_text(row)][: MOST_TITLE_ROWS + 1]
-    if not used or has_header is False or has_usual_name(rows[used[0]]):
+    if not used or layout.header is False or has_known_name(rows[used[0]], layout):
         return next(iter(used), None)
     for count, index in enumerate(used[1:], 1):
         row = rows[index]
-        above = [rows[earlier] for earlier in used[:count]]
-        widest = max(len(filled(title)) for title in above)
+        widest = max(len(filled(rows[earlier])) for earlier in used[:count])
         narrower = widest < len(filled(row))
         set_apart = index - used[count - 1] > 1 and used[count - 1] - used[0] == count - 1
-        double_spaced = index + 1 not in used and looks_like_names(above[0])
-        if has_usual_name(row):
+        if has_known_name(row, layout):
+            double_spaced = index + 1 not in used
             is_title = (narrower and (count == 1 or widest == 1 or set_apart)) or (set_apart and not double_spaced)
         else:
             is_title = narrower and (widest == 1 or set_apart)
-        if is_title and looks_like_names(row):
+        if is_title and _looks_like_names([cell for cell in filled(row) if not cell.endswith("?")]):
             return index
     return used[0]
 
 
-def is_data(rows: Sequence[Cells], at: int) -> bool:
-    """Whether the table that starts at `rows[at]` plainly has no header: it starts with sentences, with a decimal
-    number, or with a label that comes again below."""
-    first = filled(rows[at])
-    if has_usual_name(first) or first == [str(number) for number in range(len(first))]:  # pandas' default names
-        return False
-    sentences = all(text[-1] in ".!?" for text in first) and any(text[-1] != "?" for text in first)
-    below = Counter(cell for row in rows[at + 1 :] if row != rows[at] for cell in enumerate(map(cell_text, row)))
-    recurs = any(text and below[index, text] > 1 for index, text in enumerate(map(cell_text, rows[at])))
-    return sentences or recurs or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in first)
+def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
+    """Return whether the first of `rows` names the columns, or None if that is not clear."""
+    first = {index: text for index, text in enumerate(map(cell_text, rows[0])) if text}
+    below = Counter(cell for row in rows[1:] if row != rows[0] for cell in enumerate(map(cell_text, row)))
+    # A value that comes again in its column is a label, even if it is a word such as "question".
+    rest = [text for index, text in first.items() if below[index, text] < 2]
+    if any(map(layout.knows, rest)) or all(text == str(index) for index, text in first.items()):  # or pandas' 0, 1
+        return True
+    sentences = all(text[-1] in ".!?" for text in rest) and any(text[-1] != "?" for text in rest)
+    if len(rest) < len(first) or sentences or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in rest):
+        return None if any(text.replace("_", "").isalpha() and text.isascii() for text in rest) else False
+    # If these are not names, the recipe will find none of its columns. It does take a lone column of any name.
+    return True if len(first) > 1 and _looks_like_names(rest) else None
 
 
-def name_columns(rows: Sequence[Cells], at: int, has_header: bool, events: Counter[str]) -> dict[str, int]:
-    """Each column's name and index, for the table that starts at `rows[at]`. Row numbers and empty columns are left
-    out. With no header, the names are 1, 2 and so on."""
-    titles = sum(map(has_text, rows[:at]))
+def name_columns(
+    sample: Sequence[Cells], at: int, where: str, layout: Layout, events: Counter[str]
+) -> tuple[dict[str, int], bool]:
+    """Return each column's name and index for the table that starts at `sample[at]`, and whether it has a header.
+
+    Row numbers and empty columns are left out. With no header, the names are 1, 2 and so on.
+    """
+    titles = sum(map(has_text, sample[:at]))
+    has_header = _is_header(sample[at:], layout) if layout.header is None else layout.header
+    if has_header is None or (titles and not has_header):
+        raise ToolkitError(
+            f"{where}: cannot tell whether {', '.join(filled(sample[at]))[:80]!r} names the columns or is data. "
+            "Pass --header or --no-header."
+        )
+    if not has_header:
+        return {str(index + 1): index for index in range(len(sample[at]))}, False
     if titles:
         events["title lines skipped above the header"] += titles
-    if not has_header:
-        events["files with no header, whose columns are named by number (--header overrides that)"] += 1
-        return {str(index + 1): index for index in range(len(rows[at]))}
-    if not has_usual_name(rows[at]) and not looks_like_names(rows[at]):
-        first = filled(rows[at])[0][:30]
-        events[f"first rows taken as the header although they look like data ({first!r}; see --no-header)"] += 1
-    names = [cell_text(cell) for cell in rows[at]]
+    names = [cell_text(cell) for cell in sample[at]]
     while not names[-1]:
         names.pop()
 
-    def sample(index: int) -> list[str]:
-        return [cell_text(row[index]) if index < len(row) else "" for row in rows[at + 1 :]]
+    def values(index: int) -> list[str]:
+        return [cell_text(row[index]) if index < len(row) else "" for row in sample[at + 1 :]]
 
     places = defaultdict(list)
     for index, name in enumerate(names):
         places[name].append(index)
-    differs = {name: len({tuple(sample(index)) for index in found}) > 1 for name, found in places.items() if found[1:]}
+    differs = {name: len({tuple(values(index)) for index in found}) > 1 for name, found in places.items() if found[1:]}
 
     columns: dict[str, int] = {}
     for index, name in enumerate(names):
         if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name):
-            values = filled(sample(index))
-            if not values:
-                continue
-            if not columns and all(map(str.isdigit, values)):
-                events["unnamed columns of row numbers left out"] += 1
+            found = filled(values(index))
+            if not found or (not columns and all(map(str.isdigit, found))):
                 continue
             name = name or f"column {index + 1}"
         elif differs.get(name) or name in columns:
-            # Where they differ, none keeps the plain name, so that none is chosen by accident.
-            renamed = f"{name} ({bisect(places[name], index)})"
-            events[f"columns named {renamed!r}, since the header has {name!r} more than once"] += 1
-            name = renamed
+            # Where the columns differ, none keeps the plain name, so that none is chosen by accident.
+            name = f"{name} ({bisect(places[name], index)})"
         columns[name] = index
-    return columns
+    return columns, True
 
 
-def without_totals(rows: Iterable[Row], events: Counter[str]) -> Iterator[Row]:
-    """A table may end with rows that sum it up. Further up, such a row may as well be an example."""
-    waiting: list[Row] = []
-    for row in rows:
-        cells = list(row[1].values())
-        first = next(filter(None, map(cell_text, cells)), "")
-        if len(cells) > 1 and TOTAL.fullmatch(first.rstrip(":")) and all(map(AMOUNT.fullmatch, filled(cells)[1:])):
-            waiting.append(row)
+def table_rows(
+    rows: Iterable[tuple[str, Cells]], columns: dict[str, int], header: Cells | None, events: Counter[str]
+) -> Iterator[Row]:
+    """Yield the `rows` below the header as records, without blank rows, repeats of the header and final totals."""
+    indices = set(columns.values())
+    first = min(indices, default=0)
+    names = set(header or ())
+    usual: set[tuple[int, str]] = set()  # the first rows' short cells, among which are the labels
+    totals: list[Row] = []
+    inner_total = None
+    for number, (where, cells) in enumerate(rows):
+        if not has_text(cells):
+            events["blank rows skipped"] += 1
             continue
-        if waiting:
-            events["rows that look like a total, and are read as examples since others follow"] += len(waiting)
-        yield from waiting
-        yield row
-        waiting = []
-    if waiting:
-        events["rows of totals left out at the table's end"] += len(waiting)
+        if len(names) > 1 and names == set(cells):
+            if cells != header:
+                raise ToolkitError(f"{where}: the header comes again in another order. Split the table there.")
+            events["repeats of the header skipped"] += 1
+            continue
+        if len(cells) > len(indices) and has_text([c for i, c in enumerate(cells) if i > first and i not in indices]):
+            events["rows with a value in a column that has no name, which is left out"] += 1
+        row = {column: cells[index] if index < len(cells) else None for column, index in columns.items()}
+        if _is_total(list(row.values()), usual):
+            totals.append((where, row))
+            continue
+        if number < SAMPLED_ROWS:
+            usual.update(cell for cell in enumerate(map(cell_text, islice(row.values(), 100))) if len(cell[1]) < 20)
+        if totals:  # a row that others follow may be an example, such as the word "total" in a list of words
+            inner_total = inner_total or totals[0][0]
+            yield from totals
+            totals = []
+        yield where, row
+    if totals and inner_total:
+        raise ToolkitError(f"{inner_total}: this row looks like a total, as the last row does. Remove the totals.")
+    if totals:
+        events["rows of totals left out at the table's end"] += len(totals)
+
+
+def _is_total(cells: Cells, usual: set[tuple[int, str]]) -> bool:
+    """Return whether the row has a word such as Total and then only numbers, not all of which other rows have."""
+    if len(cells) < 2 or not TOTAL.fullmatch(next(filter(None, map(cell_text, cells)), "")):
+        return False
+    unusual = [cell for cell in enumerate(map(cell_text, cells)) if cell not in usual and not TOTAL.fullmatch(cell[1])]
+    return bool(unusual) and all(map(AMOUNT.fullmatch, filled(cells)[1:]))

@@ -29,13 +29,16 @@ def holds_json(path: Path, encoding: str | None) -> bool:
     return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', "".join(islice(lines, 4))))
 
 
-def json_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[Row]:
+def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str | None = None) -> Iterator[Row]:
+    """Yield the file's records or, with `key`, those in that list of the file's only object."""
     rows = _values(path, enumerate(read_lines(path, encoding, LONGEST_VALUE, events), 1))
     first = list(islice(rows, 2))
-    is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
-    inside = _unwrapped(first[0][1], events) if is_one_object else None
-    if inside:
+    whole = first[0][1] if len(first) == 1 and isinstance(first[0][1], dict) else {}
+    inside = whole.get(key) if key else _unwrapped(whole, path)
+    if isinstance(inside, list):
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(inside, 1))
+    elif key:
+        raise ToolkitError(f"{path} is not a JSON object with a list under {key!r}.")
     else:
         yield from chain(first, rows)
 
@@ -107,6 +110,8 @@ def _long_values(path: Path, text: str) -> Iterator[Row]:
                 in_array = False
                 at = _skip_space(text, at + 1)
             elif text.startswith("[", at) and not in_array and not _is_one_record(text, at):
+                if number and text.startswith('"', _skip_space(text, at + 1)):
+                    raise ToolkitError(f"{path} has several lists of texts. Make each an object with named fields.")
                 in_array = True
                 at = _skip_space(text, at + 1)
             else:
@@ -132,10 +137,10 @@ def _skip_space(text: str, at: int) -> int:
 def _invalid(path: Path, line: int, error: BaseException) -> ToolkitError:
     too_deep = isinstance(error, RecursionError)
     reason = f"nested more than {DEEPEST_NESTING} levels deep" if too_deep else getattr(error, "msg", first_line(error))
-    return ToolkitError(f"{path}, line {line}: not valid JSON ({reason}). Mend or remove it.")
+    return ToolkitError(f"{path}, line {line}: not valid JSON ({reason}). Fix or remove it.")
 
 
-def _unwrapped(whole: dict[str, Any], events: Counter[str]) -> list[Any] | None:
+def _unwrapped(whole: dict[str, Any], path: Path) -> list[Any] | None:
     """The rows inside a file's only object, where that object cannot be a record itself."""
     values = list(whole.values())
     columns = whole.get("columns")
@@ -155,12 +160,14 @@ def _unwrapped(whole: dict[str, Any], events: Counter[str]) -> list[Any] | None:
         return [{name: column[index] for name, column in whole.items()} for index in values[0]]  # pandas' default
     if texts and _all(texts[0], str) and _all(values, list) and len(set(map(len, values))) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
-    wrappers = lists if len(whole) == 1 else [name for name in lists if name.lower() in WRAPPERS]
-    if len(wrappers) == 1 and not any(isinstance(whole.get(name), str) for name in TEXT_NAMES[:-1]):
-        others = ", ".join(repr(name) for name in whole if name != wrappers[0])
-        events[f"files read from the list under {wrappers[0]!r}" + (f", without {others}" if others else "")] += 1
-        return whole[wrappers[0]]
-    return None
+    if any(isinstance(whole.get(name), str) for name in TEXT_NAMES[:-1]):
+        return None
+    wrappers = [name for name in lists if name.lower() in WRAPPERS] or (lists if len(lists) == len(whole) else [])
+    # A list with other fields, such as the authors, describes the data. One that shares a field may be more of it.
+    alike = [name for name in lists if wrappers and whole[name][0].keys() & whole[wrappers[0]][0].keys()]
+    if len(alike) > 1 or len(wrappers) > 1:
+        raise ToolkitError(f"{path} has rows under each of {lists}. Name the list to read, as in {path}@{lists[0]}.")
+    return whole[wrappers[0]] if wrappers else None
 
 
 def _all(items: Any, kind: Any) -> bool:

@@ -1,5 +1,6 @@
-"""One sheet of an Excel workbook. Numbers stay numbers, and a formula gives the value that was last saved."""
+"""The sheets of an Excel workbook. Numbers stay numbers, and a formula gives the value that was last saved."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -16,57 +17,93 @@ from toolkit.data.formats.header import (
     DETECTED,
     SAMPLED_ROWS,
     Layout,
-    find_header,
+    filled,
+    find_start,
+    has_known_name,
     has_text,
-    has_usual_name,
-    is_data,
     name_columns,
+    table_rows,
 )
-from toolkit.data.records import Row, to_python
+from toolkit.data.records import Row, check_width, to_python
 from toolkit.data.split_names import split_of
+
+DESCRIPTION = re.compile(r"read ?me|notes?|about|cover|info|instructions|legend", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """What `file@title` names: a sheet of a workbook, or a list in a JSON object."""
+
     path: Path
     title: str
 
 
-def workbook_rows(source: Path | Sheet, events: Counter[str], layout: Layout = DETECTED) -> Iterator[Row]:
-    """Of a workbook, the first visible sheet, preferring one named for training, then one with a usual column name."""
-    path = source.path if isinstance(source, Sheet) else source
-    with _opened(path) as samples:
-        if isinstance(source, Sheet):
-            named = [sheet for sheet in samples if sheet.title.strip().casefold() == source.title.strip().casefold()]
-            if not named:
-                raise ToolkitError(f"{path} has no sheet {source.title!r} with rows. It has {_titles(samples)}.")
-            yield from _rows(f"{path}@{source.title}", named[0], samples[named[0]], layout, events)
-        elif samples:
-            sheet = _best(samples)
-            others = [other for other in samples if other is not sheet]
-            if others:
-                read = f"only {sheet.title!r} is read ({path.name}@NAME picks another)"
-                events[f"sheets left out ({_titles(others)}), since {read}"] += len(others)
-            yield from _rows(str(path), sheet, samples[sheet], layout, events)
+def workbook_rows(path: Path, title: str | None, events: Counter[str], layout: Layout) -> Iterator[Row]:
+    """Yield the rows of the sheet `title`. By default that is the only sheet with data, or the one for training."""
+    with _opened(path) as sheets:
+        if not sheets:
+            return
+        chosen = title or _choose(path, list(_with_data(sheets)), "train")
+        sheet = next((sheet for sheet in sheets if sheet.title.strip().casefold() == chosen.strip().casefold()), None)
+        if sheet is None:
+            raise ToolkitError(f"{path} has no sheet {title!r} with rows. It has {[other.title for other in sheets]}.")
+        if not title and len(sheets) > 1:
+            events[f"sheets left out, since only {sheet.title!r} is read"] += len(sheets) - 1
+        name = f"{path}@{title}" if title else str(path)
+        width = max(map(len, sheets[sheet]))
+        sample = [_cells(row, width) for row in sheets[sheet]]
+        at = find_start(sample, layout) or 0
+        columns, has_header = name_columns(sample, at, f"{name}, row {at + 1}", layout, events)
+        start = at + 1 + has_header
+        numbered = enumerate(sheet.iter_rows(min_row=start, values_only=True), start)
+        rows = ((f"{name}, row {number}", _cells(row, width)) for number, row in numbered)
+        for where, row in table_rows(rows, columns, sample[at] if has_header else None, events):
+            yield where, to_python(row, where, events)
+
+
+def sheets_with_data(path: Path) -> list[Sheet]:
+    with _opened(path) as sheets:
+        return [Sheet(path, title) for title in _with_data(sheets)]
 
 
 def sheet_to_score(path: Path) -> Path | Sheet:
-    """The sheet that is named for validation or testing; if there is none, the workbook, unless it is unclear."""
-    with _opened(path) as samples:
-        visible = [sheet for sheet in samples if sheet.sheet_state == "visible"]
-        for split in ("validation", "test"):
-            named = [sheet for sheet in visible if split_of(sheet.title) == split]
-            if named and len(samples) > 1:
-                note(f"{path}: scoring on the sheet {named[0].title!r} ({path.name}@NAME picks another).")
-                return Sheet(path, named[0].title)
-        if len(visible) > 1 and split_of(_best(samples).title) == "train":
-            raise ToolkitError(f"{path} has the sheets {_titles(visible)}. Name one, as in --eval-data {path}@NAME.")
-    return path
+    """Return the workbook if only one sheet has data, and otherwise the sheet for validation or testing."""
+    titles = [sheet.title for sheet in sheets_with_data(path)]
+    if len(titles) < 2:
+        return path
+    title = _choose(path, titles, "validation" if "validation" in map(split_of, titles) else "test")
+    note(f"{path}: scoring on the sheet {title!r}.")
+    return Sheet(path, title)
+
+
+def several_sheets(path: Path, titles: list[str]) -> ToolkitError:
+    return ToolkitError(f"{path} has the sheets {titles}. Name one as '{path}@{titles[0]}', or all as '{path}@*'.")
+
+
+def _choose(path: Path, titles: list[str], split: str) -> str:
+    """Return the only title or, if every title names a split, the one that names `split`."""
+    found = [title for title in titles if len(titles) == 1 or split_of(title) in (split, None)]
+    if len(found) != 1 or (len(titles) > 1 and not split_of(found[0])):
+        raise several_sheets(path, titles)
+    return found[0]
+
+
+def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
+    """Return the titles of the sheets, without those that are hidden or that only describe the others."""
+    visible = {sheet: rows for sheet, rows in sheets.items() if sheet.sheet_state == "visible"} or sheets
+    widths = {sheet: max(len(filled(row)) for row in rows) for sheet, rows in visible.items()}
+
+    def describes(sheet: Any) -> bool:
+        is_prose = widths[sheet] == 1 < max(widths.values()) and not split_of(sheet.title)
+        has_names = has_known_name(visible[sheet][find_start(visible[sheet], DETECTED) or 0], DETECTED)
+        return not has_names and (is_prose or bool(DESCRIPTION.fullmatch(sheet.title.strip())))
+
+    return [sheet.title for sheet in visible if not describes(sheet)] or [sheet.title for sheet in visible]
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[dict[Any, list[Any]]]:
-    """Each sheet that has any rows, with the first of them."""
+    """Open the workbook, and give each sheet that has any rows, with its first rows."""
     import openpyxl  # slow to import
 
     try:
@@ -74,50 +111,22 @@ def _opened(path: Path) -> Iterator[dict[Any, list[Any]]]:
             with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with closing(book):
-                samples = {}
+                samples: dict[Any, list[Any]] = {}
                 for sheet in book.worksheets:
                     sheet.reset_dimensions()  # some programs write a wrong size, which would cut the rows short
-                    samples[sheet] = list(islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS))
-                yield {sheet: sample for sheet, sample in samples.items() if any(map(has_text, sample))}
+                    for row in islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS):
+                        check_width(len(row), path)
+                        samples.setdefault(sheet, []).append(row)
+                    if not any(map(has_text, samples.get(sheet, []))):
+                        samples.pop(sheet, None)
+                yield samples
     except ToolkitError:
         raise
     except Exception as error:  # the zip, XML and cell readers raise many kinds
         raise ToolkitError(f"{path} is not a readable workbook ({first_line(error)}). Save it again.") from error
 
 
-def _best(samples: dict[Any, list[Any]]) -> Any:
-    def rank(sheet: Any) -> tuple[bool, ...]:
-        header = samples[sheet][find_header(samples[sheet]) or 0]
-        return sheet.sheet_state == "visible", split_of(sheet.title) == "train", has_usual_name(header)
-
-    return max(samples, key=rank)
-
-
-def _titles(sheets: Any) -> str:
-    return ", ".join(repr(sheet.title) for sheet in sheets)
-
-
-def _rows(name: str, sheet: Any, sample: list[Any], layout: Layout, events: Counter[str]) -> Iterator[Row]:
-    at = find_header(sample, layout.header) or 0
-    has_header = not is_data(sample, at) if layout.header is None else layout.header
-    columns = name_columns(sample, at, has_header, events)
-    first = min(columns.values(), default=0)
-    indices = set(columns.values())
-    header = sample[at] if has_header else None
-    start = at + 1 + has_header
-    for number, cells in enumerate(sheet.iter_rows(min_row=start, values_only=True), start):
-        where = f"{name}, row {number}"
-        row = {column: _cell(cells[index]) if index < len(cells) else None for column, index in columns.items()}
-        if has_text([cell for index, cell in enumerate(cells) if index > first and index not in indices]):
-            events["rows with a value in a column that has no name, which is left out"] += 1
-        if not has_text(cells):
-            events["blank rows skipped"] += 1
-        elif cells == header and len(columns) > 1:
-            events["repeats of the header skipped"] += 1
-        else:
-            yield where, to_python(row, where, events)
-
-
-def _cell(value: Any) -> Any:
-    """Excel spells out a carriage return."""
-    return value.replace("_x000D_", "\r").replace("\r\n", "\n") if isinstance(value, str) else value
+def _cells(row: Any, width: int) -> list[Any]:
+    """Pad the row to `width`, and restore the carriage returns that Excel spells out."""
+    cells = [c.replace("_x000D_", "\r").replace("\r\n", "\n") if isinstance(c, str) else c for c in row]
+    return cells + [None] * (width - len(cells))
