@@ -16,7 +16,9 @@ import toolkit as tk
 @dataclass(kw_only=True)
 class Settings(tk.RecipeSettings):
     model: str = tk.setting("tiny", f"A preset ({', '.join(tk.PRESETS)}), or an architecture's Hub id or folder.")
-    pretrained: bool = tk.setting(False, "Keep the weights of --model, to continue its pretraining.", kind="identity")
+    pretrained: bool | None = tk.setting(
+        None, "Whether to keep the weights of --model. Required if it has any.", kind="identity"
+    )
     init: Literal["zero", "stock"] | None = tk.setting(
         None, "zero unties the head and zeroes it. Default: zero for a preset with Muon.", kind="identity"
     )
@@ -60,6 +62,7 @@ class Settings(tk.RecipeSettings):
 
 def main(settings: Settings) -> dict[str, Any]:
     """Returns the final scores, which are empty if the run is not finished."""
+    settings = tk.complete_settings(settings)  # from the run or export that they name
     accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
     masked = settings.objective == "mlm"
     pretrained = settings.pretrained or settings.eval_only

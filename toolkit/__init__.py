@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from toolkit.accelerator import create_accelerator
     from toolkit.base.errors import ToolkitError
+    from toolkit.checkpoint.saved_settings import complete_settings
     from toolkit.cli.flags import parse_settings, run_command
     from toolkit.cli.launch import launch
     from toolkit.data.bpe import train_bpe
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     from toolkit.gradients import backward, update
     from toolkit.loaders import windows
     from toolkit.loss import Loss, Scores
-    from toolkit.models.loading import default_max_length, load_model, load_tokenizer
+    from toolkit.models.loading import default_max_length, load_tokenizer
     from toolkit.models.preset_defaults import pretraining_defaults
     from toolkit.models.pretrained import Pretrained
+    from toolkit.models.pretraining import load_model
     from toolkit.models.sharding import build_once
     from toolkit.precision import full_precision, upcast_weights
     from toolkit.reporting.saved_run import history
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "accelerator": ["create_accelerator"],
     "base.errors": ["ToolkitError"],
+    "checkpoint.saved_settings": ["complete_settings"],
     "cli.flags": ["parse_settings", "run_command"],
     "cli.launch": ["launch"],
     "data.bpe": ["train_bpe"],
@@ -95,7 +98,8 @@ _MODULES = {
     "gradients": ["backward", "update"],
     "loaders": ["windows"],
     "loss": ["Loss", "Scores"],
-    "models.loading": ["default_max_length", "load_model", "load_tokenizer"],
+    "models.loading": ["default_max_length", "load_tokenizer"],
+    "models.pretraining": ["load_model"],
     "models.preset_defaults": ["pretraining_defaults"],
     "models.pretrained": ["Pretrained"],
     "models.sharding": ["build_once"],
@@ -197,6 +201,7 @@ __all__ = [
     "ToolkitError",
     "backward",
     "build_once",
+    "complete_settings",
     "configure_seq2seq",
     "create_accelerator",
     "default_max_length",

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from toolkit.base import private
 from toolkit.base.console import say
-from toolkit.base.errors import ToolkitError
+from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.seeds import RandomState
 from toolkit.base.wrappers import optimized_weights
 from toolkit.checkpoint.best import Best
@@ -51,6 +51,7 @@ def resume(
             "The optimizer has a scheduler that would not be saved. Prepare it, or pass state={'scheduler': scheduler}."
         )
 
+    require_local("The folder", folder)
     path = Path(folder).expanduser()
     newest = newest_whole(accelerator, path, "or use another folder")
     checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)

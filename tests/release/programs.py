@@ -9,28 +9,37 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import toolkit as tk
 
-RECIPES = ("pretrain", "finetune", "classify", "tag", "seq2seq", "preference")
+RECIPES = ("pretrain", "finetune", "classify", "tag", "seq2seq", "preference", "embed", "distill", "grpo", "images")
 STEPS, STOP = 8, 4
-COMMON = f"--steps {STEPS} --batch-size 5 --micro-batch-size 2 --learning-rate 3e-3 --precision fp32 --dropout 0"
+COMMON = f"--steps {STEPS} --batch-size 5 --micro-batch-size 2 --learning-rate 3e-3 --precision fp32"
 COMMON += " --log-every 1 --eval-every 4 --keep-last 1"
 OWN = {
     "pretrain": "--pretrained --max-length 24",
     "finetune": "--max-new-tokens 4 --samples 1",
     "seq2seq": "--max-new-tokens 4",
     "tag": "--max-length 32",
+    "distill": "--teacher distill/teacher --max-new-tokens 4 --samples 1",
+    "grpo": "--reward grpo/rewards.py:low --group-size 3 --max-new-tokens 6 --samples 1",
+    "images": "--data images/train --eval-data images/valid",
 }
-# name: (recipe, processes, flags)
+# name: (recipe, processes, flags). Most of these lean on a default that has changed since.
 STORED_RUNS = {
     "muon-stream": ("pretrain", 1, "--optimizer muon --streaming --shuffle-buffer 400"),
     "lora": ("finetune", 1, "--lora-rank 2"),
     "sharded": ("pretrain", 2, "--optimizer adamw --shard"),
+    "folder": ("pretrain", 1, "--data splits --no-pretrained --init zero"),
+    "completions": ("finetune", 1, "--data completions.jsonl"),
+    "prices": ("classify", 1, "--data prices.jsonl --eval-data prices-valid.jsonl"),
+    "flipped": ("images", 1, ""),
 }
 
 
-def run_recipe(name, output_dir, flags=""):
-    """The release's own file, as a script."""
-    inputs = f"--model {name}/base --data {name}/train.jsonl --eval-data {name}/valid.jsonl"
-    sys.argv = f"recipes/{name}.py {inputs} --output-dir {output_dir} {COMMON} {OWN.get(name, '')} {flags}".split()
+def run_recipe(name, output_dir, flags="", recipes="recipes"):
+    """By default, the release's own file, as a script."""
+    flags = f"{OWN.get(name, '')} {flags}" + " --dropout 0" * (name != "images")
+    if "--data" not in flags:
+        flags += f" --data {name}/train.jsonl --eval-data {name}/valid.jsonl"
+    sys.argv = [f"{recipes}/{name}.py", *f"--model {name}/base --output-dir {output_dir} {COMMON} {flags}".split()]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.release import programs, surface
+from tests.release import programs
 from tests.support import plain, tasks
 from tests.support.processes import ROOT, launch, start_server
 from tests.support.text import prose
@@ -17,11 +17,22 @@ from tests.support.text import prose
 def write_inputs():
     shutil.copytree(ROOT / "recipes", "recipes", ignore=shutil.ignore_patterns("__*"))
     for name in programs.RECIPES:
-        tasks.save_model(name, Path(name, "base"))
+        tasks.save_model(name, Path(name, "base"), tasks.writer() if name == "grpo" else None)
         for seed, (part, count) in enumerate([("train", 23), ("valid", 5)]):
+            if name == "images":
+                tasks.write_images(Path(name, part), count, seed)
+                continue
             texts = [{"text": prose(1 + number % 7, f"{seed} {number}")} for number in range(count)]
             rows = texts if name == "pretrain" else tasks.records(name, count, seed)
             tasks.write_jsonl(Path(name, f"{part}.jsonl"), rows)
+    tasks.save_model("distill", Path("distill/teacher"), tasks.decoder(initializer_range=0.4))
+    Path("grpo/rewards.py").write_text(tasks.REWARDS)
+    shutil.copytree("pretrain", "splits", ignore=shutil.ignore_patterns("base"))
+    completions = [{"prompt": prose(3, n), "completion": prose(2, -n), "kto_tag": n % 4 > 0} for n in range(31)]
+    tasks.write_jsonl(Path("completions.jsonl"), completions)
+    prices = [{"text": prose(3, n), "context": prose(9, -n), "label": 3 + n / 7} for n in range(25)]
+    tasks.write_jsonl(Path("prices.jsonl"), prices)
+    tasks.write_jsonl(Path("prices-valid.jsonl"), prices[:5])
 
 
 def unbroken_losses(recipe, processes=1, flags=""):
@@ -45,13 +56,12 @@ def record(commit):
             launch(processes, programs.run_recipe, recipe, f"stored/{name}", f"{flags} --stop-after {programs.STOP}")
         losses["helpers"] = {"loss": launch(1, programs.own_loop, "unbroken")[0]}
         launch(1, programs.own_loop, "stored/helpers", programs.STOP)
+        launch(1, programs.run_recipe, "finetune", "stored/finished", "--data completions.jsonl --as-chat")
         with tarfile.open(target / "files.tar.xz", "w:xz") as archive:
-            for name in ("recipes", "stored", *programs.RECIPES):
+            for name in sorted({*os.listdir()} - {"unbroken"}):
                 archive.add(name)
-    offered = {"signatures": surface.signatures(), "flags": surface.flags(), "defaults": surface.defaults()}
-    for name, content in {"losses": losses, **offered}.items():
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        (target / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in losses.items())
+    (target / "losses.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

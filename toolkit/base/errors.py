@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 from toolkit.base.console import for_the_reader
@@ -19,6 +20,12 @@ def require_extra(module: str, package: str, purpose: str) -> None:
     """Name an optional dependency that is missing."""
     if importlib.util.find_spec(module) is None:
         raise ToolkitError(f"{purpose} needs {package}. Install it with: pip install {package}")
+
+
+def require_local(what: str, path: str | os.PathLike[str]) -> None:
+    """Refuse a URL, which would otherwise become a local folder with a name such as `s3:`."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # pathlib has made one slash of two
+        raise ToolkitError(f"{what} {path} is a URL. Give a path on this machine, such as that of a mounted bucket.")
 
 
 def similar_path(name: str) -> str:

@@ -1,6 +1,6 @@
 """Every private name of a dependency that the toolkit uses. `tests/test_private.py` pins each of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from typing import Any
 
@@ -188,3 +188,9 @@ def file_if_any(model: str, name: str, revision: str | None) -> str | None:
     from transformers.utils import cached_file
 
     return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def forget_renamings(model: Any, patterns: Collection[str]) -> None:
+    """Keep `save_pretrained` from undoing these entries of the `key_mapping` that the model was loaded with."""
+    conversions = getattr(model, "_weight_conversions", None) or []
+    conversions[:] = [item for item in conversions if item.source_patterns[0] not in patterns]

@@ -11,6 +11,7 @@ import yaml
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
+from toolkit.checkpoint.migrate import migrate_config
 from toolkit.settings.fields import describe
 from toolkit.settings.run import Settings
 
@@ -42,15 +43,17 @@ def read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
         raise ToolkitError(f"--config {path} is nested too deeply. Give each setting a value or a list.") from error
     if entries is None:
         raise ToolkitError(f"--config {path} must map names to values, such as `batch_size: 32`.")
-    known = describe(cls)
     values = {}
     for key, value in entries:
         name = key.strip().replace("-", "_")
-        if name not in known:
-            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{suggestion(name, known)}")
         if name in values:
             raise ToolkitError(f"--config {path} sets {name} twice. Remove one.")
         values[name] = value
+    known = describe(cls)
+    values = migrate_config(values, known)
+    for name in values:
+        if name not in known:
+            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{suggestion(name, known)}")
     return values
 
 

@@ -15,9 +15,10 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from toolkit.base.console import is_main_process
 from toolkit.base.errors import ToolkitError
+from toolkit.checkpoint.saved_settings import saved_values
 from toolkit.cli.config import own_folder, read_config, suggestion
 from toolkit.distributed.launcher import leave_process_group
-from toolkit.settings.fields import describe, flag, with_flags, without_none
+from toolkit.settings.fields import default_of, describe, flag, with_flags, without_none
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -47,29 +48,36 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
 
 
 def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, description: str | None = None) -> S:
-    """The class's defaults, overridden by `--config FILE`, overridden by flags."""
+    """Read the flags. What they leave out comes from `--config FILE`, then any saved run, then the defaults."""
     words = [_dashed(word) for word in (sys.argv[1:] if arguments is None else arguments)]
     parsed, unknown = _parser(cls, description).parse_known_args(words)
     if unknown:
         name = unknown[0].partition("=")[0]
         advice = ADVICE.get(name) or suggestion(name, map(flag, with_flags(cls)))
         raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
-    flags = vars(parsed)
+    hints = {name: hint for name, (hint, _) in describe(cls).items()}
+    flags = {name: _none_if_said(value, hints.get(name)) for name, value in vars(parsed).items()}
     values = {}
     if "config" in flags:
         path = Path(flags.pop("config")).expanduser()
         values = read_config(path, cls)
-        if "init" in describe(cls) and {"objective", "shuffle_buffer", "max_skipped"} <= values.keys():
-            values.setdefault("init", "stock")  # a run's whole config, from before there was a choice
         if "output_dir" not in flags:
             values |= own_folder(path, values | flags)
     for source in (values, flags):  # a length given one way replaces a length inherited the other way
         if source.get("steps") is not None or source.get("epochs") is not None:
             source.update({"steps": None, "epochs": None} | source)
-    for item in fields(cls):
-        if item.default is item.default_factory is MISSING and item.name not in values | flags:
-            raise ToolkitError(f"{flag(item.name)} is required. See --help.")
-    return cls(**values | flags)
+    given = values | flags
+    given |= saved_values(cls, given)
+    for name in describe(cls):
+        if default_of(cls, name) is MISSING and name not in given:
+            raise ToolkitError(f"{flag(name)} is required. See --help.")
+    return cls(**given)
+
+
+def _none_if_said(value: Any, hint: Any) -> Any:
+    """The word none unsets an optional setting, which a flag could not otherwise take back from a saved run."""
+    is_optional = type(None) in typing.get_args(hint) and "none" not in typing.get_args(without_none(hint))
+    return None if is_optional and value == "none" else value
 
 
 class Parser(argparse.ArgumentParser):

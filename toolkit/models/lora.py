@@ -5,37 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import find_adapter_config_file
-
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import HAS_ADAPTER
-from toolkit.models.adapters import merge_adapter
-from toolkit.models.loading import has_own_head, loading, vocabulary_size
+from toolkit.models.loading import has_own_head, vocabulary_size
 from toolkit.settings.finetuning import FinetuneSettings
-
-
-def find_adapter(settings: FinetuneSettings) -> Any:
-    """The peft config of `settings.model`; None if it is a whole model."""
-    with loading("--model", settings.model) as source:
-        if find_adapter_config_file(source, revision=settings.revision) is None:
-            return None
-        import peft
-
-        return peft.PeftConfig.from_pretrained(source, revision=settings.revision)
-
-
-def load_adapter(base: Any, settings: FinetuneSettings) -> Any:
-    """With a `lora_rank`, the adapter goes on training. Without, it is merged in, and every weight trains."""
-    import peft
-
-    with loading("--model", settings.model) as source:
-        model = peft.PeftModel.from_pretrained(base, source, is_trainable=True, revision=settings.revision)
-    if settings.lora_rank or getattr(base, "is_quantized", False):
-        return model
-    merged = merge_adapter(model).requires_grad_()
-    vars(merged).pop("peft_config", None)
-    return merged
 
 
 def adapt(

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from toolkit.base.console import note_once
-from toolkit.checkpoint.rules import rules_of
+from toolkit.base.errors import ToolkitError
 from toolkit.settings.fields import convert, describe
-from toolkit.settings.presets import PRESETS, find_preset
+from toolkit.settings.presets import find_preset
 
 # The rate was tuned at this width, and with so many tokens in a step.
 TUNED_RATE = 0.012
@@ -23,9 +22,13 @@ READ = (*ZERO, "objective", "optimizer", "pretrained", "batch_size", "max_length
 
 
 def pretraining_defaults(settings: Any) -> dict[str, Any]:
-    """What to set in the settings of `recipes/pretrain.py`: those that are None, and what --init zero cannot keep."""
+    """Return the values for those settings of `recipes/pretrain.py` that are None."""
     hints = describe(type(settings))
     given = {name: convert(getattr(settings, name), hints[name][0] | None, name) for name in READ}
+    suits = (given["objective"], given["optimizer"]) == ("causal", "muon") and not given["pretrained"]
+    if given["init"] == "zero" and "init" not in settings.given() and not (suits and _width_of(settings)):
+        # `dataclasses.replace` has carried along the defaults that went with it.
+        given |= {name: None for name in (*ZERO, "learning_rate") if name not in settings.given()}
     preset = find_preset(str(settings.model))
     defaults: dict[str, Any] = STOCK | {"batch_size": 32, "learning_rate": 1e-4 if given["pretrained"] else 1e-3}
     if preset:
@@ -35,17 +38,15 @@ def pretraining_defaults(settings: Any) -> dict[str, Any]:
     tokens = max(1, (given["batch_size"] or defaults["batch_size"]) * length)
 
     is_wanted = given["init"] == "zero" or (given["init"] is None and preset)
-    suits = (given["objective"], given["optimizer"], given["pretrained"]) == ("causal", "muon", False)
-    width = _width_of(settings) if is_wanted and suits and rules_of(settings) > 2 else None
-    dropped = set()
+    width = _width_of(settings) if is_wanted and suits else None
     if width:
         defaults |= ZERO | {"learning_rate": rate_for(width, tokens)}
-    elif given["init"] == "zero":  # perhaps from another run's config, or by dataclasses.replace
-        note_once(f"--init zero and its defaults are left out: it is for a new run of a new {KINDS}, with Muon.")
-        dropped = {name for name, value in ZERO.items() if given[name] == value}
-        if given["learning_rate"] in {rate_for(other.width, tokens) for other in PRESETS.values()}:
-            dropped.add("learning_rate")
-    return {name: value for name, value in defaults.items() if name in dropped or getattr(settings, name) is None}
+    elif given["init"] == "zero" and not settings.eval_only:
+        raise ToolkitError(
+            f"--init zero is for a new {KINDS} that trains with Muon. Leave it out, and with it any --config that "
+            "holds it and its rates."
+        )
+    return {name: value for name, value in defaults.items() if given.get(name, getattr(settings, name)) is None}
 
 
 def _width_of(settings: Any) -> int | None:

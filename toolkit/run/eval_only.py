@@ -44,15 +44,13 @@ def score_model(
     if not sets:
         raise ToolkitError("There is nothing to score. Give --eval-data.")
     folder = RunFolder(accelerator, settings)
+    if on_main(accelerator, folder.holds_training):  # whose own results stay as they are
+        settings = replace(settings, output_dir=str(folder.path / "eval"), overwrite=False)
+        folder = RunFolder(accelerator, settings)
     first = next(iter(sets.values()))
 
-    def require_unused() -> None:
-        if folder.holds_training():
-            raise ToolkitError(f"{folder.path} holds a training run and its results. Use another --output-dir.")
-        folder.inspect(settings)
-
     with folder.locked():
-        on_main(accelerator, require_unused)
+        on_main(accelerator, lambda: folder.inspect(settings))
     size = automatic_micro_batch_size(accelerator, model, settings, typical_length(first, objective))
     settings.micro_batch_size = settings.micro_batch_size or size
     prepared = prepare(accelerator, model, objective, settings, first)
@@ -73,4 +71,5 @@ def score_model(
                 journal.samples["0"] = show_samples(objective.samples(model, first, vars(settings)["samples"]))
         on_main(accelerator, lambda: write_report(folder.path, journal))
     say(format_scores(evaluation.scores))
+    say(f"Wrote the scores to {folder.path / 'results.json'}")
     return results

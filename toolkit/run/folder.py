@@ -27,8 +27,8 @@ from toolkit.reporting.saved_run import LOCK, read_object
 from toolkit.run.export_folder import ExportFolder
 from toolkit.run.inputs import input_at_risk
 from toolkit.run.marker import Marker
-from toolkit.settings.fields import flag, values_of
-from toolkit.settings.run import Settings
+from toolkit.settings.fields import values_of
+from toolkit.settings.run import Settings, is_about_training
 
 LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
@@ -87,24 +87,7 @@ class RunFolder:
             on_main(self.accelerator, lambda: self.inspect(self.settings))
             if self.settings.overwrite:
                 return None
-            newest = newest_whole(self.accelerator, self.path, start_again(self.settings))
-            if newest is not None:
-                self._keep_as_before(on_main(self.accelerator, lambda: read_object(self.path / "config.json")))
-            return newest
-
-    def _keep_as_before(self, earlier: dict[str, Any]) -> None:
-        """A resume goes on with the checkpoints to keep, and a deterministic one with the threads, unless it says."""
-        settings = self.settings
-        kept = {}
-        if settings.keep_every is None and earlier.get("keep_every"):
-            kept["keep_every"] = earlier["keep_every"]
-        if settings.keep_last == type(settings).keep_last < earlier.get("keep_last", 0):
-            kept["keep_last"] = earlier["keep_last"]
-        if settings.deterministic and settings.threads is None and earlier.get("threads"):
-            kept["threads"] = earlier["threads"]
-        for name, value in kept.items():
-            setattr(settings, name, value)
-            note(f"going on with {flag(name)} {value}, as before.")
+            return newest_whole(self.accelerator, self.path, start_again(self.settings))
 
     def holds_training(self) -> bool:
         trained = any(map(is_training_row, read_rows(self.path / "metrics.jsonl")))
@@ -146,9 +129,14 @@ class RunFolder:
         if rows:
             note(f"{self.path} got to step {rows[-1]['step']:,} but has no checkpoint, so the run starts again.")
 
-    def open(self) -> None:
-        """Under the lock: mark the folder, empty it of an earlier run if asked to, and write `config.json`."""
+    def open(self, *, is_trained: bool = False) -> None:
+        """Under the lock: mark the folder, empty it of an earlier run if asked to, and write `config.json`.
+
+        If the run `is_trained` already, the settings that describe its training stay as they were.
+        """
         config = values_of(self.settings, "identity", "schedule", "free")
+        earlier = read_object(self.path / "config.json") if is_trained else {}
+        config |= {name: earlier[name] for name in earlier.keys() & config.keys() if is_about_training(name)}
         try:
             is_unchanged = self.marker.path.exists() and config == read_object(self.path / "config.json")
             if self.settings.overwrite or not is_unchanged:

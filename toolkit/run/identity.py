@@ -31,10 +31,10 @@ CHUNK = 64
 # Config entries that record where a model came from or how it is run, not what it is.
 INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing"}
 INCIDENTAL |= {"bnb_4bit_compute_dtype"}
-# Free to change, but the result then differs from an unbroken run's.
-SHAPES_THE_RESULT = {"micro_batch_size", "precision", "compile", "tf32", "weight_decay", "betas", "max_grad_norm"}
-SHAPES_THE_RESULT |= {"deterministic", "hub_kernels", "fast_paths", "whole_batch", "generation_batch_size"}
-SHAPES_THE_RESULT |= {"muon_momentum"}
+# These are free to change on resume, but the result then differs from an unbroken run's.
+SHAPES_THE_UPDATE = {"weight_decay", "betas", "max_grad_norm", "muon_momentum", "whole_batch"}
+SHAPES_THE_RESULT = SHAPES_THE_UPDATE | {"micro_batch_size", "precision", "compile", "tf32", "deterministic"}
+SHAPES_THE_RESULT |= {"hub_kernels", "fast_paths", "generation_batch_size"}
 
 
 def data_fingerprint(data: Any, digests: dict[int, list[str]] | None = None) -> str:
@@ -118,8 +118,8 @@ def _essentials(entries: dict[str, Any], prefix: str = "") -> dict[str, str]:
     return found
 
 
-def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings) -> None:
-    """Refuse a changed identity, and a changed schedule without --allow-change."""
+def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings, *, finished: bool) -> None:
+    """Refuse a changed identity, a changed schedule without --allow-change, and a change that no step would use."""
     refusal = f"{settings.output_dir} holds another run"
     way_out = start_again(settings)
     changes = _changed_flags(then, now, "identity")
@@ -144,9 +144,22 @@ def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings) 
             f"The schedule of {settings.output_dir} would change: {changes}. To go on with the new one, add "
             f"--allow-change. Otherwise change it back, {way_out}."
         )
+    if finished:
+        of_updates = {"free": {name: now["free"][name] for name in now["free"].keys() & SHAPES_THE_UPDATE}}
+        unused = _changed_flags(then, of_updates, "free") or ("" if length_changed(then, now) else changes)
+        if unused:
+            raise ToolkitError(
+                f"The run in {settings.output_dir} has finished, so no step would use this change: {unused}. "
+                f"Change it back, give more --steps with --allow-change, {way_out}."
+            )
+        return
     changes = "; ".join(filter(None, [changes, _changed_flags(then, now, "free")]))
     if changes:
         note(f"resuming with changes: {changes}.")
+
+
+def length_changed(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return any(then["schedule"][name] != now["schedule"][name] for name in ("steps", "epochs"))
 
 
 def branch_point(now: dict[str, Any], settings: Settings) -> Checkpoint:

@@ -28,6 +28,7 @@ class Record:
 
     skipped: dict[str, int] = field(default_factory=dict)
     bad_in_a_row: int = 0
+    idle_steps: int = 0  # all the steps so far, if each was skipped or had no gradient; otherwise 0
     pinned: list[int] = field(default_factory=list)  # checkpoints that rotation never deletes
     source: list[Any] | None = None  # the run id and step that it branched from
     data_from: int = 0  # the step after which the data's first epoch began
@@ -107,7 +108,7 @@ class Position:
             return
         then = self.checkpoint.info["command"]
         now = self.command
-        length_changed = any(then["schedule"][name] != now["schedule"][name] for name in ("steps", "epochs"))
+        length_changed = identity.length_changed(then, now)
         length_changed |= not self.resumes and self.record.data_from == self.step and not self.settings.steps
         optional = ["scaler"]
         if self.settings.allow_change or not self.resumes:
@@ -141,7 +142,9 @@ def find_position(
         position.record = Record(**newest.info["record"])
         position.best = Best(**newest.info["best"])
         on_main(accelerator, lambda: identity.check_source(position.record.source, settings))
-        identity.check_resume(newest.info["command"], command, settings)
+        position.step = newest.step
+        position.total_steps = position.length_by(settings)
+        identity.check_resume(newest.info["command"], command, settings, finished=position.finished)
     elif settings.from_checkpoint:
         source = on_main(accelerator, lambda: identity.branch_point(command, settings))
         source.verify(accelerator, "Give another --from-checkpoint.")

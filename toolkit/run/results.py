@@ -17,12 +17,18 @@ from toolkit.run.validation import Evaluation
 
 # The settings that say how to score, as opposed to what to train.
 SCORING = ("final_eval_limit", "metric", "max_new_tokens", "num_beams")
+SKIPS = {
+    "non-finite": "The loss or its gradient was NaN or infinite. Check the data, or try --precision fp32.",
+    "no targets": "The batches had nothing to predict. Check the examples' labels.",
+    "overflow": "The gradients overflowed in fp16. Give more --steps, or another --precision.",
+}
 
 
 def conclude(folder: RunFolder, evaluator: Evaluator, saver: Saver) -> dict[str, Any]:
     """Returns the results. Those of a run that had finished before stay, unless they were measured another way."""
     accelerator = folder.accelerator
     position = evaluator.position
+    _require_an_update(position, evaluator.prepared.objective)
     stopped_early = position.step < position.total_steps
     if stopped_early:
         say(f"Stopped early at step {position.step}: no new best in {position.best.evaluations_since} evaluations.")
@@ -61,6 +67,19 @@ def conclude(folder: RunFolder, evaluator: Evaluator, saver: Saver) -> dict[str,
         results["stream_events"] = events
     on_main(accelerator, lambda: folder.write_results(results, scoring))
     return results
+
+
+def _require_an_update(position: Position, objective: Objective) -> None:
+    record = position.record
+    if not record.idle_steps:
+        return
+    causes = [f"{count:,} were skipped ({why}). {SKIPS[why]}" for why, count in record.skipped.items()]
+    without_gradient = record.idle_steps - sum(record.skipped.values())
+    if without_gradient > 0:
+        causes.append(f"{without_gradient:,} had a gradient of zero. {objective.no_gradient_hint}".strip())
+    raise ToolkitError(
+        f"None of the {record.idle_steps:,} steps trained the model, so there is nothing to export. {' '.join(causes)}"
+    )
 
 
 def _final_scores(folder: RunFolder, evaluator: Evaluator) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from toolkit.base.errors import ToolkitError
+from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.distributed.roll_call import Call
 from toolkit.gradients import Update
 from toolkit.loss import LossFunction, Scores
@@ -58,7 +59,7 @@ class Run:
         reuse: int = 1,
         accelerator: Accelerator | None = None,
     ) -> None:
-        self.settings = replace(settings or Settings())
+        self.settings = replace(complete_settings(settings or Settings(), fixed=["precision"] if accelerator else []))
         self.accelerator = accelerator_for(self.settings, accelerator)
         self.model = model
         self.tokenizer = tokenizer

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.wrappers import all_modules
-from toolkit.checkpoint.rules import rules_of
+from toolkit.checkpoint.saved_settings import describe_in_export
 from toolkit.data.mixture import is_streamed, parts_of, sample_of
 from toolkit.distributed.ranks import on_main
 from toolkit.models.flops import Flops
@@ -42,6 +42,7 @@ from toolkit.run.saver import Saver, collect_state
 from toolkit.run.schedule import warmup_steps
 from toolkit.run.step import Step
 from toolkit.run.validation import named_sets
+from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
 
@@ -79,8 +80,10 @@ def set_up(
 
     data = identity.agreed_fingerprint(accelerator, train, "training data")
     command = identity.describe_run(settings, model, data, tokenizer, optimizers.peak_rates())
-    command |= on_main(accelerator, lambda: {"weights": weights_key(settings), "rules": rules_of(settings)})
+    command["weights"] = on_main(accelerator, lambda: weights_key(settings))
     position = find_position(accelerator, settings, command, newest, len(sample), reuse)
+    if isinstance(settings, RecipeSettings):
+        describe_in_export(tokenizer, settings)
     feed = Feed(Batcher.create(prepared), train, position)
     feed.batcher.augments_evaluation = evaluation_needs_augment(prepared, sample)
 
@@ -130,7 +133,7 @@ def _open(loop: Loop, length: float) -> None:
     if loop.step.optimizers.follow_the_settings and warmup > total:
         note(f"--warmup is {warmup:,} steps and the run {total:,}, so the rate never reaches its peak.")
     with loop.folder.locked(create=True):
-        on_main(accelerator, loop.folder.open)
+        on_main(accelerator, lambda: loop.folder.open(is_trained=position.finished))
         model = loop.step.prepared.model
         optimizers = [item.optimizer for item in loop.step.optimizers.all]
         data_from = position.record.data_from

@@ -123,6 +123,11 @@ class Step:
         self._non_finite |= outcome.skipped == "non-finite"
         if outcome.skipped:
             record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
+        steps = self.position.step - (record.source[1] if record.source else 0)
+        if not outcome.skipped and outcome.grad_norm:
+            record.idle_steps = 0
+        elif is_first and record.idle_steps == steps - 1:
+            record.idle_steps = steps
         if self._non_finite:
             record.bad_in_a_row = self._bad_before + 1
         elif not outcome.skipped:

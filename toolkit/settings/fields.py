@@ -6,7 +6,7 @@ import os
 import types
 import typing
 from collections.abc import Container, Mapping
-from dataclasses import field, fields, is_dataclass
+from dataclasses import MISSING, field, fields, is_dataclass
 from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
@@ -67,7 +67,13 @@ def describe(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
         _require_fields(base, about)
         for name, item in vars(base).get("__dataclass_fields__", {}).items():
             about.get(name, {}).update(item.metadata)
-    return {name: (hints[name], about[name]) for name in about}
+    return {name: (hints[name], about[name]) for name in about if not name.startswith("_")}
+
+
+def default_of(cls: Any, name: str) -> Any:
+    """Return a field's default, which is `MISSING` if the field is required."""
+    item = cls.__dataclass_fields__[name]
+    return item.default if item.default_factory is MISSING else item.default_factory()
 
 
 def with_flags(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
@@ -91,12 +97,12 @@ def _require_fields(cls: type, inherited: Container[str]) -> None:
 def values_of(settings: Any, *kinds: Kind) -> dict[str, Any]:
     """The settings of the given kinds, as JSON would hold them."""
     chosen = {n: getattr(settings, n) for n, (_, about) in describe(type(settings)).items() if about["kind"] in kinds}
-    return {name: _as_json(value) for name, value in chosen.items()}
+    return {name: as_json(value) for name, value in chosen.items()}
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
+        return [as_json(item) for item in value]
     return str(value) if isinstance(value, InMemory) else value
 
 

@@ -26,6 +26,9 @@ class FinetuneSettings(RecipeSettings):
     )
     add_tokens: list[str] = setting([], "New tokens for the tokenizer and the model.", kind="identity")
     special_tokens: bool = setting(False, "Make those special, so that decoding can skip them.", kind="identity")
+    trains_stop_tokens: bool = setting(
+        True, "Whether LoRA trains the stop tokens that the model lacks.", kind="identity", has_flag=False
+    )
     freeze: list[str] = setting([], "Parts not to train, by name or pattern: embeddings layer.[0-2]", kind="identity")
     metric: list[str] = setting([], "More scores: file.py:function, or `evaluate` modules as NAME:config,option=value.")
     predict: list[str] = setting([], "Write what --model makes of this unlabelled data, and train nothing.")

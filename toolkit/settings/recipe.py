@@ -33,12 +33,18 @@ class RecipeSettings(Settings):
         False, "Also train on the inputs that the evaluation data has, to overfit on purpose."
     )
     held_out_by: Literal["text", "words", "tokens"] = setting(
-        "tokens", "What two inputs must share to fall on one side of the held-out split.", has_flag=False
+        "tokens",
+        "What two inputs must share to fall on one side of the held-out split.",
+        kind="identity",
+        has_flag=False,
     )
     scores_held_out: bool = setting(
         False, "Whether --eval-only scores the held-out part of a run's own data.", kind="action", has_flag=False
     )
-    folders_have_splits: bool = setting(True, "Whether a folder's file names tell what to train on.", has_flag=False)
+    folders_have_splits: bool = setting(
+        True, "Whether a folder's file names tell what to train on.", kind="identity", has_flag=False
+    )
+    keeps_towers: bool = setting(True, "Whether a multimodal model is loaded whole.", kind="identity", has_flag=False)
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
     header: bool | None = setting(None, "Whether a table's first row names its columns. Default: detected.")

@@ -1,11 +1,11 @@
 """The settings of a `Run`."""
 
 import re
-from dataclasses import MISSING, dataclass, fields
-from typing import ClassVar, Literal
+from dataclasses import MISSING, dataclass, field
+from typing import Any, ClassVar, Literal, Self
 
-from toolkit.base.errors import ToolkitError
-from toolkit.settings.fields import Interval, convert, describe, flag, setting
+from toolkit.base.errors import ToolkitError, require_local
+from toolkit.settings.fields import Interval, as_json, convert, default_of, describe, flag, setting
 
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 SWITCHES: dict[str, str | bool] = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -87,16 +87,32 @@ class Settings:
     allow_change: bool = setting(False, "Resume although the length or learning rate changed.", kind="action")
     overwrite: bool = setting(False, "Start again, removing what the toolkit wrote in the folder.", kind="action")
 
+    # The values that the user did not give. It is a field so that `dataclasses.replace` carries it along.
+    _defaults: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    def __new__(cls, *_: Any, **passed: Any) -> Self:
+        settings = super().__new__(cls)
+        vars(settings)["_passed"] = list(passed)
+        return settings
+
+    def given(self) -> dict[str, Any]:
+        """Return the settings that the user has passed or changed, even those that equal their defaults."""
+        defaults = self._defaults or {}
+        values = {name: getattr(self, name) for name in describe(type(self))}
+        return {name: value for name, value in values.items() if as_json(value) != defaults.get(name, MISSING)}
+
     def __post_init__(self) -> None:
         for name, (hint, about) in describe(type(self)).items():
             value = convert(getattr(self, name), hint, name)
             if isinstance(value, int | float) and "at_least" in about and value < about["at_least"]:
                 raise ToolkitError(f"{flag(name)} must be at least {about['at_least']}, not {value}.")
             setattr(self, name, value)
-        for item in fields(self):
-            default = item.default if item.default_factory is MISSING else item.default_factory()
-            if item.name in self.UNUSED and getattr(self, item.name) != default:
-                raise ToolkitError(f"This recipe has no use for {flag(item.name)}. Leave it out.")
+            if name in self.UNUSED and value != default_of(type(self), name):
+                raise ToolkitError(f"This recipe has no use for {flag(name)}. Leave it out.")
+        passed = vars(self).pop("_passed", ())
+        if self._defaults is None:
+            left = [name for name in describe(type(self)) if name not in passed]
+            self._defaults = {name: as_json(getattr(self, name)) for name in left}
         if self.muon_momentum >= 1:
             raise ToolkitError(f"--muon-momentum must be below 1, not {self.muon_momentum}.")
         if self.decay_share > 1:
@@ -120,6 +136,22 @@ class Settings:
             raise ToolkitError(f"--push-to-hub takes a repository's name, or true, not {self.push_to_hub!r}.")
         if not self.output_dir:
             raise ToolkitError("--output-dir is empty. Name a folder.")
+        for name in ("output_dir", "from_checkpoint", "cache_dir"):
+            require_local(flag(name), getattr(self, name, None) or "")
+
+
+def is_about_training(name: str) -> bool:
+    """Return whether a setting says how the steps are taken, as opposed to how their result is scored or exported."""
+    after_training = (
+        "output_dir",
+        "eval_limit",
+        "best_metric",
+        "higher_is_better",
+        "export",
+        "keep_last",
+        "keep_every",
+    )
+    return (name in describe(Settings) and name not in after_training) or name in ("attention", "generation_batch_size")
 
 
 def seconds_in(duration: str) -> float:

@@ -1,0 +1,176 @@
+"""A saved run describes itself: a setting that the command does not give comes from the run or export in use.
+
+Nothing heavy is imported, so that a mistake in the flags is reported at once.
+"""
+
+import json
+import shlex
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from toolkit.base.console import for_the_reader, say
+from toolkit.base.errors import ToolkitError
+from toolkit.base.run_files import EXPORTS, MARKER
+from toolkit.checkpoint.migrate import migrate_run
+from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.settings.fields import as_json, default_of, describe, flag, values_of, with_flags
+from toolkit.settings.presets import PRESETS
+from toolkit.settings.run import Settings
+
+S = TypeVar("S", bound=Settings)
+Values = dict[str, Any]
+
+TRAINED_WITH = "trained_with"  # the entry of an export's tokenizer_config.json that holds its settings
+# These describe a machine, so each launch chooses them. A resume keeps the last two wherever it can.
+OF_THE_LAUNCH = {"output_dir", "cache_dir", "time_limit", "shard", "shard_group_size", "threads", "workers"}
+OF_THE_LAUNCH |= {"micro_batch_size", "compile"}
+# These describe particular files, so they do not carry over to other data.
+OF_THE_FILES = {"data", "weights", "eval_data", "encoding", "delimiter", "header", "quoting", "where"}
+OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits"}
+# An export keeps the next two kinds, and the names of columns. None of them is a path or can name code to run.
+OF_THE_MODEL = {"max_length", "max_target_length", "as_chat", "prefix", "source_language", "target_language"}
+OF_THE_MODEL |= {"quantize", "objective"}
+OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
+OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
+
+
+def complete_settings(settings: S, *, fixed: Collection[str] = ()) -> S:
+    """Return the settings, completed from the run or export that they use. Those named in `fixed` stay as they are."""
+    given = settings.given() | {name: getattr(settings, name) for name in fixed}
+    saved = saved_values(type(settings), given, has_model="model" in fixed)
+    return type(settings)(**given | saved) if saved else settings
+
+
+def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False) -> Values:
+    """Return what the run or export in use adds to the `given` settings, and print whatever is not a default.
+
+    To score or predict, a finished run's export replaces the model that it began from, unless the caller `has_model`.
+    """
+    values = {name: default_of(cls, name) for name in describe(cls)} | given
+    folder = Path(values["output_dir"]).expanduser()
+    model = as_json(values.get("model"))
+    trains = not (values.get("eval_only") or values.get("predict"))
+    saved = {} if trains and values["overwrite"] else read_run(folder)
+    is_same_data = "data" not in given or _paths(given["data"]) == _paths(saved.get("data"))
+    changes: Values = {}
+    if not trains and saved and ("model" not in given or _paths(model) in _models_of(folder, saved)):
+        source = folder
+        changes = {"scores_held_out": is_same_data} | ({} if has_model else _use_export(folder, saved, model))
+    elif trains and saved and (is_same_data or not (values.get("preview") or values.get("prepare_only"))):
+        source, is_same_data = folder, True  # the files may have moved, and the run compares their content
+    elif trains and values["from_checkpoint"]:
+        source = Path(values["from_checkpoint"]).expanduser()
+        saved = read_run(source.parent.parent, source)
+        is_same_data = "data" not in given or _paths(given["data"]) == _paths(saved.get("data"))
+    else:
+        source, saved = model, read_export(model, values.get("revision"))
+        if trains or not saved.keys() <= values.keys():  # the rest would mean something else to another recipe
+            saved = {name: saved[name] for name in saved.keys() & OF_THE_MODEL}
+    skipped = OF_THE_LAUNCH - ({"threads"} if saved.get("deterministic") else set())
+    if not is_same_data or values.get("predict"):
+        skipped |= OF_THE_FILES
+    if given.get("steps") is not None or given.get("epochs") is not None:
+        skipped |= {"steps", "epochs"}
+    taken = {name: saved[name] for name in values if name in saved and name not in {*given, *skipped, *changes}}
+    changes = {name: value for name, value in changes.items() if name in values and value != as_json(values[name])}
+    shown = [name for name in with_flags(cls) if name in taken and taken[name] != as_json(values[name])]
+    if shown:
+        say(for_the_reader(f"Settings from {source}: {' '.join(_as_flag(name, taken[name]) for name in shown)}"))
+    if "model" in changes:
+        say(f"Using the run's model, {changes['model']}")
+    return taken | changes
+
+
+def read_run(folder: Path, checkpoint: Path | None = None) -> Values:
+    """Return the settings of the run in `folder`, in today's terms. They are empty if nothing was trained there."""
+    command: Values = {}
+    for path in [checkpoint] if checkpoint else checkpoint_paths(folder).values():
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a resume reports any damage
+            command = json.loads((path / "manifest.json").read_bytes())["info"]["command"]
+    if not command and not ((folder / MARKER).exists() and any((folder / "model").glob("*"))):
+        return {}
+    config = read_object(folder / "config.json") if (folder / MARKER).exists() else {}
+    saved = command.get("identity", {}) | command.get("schedule", {}) | command.get("free", {}) | config
+    return migrate_run(saved, command)
+
+
+def read_export(model: str | None, revision: str | None) -> Values:
+    """Return the settings that an export was trained with. They are empty for any other model."""
+    if not model or (model in PRESETS and not Path(model).exists()):
+        return {}
+    folder = Path(model).expanduser()
+    saved = read_run(folder.resolve().parent) if folder.resolve().name in EXPORTS else {}
+    if not folder.exists():
+        import huggingface_hub
+
+        with suppress(Exception):  # loading the model reports whatever is wrong with it
+            for name in ("tokenizer_config.json", "adapter_config.json"):
+                folder = Path(huggingface_hub.hf_hub_download(model, name, revision=revision)).parent
+    if folder.is_dir():
+        saved |= read_object(folder / "tokenizer_config.json").get(TRAINED_WITH, {})
+    if not (folder / "adapter_config.json").exists():
+        saved.pop("quantize", None)  # a merged model has the weights that the 4 bits stood for
+    return _exported(saved)
+
+
+def describe_in_export(tokenizer: Any, settings: Settings) -> None:
+    """Store the settings in the tokenizer, so that they go wherever the export goes."""
+    if hasattr(tokenizer, "init_kwargs"):
+        tokenizer.init_kwargs[TRAINED_WITH] = _exported(values_of(settings, "identity", "free"))
+
+
+def _exported(saved: Values) -> Values:
+    kept = OF_THE_MODEL | OF_THE_SCORES
+    values = {name: value for name, value in saved.items() if name in kept or name.endswith(("_column", "_columns"))}
+    if saved.get("precision") == "fp32":  # half precision is left to the machine
+        values["precision"] = "fp32"
+    if "exact_match" in saved.get("metric", ()):
+        values["metric"] = ["exact_match"]
+    return values
+
+
+def _use_export(folder: Path, saved: Values, model: str) -> Values:
+    """Return the changes that make a run's own command score its trained model, or predict with it."""
+    if not (folder / "results.json").exists() or not any((folder / "model").glob("*")):
+        raise ToolkitError(
+            f"The run in {folder} has not finished, so it has no model to use yet. Run its command to finish it. "
+            "To use another model, give --model and another --output-dir."
+        )
+    is_named = _paths(model) in _models_of(folder, saved)[1:]
+    changes: Values = {"model": model if is_named else str(folder / "model")}
+    changes |= dict.fromkeys(["revision", "tokenizer", "chat_template", "from_checkpoint"])  # the export has all this
+    if not (Path(changes["model"]).expanduser() / "adapter_config.json").exists():
+        changes["quantize"] = None
+    if saved.get("beta") and not saved.get("reference_model"):
+        changes["reference_model"] = saved["model"]
+    return changes
+
+
+def _models_of(folder: Path, saved: Values) -> list[list[Path]]:
+    """The model that the run began from, and then its exports."""
+    return [_paths(name) for name in (saved.get("model"), *(folder / name for name in EXPORTS))]
+
+
+def read_object(path: Path) -> Values:
+    """Return a JSON file's entries, or none if there is no file."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except ValueError as error:
+        raise ToolkitError(f"{path} is not valid JSON ({error}). Fix the file, or move it away.") from error
+    return values if isinstance(values, dict) else {}
+
+
+def _paths(names: Any) -> list[Path]:
+    listed = names if isinstance(names, list | tuple) else [names]
+    return [Path(str(name)).expanduser().resolve() for name in listed]
+
+
+def _as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    items = value if isinstance(value, list) else ["none" if value is None else value]
+    return shlex.join([flag(name), *map(str, items)])
