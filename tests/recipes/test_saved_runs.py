@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -50,11 +51,9 @@ def test_a_finished_runs_own_command_scores_and_predicts_with_its_model(tmp_path
     for score in (key for key in trained if key.startswith("eval_")):
         assert scored[score] == pytest.approx(trained[score], abs=1e-4), score
     own = command(module, values, "--predict", values["eval_data"])
-    export = {"model": tmp_path / "run/model", "output_dir": tmp_path / "out", "micro_batch_size": 2}
+    export = {"model": tmp_path / "run/model", "output_dir": tmp_path / "out", "micro_batch_size": 2} | lora
     named = command(module, export, "--predict", values["eval_data"])
-    with open(own["path"]) as first, open(named["path"]) as second:
-        for one, other in zip(map(json.loads, first), map(json.loads, second), strict=True):
-            assert one["prediction"] == (pytest.approx(other["prediction"], abs=1e-5) if name == "embed" else other["prediction"])
+    assert Path(own["path"]).read_text() == Path(named["path"]).read_text()
     assert json.loads((tmp_path / "run/results.json").read_text())["step"] == 2
 
 
@@ -196,7 +195,9 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_vision_tower(tmp_path, lora)
     text = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8} | tasks.IDS
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
-    base = transformers.Qwen3_5ForConditionalGeneration(transformers.Qwen3_5Config(text_config=text, vision_config=vision))
+    base = transformers.Qwen3_5ForConditionalGeneration(
+        transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    )
     values = tasks.workplace("finetune", tmp_path) | {"steps": 2} | lora
     tasks.save_model("finetune", tmp_path / "base", base)
     tasks.run("finetune", values)

@@ -30,5 +30,8 @@ def migrate_run(saved: dict[str, Any], command: dict[str, Any]) -> dict[str, Any
         "keeps_towers": False,
         "ignore_columns": ["*"],
         "allow_overlap": True,
+        "standardize": False,
+        "strict_labels": False,
+        "label_folder": "outer",
     }
     return implied | ({"init": "stock"} if is_pretraining else {}) | saved

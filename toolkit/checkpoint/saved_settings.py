@@ -22,7 +22,7 @@ from toolkit.settings.run import Settings
 S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
 
-TRAINED_WITH = "trained_with"  # the entry of an export's tokenizer_config.json that holds its settings
+MEMO = "trained_with"  # the entry that holds an export's settings, in the config of its tokenizer or image processor
 # These describe a machine, so each launch chooses them. A resume keeps the last two wherever it can.
 OF_THE_LAUNCH = {"output_dir", "cache_dir", "time_limit", "shard", "shard_group_size", "threads", "workers"}
 OF_THE_LAUNCH |= {"micro_batch_size", "compile"}
@@ -31,9 +31,10 @@ OF_THE_FILES = {"data", "weights", "eval_data", "encoding", "delimiter", "header
 OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits"}
 # An export keeps the next two kinds, and the names of columns. None of them is a path or can name code to run.
 OF_THE_MODEL = {"max_length", "max_target_length", "as_chat", "prefix", "source_language", "target_language"}
-OF_THE_MODEL |= {"quantize", "objective"}
+OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}
 OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
 OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
+OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder"}
 
 
 def complete_settings(settings: S, *, fixed: Collection[str] = ()) -> S:
@@ -57,6 +58,9 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     changes: Values = {}
     if not trains and saved and ("model" not in given or _paths(model) in _models_of(folder, saved)):
         source = folder
+        saved |= {
+            name: value for name, value in read_export(str(folder / "model"), None).items() if name in OF_THE_MODEL
+        }
         changes = {"scores_held_out": is_same_data} | ({} if has_model else _use_export(folder, saved, model))
     elif trains and saved and (is_same_data or not (values.get("preview") or values.get("prepare_only"))):
         source, is_same_data = folder, True  # the files may have moved, and the run compares their content
@@ -102,23 +106,23 @@ def read_export(model: str | None, revision: str | None) -> Values:
         return {}
     folder = Path(model).expanduser()
     saved = read_run(folder.resolve().parent) if folder.resolve().name in EXPORTS else {}
+    holders = ("tokenizer_config.json", "preprocessor_config.json")
     if not folder.exists():
         import huggingface_hub
 
-        with suppress(Exception):  # loading the model reports whatever is wrong with it
-            for name in ("tokenizer_config.json", "adapter_config.json"):
+        for name in (*holders, "adapter_config.json"):
+            with suppress(Exception):  # loading the model reports whatever is wrong with it
                 folder = Path(huggingface_hub.hf_hub_download(model, name, revision=revision)).parent
-    if folder.is_dir():
-        saved |= read_object(folder / "tokenizer_config.json").get(TRAINED_WITH, {})
+    for name in holders:
+        saved |= read_object(folder / name).get(MEMO, {})
     if not (folder / "adapter_config.json").exists():
         saved.pop("quantize", None)  # a merged model has the weights that the 4 bits stood for
     return _exported(saved)
 
 
 def describe_in_export(tokenizer: Any, settings: Settings) -> None:
-    """Store the settings in the tokenizer, so that they go wherever the export goes."""
-    if hasattr(tokenizer, "init_kwargs"):
-        tokenizer.init_kwargs[TRAINED_WITH] = _exported(values_of(settings, "identity", "free"))
+    """Store the settings in the tokenizer or image processor, so that they go wherever the export goes."""
+    getattr(tokenizer, "init_kwargs", vars(tokenizer))[MEMO] = _exported(values_of(settings, "identity", "free"))
 
 
 def _exported(saved: Values) -> Values:

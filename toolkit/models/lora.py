@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import HAS_ADAPTER
 from toolkit.models.loading import has_own_head, vocabulary_size
@@ -26,6 +25,7 @@ def adapt(
     targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets
     # peft saves a module named "classifier" whole by itself, and cannot load one whose parts are listed too.
     in_full = sorted({"classifier" if name.startswith("classifier.") else name for name in new_modules})
+    rows = dict.fromkeys(tables_without_adapter(model, settings), new_tokens) if new_tokens else {}
     config = peft.LoraConfig(
         task_type=task,
         r=settings.lora_rank or 0,
@@ -34,7 +34,7 @@ def adapt(
         target_modules=targets or "all-linear",
         exclude_modules=list(new_modules) or None,
         modules_to_save=in_full or None,
-        trainable_token_indices=_token_rows(model, new_tokens),
+        trainable_token_indices=rows or None,
     )
     layers = [f".{name}" for name, _ in model.named_modules()]
     for target in targets:
@@ -51,9 +51,15 @@ def adapt(
         raise ToolkitError(f"LoRA does not fit this model: {first_line(error)[:300]} See --lora-targets.") from error
 
 
-def adapts_head(model: Any, settings: FinetuneSettings) -> bool:
-    heads = (f".{name}" for name, layer in model.named_modules() if layer is model.get_output_embeddings())
-    return any(name.endswith(f".{target}") for name in heads for target in settings.lora_targets)
+def tables_without_adapter(model: Any, settings: FinetuneSettings) -> dict[str, Any]:
+    """Return the embeddings and any untied head, by name, less those whose weight `--lora-targets` reaches.
+
+    peft can train single rows only of these. It follows a tie between the embeddings and the head by itself.
+    """
+    tables = [model.get_input_embeddings(), *([model.get_output_embeddings()] if has_own_head(model) else [])]
+    targets = tuple(f".{target}" for target in settings.lora_targets)
+    adapted = {getattr(layer, "weight", None) for name, layer in model.named_modules() if f".{name}".endswith(targets)}
+    return {name: layer for name, layer in model.named_modules() if layer in tables and layer.weight not in adapted}
 
 
 def untrained_stops(model: Any, stop_ids: Sequence[int]) -> list[int]:
@@ -73,14 +79,6 @@ def _is_linear(layer: Any) -> bool:
     return "Linear" in type(layer).__name__ or type(layer).__name__ == "Conv1D"
 
 
-def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
-    """peft follows a tie between the embeddings and the head by itself, but not a head of its own."""
-    if not tokens:
-        return None
-    tables = [model.get_input_embeddings(), *([model.get_output_embeddings()] if has_own_head(model) else [])]
-    return {name: tokens for name, layer in model.named_modules() if layer in tables}
-
-
 def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> None:
     """An adapter that is already there is kept as it is, so settings that describe another cannot be honoured."""
     if not hasattr(model, "get_base_model") and not getattr(model, HAS_ADAPTER, False):
@@ -96,5 +94,9 @@ def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> No
             raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Keep to that.")
     if hasattr(tokenizer, "get_vocab") and vocabulary_size(tokenizer) > model.config.get_text_config().vocab_size:
         raise ToolkitError("The tokenizer has more tokens than the model. Resize its embeddings before adapting it.")
-    if settings.lora_targets or settings.add_tokens:
-        note("the model has an adapter already, which decides what trains: not --lora-targets, nor --add-tokens.")
+    adapted = [f".{name}" for name, layer in model.named_modules() if hasattr(layer, "base_layer")]
+    for target in set(settings.lora_targets) - {"all-linear"}:
+        if not any(name.endswith(f".{target}") for name in adapted):
+            raise ToolkitError(
+                f"The model has an adapter already, which leaves out {target}. Leave out --lora-targets."
+            )

@@ -14,7 +14,7 @@ from torch import nn
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.checkpoint.saved_settings import complete_settings, read_export
+from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export, read_export
 from toolkit.distributed.ranks import main_first
 from toolkit.models import heads, lora
 from toolkit.models.adapters import require_mergeable
@@ -67,10 +67,13 @@ class Pretrained:
         self._revision = self._saved.revision if self._saved else settings.revision
         self.config, outline = self._outline(settings, head) if model is None else (model.config, model)
         suffix = SUFFIXES[head]
-        trained = model is None and bool(suffix) and any(n.endswith(suffix) for n in self.config.architectures or [])
+        saved_as = self.config.architectures or [suffix] * bool(heads.known_labels(self.config, trained=False))
+        trained = model is None and bool(suffix) and any(name.endswith(suffix) for name in saved_as)
         self.labels = heads.known_labels(self.config, trained=trained) if trained or model is not None else None
         self.tokenizer: Any = self._load_tokenizer(settings) if tokenizer is None else tokenizer
         self._prepare_for_text(outline, head)
+        if not settings.eval_only:
+            describe_in_export(self.tokenizer, settings)
         if settings.merge_dtype == "base":
             saved_in = self.config.dtype if model is not None else self._saved.base_config().dtype
             self.settings.merge_dtype = next((name for name, dtype in DTYPES.items() if dtype == saved_in), "fp32")
@@ -175,7 +178,9 @@ class Pretrained:
             return model
         if appended and has_own_head(model) and getattr(model.config, "tie_word_embeddings", False):
             raise ToolkitError("peft would lose this model's head on loading so many new tokens. Train without LoRA.")
-        stop_ids = () if stop_ids and lora.adapts_head(model, settings) else stop_ids  # whose adapter can learn to stop
+        tables = lora.tables_without_adapter(model, settings).values()
+        if stop_ids and not any(table.weight is model.get_output_embeddings().weight for table in tables):
+            stop_ids = ()  # the adapter is on the head's weight, where peft cannot train single rows too
         untrained = sorted({*lora.untrained_stops(model, stop_ids)} - {*self._new_tokens, *appended})
         if untrained:
             names = ", ".join(self.tokenizer.convert_ids_to_tokens(untrained))
@@ -229,6 +234,8 @@ class Pretrained:
         if relabelled and last not in new:  # as many outputs, with other meanings
             head[last].reset_parameters()
             new.add(last)
+        if relabelled:
+            model.config.architectures = None  # it no longer has a trained head
         if new:
             why = "the data's labels are not the model's, so " if relabelled and self.labels else ""
             shown = ", ".join(sorted(new)[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")

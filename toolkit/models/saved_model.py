@@ -27,6 +27,7 @@ SUFFIXES = {  # of the classes in transformers
     "encoder": "",  # no head: the output is the hidden states
     "images": "ForImageClassification",
 }
+LABELLED = ("classification", "tagging", "images")
 WRAPPERS = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}  # what DDP and torch.compile add to a name
 
 
@@ -93,7 +94,7 @@ class SavedModel:
         missing = set(report["missing_keys"])
         resized = {name for name, *_ in report["mismatched_keys"]}
         outside = _outside_the_body(model)
-        has_labels = self.head in ("classification", "tagging", "images")
+        has_labels = self.head in LABELLED
         is_new_head = type(model).__name__ not in (saved.architectures or [])
         lost = (missing - outside if is_new_head else missing) | (resized - outside if has_labels else resized)
         lost = {name for name in lost if "pooler" not in name or not (is_new_head or self.head == "encoder")}

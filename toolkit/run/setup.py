@@ -42,6 +42,7 @@ from toolkit.run.saver import Saver, collect_state
 from toolkit.run.schedule import warmup_steps
 from toolkit.run.step import Step
 from toolkit.run.validation import named_sets
+from toolkit.settings.finetuning import FinetuneSettings
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
@@ -82,8 +83,8 @@ def set_up(
     command = identity.describe_run(settings, model, data, tokenizer, optimizers.peak_rates())
     command["weights"] = on_main(accelerator, lambda: weights_key(settings))
     position = find_position(accelerator, settings, command, newest, len(sample), reuse)
-    if isinstance(settings, RecipeSettings):
-        describe_in_export(tokenizer, settings)
+    if isinstance(settings, RecipeSettings) and not isinstance(settings, FinetuneSettings) and tokenizer is not None:
+        describe_in_export(tokenizer, settings)  # `Pretrained` has done that for fine-tuning
     feed = Feed(Batcher.create(prepared), train, position)
     feed.batcher.augments_evaluation = evaluation_needs_augment(prepared, sample)
 

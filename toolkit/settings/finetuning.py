@@ -8,7 +8,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.settings.fields import flag, setting
 from toolkit.settings.recipe import RecipeSettings, data_sources
 
-Task = Literal["single_label", "multi_label", "regression"]
+Task = Literal["single_label", "multi_label", "regression", "binary"]
 
 
 @dataclass(kw_only=True)
