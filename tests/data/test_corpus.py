@@ -6,9 +6,9 @@ import pytest
 
 import toolkit as tk
 from tests.support.text import corpus_of, prose
-from toolkit.data import held_out as held_out_module
+from toolkit.data import corpus as corpus_module
+from toolkit.data.corpus import hold_out
 from toolkit.data.formats import text as text_format
-from toolkit.data.held_out import hold_out
 
 
 def contents(corpus):
@@ -59,7 +59,7 @@ def test_stored_runs_keep_their_held_out_documents():
 
 
 def test_the_held_out_part_stops_growing_with_the_corpus(monkeypatch):
-    monkeypatch.setattr(held_out_module, "MOST_HELD_OUT", 1000)
+    monkeypatch.setattr(corpus_module, "MOST_HELD_OUT", 1000)
     assert 1000 <= size(split(many(900))[1]) <= 2000
 
 
@@ -121,8 +121,6 @@ def test_evaluation_files_are_left_out_of_training_and_the_user_is_told(tmp_path
     train, scored = load(tmp_path, data=data, eval_data=data / ".." / "data" / "b.txt")
     assert (contents(train), contents(scored[""])) == (["first"], ["second"])
     assert "--eval-data names them: 1" in capsys.readouterr().err
-    assert contents(load(tmp_path, data=data, eval_data=data)[0]) == ["first", "second"]
-    assert "the scores show memorising" in capsys.readouterr().err
 
 
 def test_several_evaluation_sets_get_distinct_names(tmp_path):

@@ -43,7 +43,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_a_text_file_reads_the_same_however_it_was_saved(read, encoding, newline):
     assert read("a.txt", TEXT.replace("\n", newline).encode(encoding)) == [TEXT]
-    assert ["Windows-1252" in event for event in read.events] == [True] * (encoding == "cp1252")
+    assert len(read.events) == (encoding == "cp1252")
 
 
 def test_the_encoding_is_found_although_the_first_accent_comes_late(read):
@@ -54,9 +54,7 @@ def test_the_encoding_is_found_although_the_first_accent_comes_late(read):
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет, мир"), ("shift_jis", "こんにちは世界")])
 def test_another_script_is_not_misread_as_western(read, encoding, text):
     data = f"title\n{text}".encode(encoding)
-    with pytest.raises(tk.ToolkitError, match=r"a\.txt, line 2: .*--encoding"):
-        read("a.txt", data)
-    assert read("a.txt", data, encoding=encoding) == [f"title\n{text}"]
+    assert read("a.txt", data) == read("a.txt", data, encoding=encoding) == [f"title\n{text}"]
 
 
 def test_a_bad_byte_in_utf8_is_refused_with_its_line(read):

@@ -38,12 +38,6 @@ def test_every_label_keeps_an_example_in_training():
         load(rows[:5])
 
 
-def test_evaluation_inputs_that_training_has_too_are_counted(capsys):
-    rows = tasks.records("classify", 9)
-    load(rows, eval_data=[*rows[:2], {"text": "new", "label": "no"}])
-    assert "also in the training data: 2." in capsys.readouterr().err
-
-
 def test_an_edit_makes_new_examples_and_a_move_does_not(tmp_path, capsys):
     file = tmp_path / "a.csv"
     file.write_text("text,label\n" + "".join(f"text {n},{n % 2}\n" for n in range(20)) + ",1\n")
@@ -56,7 +50,7 @@ def test_an_edit_makes_new_examples_and_a_move_does_not(tmp_path, capsys):
     capsys.readouterr()
     assert load(file.rename(tmp_path / "b.csv"))[1].folder == second.folder
     assert "have no text: 1 (first: line 22)" in capsys.readouterr().err
-    assert load(tmp_path / "b.csv", max_length=4)[1].folder != second.folder
+    assert load(tmp_path / "b.csv", max_length=8)[1].folder != second.folder
 
 
 def test_a_users_encoder_is_not_served_anothers_cache():
@@ -71,7 +65,7 @@ def test_a_users_encoder_is_not_served_anothers_cache():
 
 def test_preview_gives_percentiles_and_counts_and_leaves_no_control_codes(capsys):
     rows = [{"text": "\x1b" + "x" * n, "label": n % 2} for n in range(100)] + [{"text": " ", "label": 0}]
-    load(rows, eval_data=rows[:2], max_length=97, preview=True)
+    load(rows, eval_data=rows[:2], allow_overlap=True, max_length=97, preview=True)
     shown = capsys.readouterr().out
     assert "<s>\\x1b ⟦0⟧" in shown
     assert "Training: 100 examples. Tokens: median 51, 90% 91, 99% 97, longest 97.\n" in shown

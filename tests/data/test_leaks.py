@@ -1,14 +1,14 @@
-"""What is scored is not trained on, or a note says that it is."""
+"""What is scored is not trained on, and a score counts every row of its data."""
 
-import json
 from collections import Counter
 
+import datasets
 import pytest
+from tokenizers import normalizers
 
 import toolkit as tk
 from tests.support import tasks
 from tests.support.text import prose
-from toolkit.checkpoint import rules
 
 TEXTS = [prose(8, seed) for seed in range(200)]
 SPACED = TEXTS + [f" {text.replace(' ', '  ')}\n" for text in TEXTS]
@@ -18,57 +18,188 @@ def words(texts):
     return {" ".join(text.split()) for text in texts}
 
 
-def as_examples(sources, **changes):
-    data = [[{"text": text, "label": len(text.split()[0]) % 2} for text in texts] for texts in sources]
-    settings = tk.ClassifySettings(data=data, max_length=512, **changes)
-    train, valid = tk.load_examples(tk.ClassificationEncoder(tasks.tokenizer(), settings))
+def uncased():
+    tokenizer = tasks.chat_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
+    return tokenizer
+
+
+def as_examples(sources, scored=None, **changes):
+    def rows(texts):
+        return [{"text": text, "label": len(text.split()[0]) % 2} for text in texts]
+
+    settings = tk.ClassifySettings(data=[*map(rows, sources)], eval_data=rows(scored or []), max_length=512, **changes)
+    train, valid = tk.load_examples(tk.ClassificationEncoder(uncased(), settings))
     sides = getattr(train, "sources", {"": train}), valid
     return [[example["text"] for part in side.values() for example in part] for side in sides]
 
 
-def as_documents(sources, **changes):
+def as_documents(sources, scored=None, streaming=False, **changes):
     data = [[{"text": text} for text in texts] for texts in sources]
-    train, valid = tk.load_corpora(tk.RecipeSettings(data=data, **changes))
-    return [[item.content for part in side for item in part.read(Counter())] for side in ([train], valid.values())]
+    settings = tk.RecipeSettings(data=data, eval_data=[{"text": text} for text in scored or []], **changes)
+    return both_sides(settings, streaming)
 
 
-@pytest.mark.parametrize("split", [as_examples, as_documents])
+def as_stream(sources, scored=None, **changes):
+    return as_documents(sources, scored, streaming=True, **changes)
+
+
+def both_sides(settings, streaming=False):
+    """A stream's training documents are read from its pieces, as a run reads them."""
+    train, valid = tk.load_corpora(settings, streaming=streaming)
+    if streaming:
+        pieces = [part.pieces for part in train.sources.values()]
+        trained = [item for own in pieces for number in range(own.count) for item in own.read(number, Counter())]
+    else:
+        trained = train.read(Counter())
+    scored = [item for part in valid.values() for item in part.read(Counter())]
+    return [[item.content for item in side] for side in (trained, scored)]
+
+
+SPLITS = pytest.mark.parametrize("split", [as_examples, as_documents, as_stream])
+
+
+@SPLITS
 @pytest.mark.parametrize(("sources", "weights"), [([SPACED], []), ([TEXTS[:60], TEXTS], [1, 1])])
-def test_no_text_falls_on_both_sides_but_by_the_first_rules_which_say_so(split, sources, weights, monkeypatch, capsys):
-    train, valid = split(sources, weights=weights)
-    assert words(valid)
-    assert words(train) == words(TEXTS) - words(valid)
-    assert "also in the training data" not in capsys.readouterr().err
-    monkeypatch.setattr(rules, "NEWEST", 1)
-    train, valid = split(sources, weights=weights)
+def test_no_words_fall_on_both_sides_unless_held_out_by_text(split, sources, weights):
+    for rule in ("tokens", "words"):
+        train, valid = split(sources, weights=weights, held_out_by=rule, allow_overlap=True)
+        assert words(valid)
+        assert words(train) == words(TEXTS) - words(valid)
+    train, valid = split(sources, weights=weights, held_out_by="text", allow_overlap=True)
     assert words(train) & words(valid)
-    assert "also in the training data" in capsys.readouterr().err
 
 
-def test_a_run_and_its_branches_keep_the_split_that_it_began_with(tmp_path, monkeypatch):
-    file = tasks.write_jsonl(tmp_path / "a.jsonl", [{"text": text, "label": len(text) % 2} for text in SPACED])
-    values = tasks.workplace("classify", tmp_path) | {"data": file, "eval_data": [], "steps": 2}
+@SPLITS
+def test_case_and_accents_do_not_cross_the_held_out_split(split):
+    def plain(texts):
+        return {text.lower().replace("é", "e") for text in texts}
 
-    def scored(folder, **changes):
-        tasks.run("classify", values, output_dir=tmp_path / folder, **changes)
-        return [line["index"] for line in tasks.read_jsonl(tmp_path / folder / "predictions.jsonl")]
-
-    with monkeypatch.context() as patch:
-        patch.setattr(rules, "NEWEST", 1)
-        first = scored("unbroken")
-        tasks.run("classify", values, stop_after=1)
-    assert scored("branch", from_checkpoint=tmp_path / "run/checkpoints/step-1") == scored("run") == first
-    assert scored("run", overwrite=True) != first
+    sources = [TEXTS + [text.upper().replace("E", "É") for text in TEXTS]]
+    train, valid = split(sources)
+    assert plain(train) == plain(TEXTS) - plain(valid) != plain(TEXTS)
+    train, valid = split(sources, held_out_by="words")
+    assert plain(train) & plain(valid)
 
 
-def test_a_copy_of_the_training_text_is_scored_with_a_note(tmp_path, capsys):
-    for name in ("a.jsonl", "b.jsonl"):
-        (tmp_path / name).write_text("".join(json.dumps(text) + "\n" for text in TEXTS))
-    tk.load_corpora(tk.RecipeSettings(data=tmp_path / "a.jsonl", eval_data=tmp_path / "b.jsonl"))
-    assert "evaluation documents that are also in the training data: 200." in capsys.readouterr().err
+@SPLITS
+def test_evaluation_rows_are_left_out_of_training_unless_overlap_is_allowed(split):
+    scored = [TEXTS[0], TEXTS[1].upper(), "new words"]
+    assert split([TEXTS[:9]], scored) == [TEXTS[2:9], scored]
+    assert split([TEXTS[:9]], scored, allow_overlap=True)[0] == TEXTS[:9]
+    with pytest.raises(tk.ToolkitError, match="--allow-overlap"):
+        split([TEXTS[:9]], TEXTS[:20])
 
 
-def test_one_file_can_be_overfitted(tmp_path, capsys):
-    values = tasks.workplace("classify", tmp_path)
-    assert tasks.run("classify", values, eval_data=values["data"], steps=1)["eval_examples"] == 17
-    assert "the scores show memorising" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        (tk.ClassificationEncoder, lambda text, n: {"text": text, "label": n % 2}),
+        (tk.Seq2SeqEncoder, lambda text, n: {"source": text, "target": str(n)}),
+        (tk.ReplyEncoder, lambda text, n: {"instruction": text, "output": f"reply {n}"}),
+        (tk.PreferenceEncoder, lambda text, n: {"prompt": text, "chosen": f"a{n}", "rejected": "b"}),
+        (tk.TaggingEncoder, lambda text, n: {"tokens": text.split(), "tags": ["O", "B-X"]}),
+    ],
+)
+def test_every_encoder_compares_inputs_by_their_tokens(kind, row, capsys):
+    data = [row(f"text {n}", n) for n in range(6)]
+    _, (train, _) = tasks.encode(
+        kind, uncased(), data, eval_data=[row("TEXT 2", 7), row("téxt 4", 8)], allow_overlap=False
+    )
+    assert [example["index"] for example in train] == [0, 1, 3, 5]
+    assert "also scored: 2." in capsys.readouterr().err
+
+
+def test_texts_that_differ_only_past_the_cut_are_one_input():
+    data = [{"text": f"{n} " * 9 + "one", "label": n % 2} for n in range(4)]
+    scored = [{"text": "2 " * 9 + "other", "label": 0}]
+    _, (train, _) = tasks.encode(
+        tk.ClassificationEncoder, tasks.tokenizer(), data, eval_data=scored, max_length=16, allow_overlap=False
+    )
+    assert [example["index"] for example in train] == [0, 1, 3]
+
+
+def folder_of(tmp_path, names):
+    for name in names:
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(f"{name} " * 20)
+    return tmp_path / "data"
+
+
+def file_names(settings, streaming=False):
+    return [sorted({text.split()[0] for text in side}) for side in both_sides(settings, streaming)]
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored", "others"),
+    [
+        (["train.txt"], ["valid.txt"], ["test.txt", "README.md"]),
+        (["wiki.train.tokens"], ["wiki.test.tokens"], []),
+        (["train/a.txt", "train/b.txt"], ["val/c.txt"], ["vocab.txt"]),
+        (["c4-train.00.txt", "c4-train.01.txt"], ["c4-validation.00.txt"], []),
+    ],
+)
+def test_pretraining_reads_a_folder_by_its_splits(tmp_path, trained, scored, others):
+    data = folder_of(tmp_path, trained + scored + others)
+    assert file_names(tk.RecipeSettings(data=data)) == [trained, scored]
+    assert file_names(tk.RecipeSettings(data=data), streaming=True) == [trained, scored]
+    whole = tk.RecipeSettings(data=data, folders_have_splits=False, allow_overlap=True)
+    assert file_names(whole)[0] == sorted(trained + scored + others)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["night_train.txt", "test_x.py", "a.txt"], ["train.py", "test.py", "model.py"], ["train.txt", "bus.txt"]],
+)
+def test_a_corpus_whose_names_happen_to_hold_such_words_is_read_whole(tmp_path, names):
+    assert file_names(tk.RecipeSettings(data=folder_of(tmp_path, names)))[0] == sorted(names)
+
+
+def test_pretraining_scores_a_data_sets_validation_split():
+    parts = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation", "test")}
+    assert file_names(tk.RecipeSettings(data=datasets.DatasetDict(parts))) == [["train"], ["validation"]]
+
+
+def test_a_test_file_is_trained_on_only_on_purpose(tmp_path):
+    data = folder_of(tmp_path, ["train.txt", "dev.txt", "test.txt"])
+    for given in (f"{data}/*.txt", [data / "train.txt", data / "dev.txt"]):
+        with pytest.raises(tk.ToolkitError, match=r"dev\.txt.*--allow-overlap"):
+            tk.load_corpora(tk.RecipeSettings(data=given))
+    assert len(file_names(tk.RecipeSettings(data=f"{data}/*.txt", allow_overlap=True))[0]) == 3
+    final = tk.RecipeSettings(data=f"{data}/*.txt", eval_data=data / "test.txt")
+    assert file_names(final) == [["dev.txt", "train.txt"], ["test.txt"]]
+
+
+@SPLITS
+def test_eval_only_scores_all_of_the_data_unless_it_is_the_runs_own(split):
+    if split is as_examples:
+        rows = [{"text": text, "label": len(text.split()[0]) % 2} for text in TEXTS]
+
+        def scored(**changes):
+            settings = tk.ClassifySettings(data=rows, max_length=512, **changes)
+            return [
+                example["text"] for example in tk.load_examples(tk.ClassificationEncoder(uncased(), settings))[1][""]
+            ]
+    else:
+
+        def scored(**changes):
+            return split([TEXTS], **changes)[1]
+
+    assert scored(eval_only=True) == TEXTS
+    assert scored(eval_only=True, scores_held_out=True) == scored() != TEXTS
+
+
+@pytest.mark.parametrize(("name", "accuracy"), [("classify", "accuracy"), ("preference", "reward_accuracy")])
+def test_a_dropped_evaluation_row_is_counted_and_is_wrong(tmp_path, name, accuracy):
+    values = tasks.workplace(name, tmp_path) | {"steps": 3, "where": ["fold=1"]}
+    tasks.write_jsonl(values["data"], [row | {"fold": 1} for row in tasks.records(name, 17)])
+    rows = [row | {"fold": 1} for row in tasks.records(name, 7, seed=1)]
+    empty = [rows[0] | {"text" if name == "classify" else "chosen": " "}] * 3
+    files = {"clean": rows, "holes": [*empty, *rows, rows[0] | {"fold": 2}]}
+    sets = [tasks.write_jsonl(tmp_path / f"{stem}.jsonl", lines) for stem, lines in files.items()]
+    results = tasks.run(name, values, eval_data=sets)
+    right = results[f"eval_clean_{accuracy}"] * 7
+    assert right > 0
+    assert [results[f"eval_{prefix}dropped"] for prefix in ("", "clean_", "holes_")] == [3, 0, 3]
+    assert results[f"eval_holes_{accuracy}"] == pytest.approx(right / 10)
+    assert results[f"eval_{accuracy}"] == pytest.approx(2 * right / 17)

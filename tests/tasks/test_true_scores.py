@@ -59,7 +59,7 @@ def tagged(tmp_path, **changes):
 
 def test_tags_with_their_place_at_the_end_are_scored_as_seqeval_does(tmp_path):
     results, true, predicted = tagged(
-        tmp_path, data=INPUTS / "suffix-tags.conll", eval_data=INPUTS / "suffix-tags.conll"
+        tmp_path, data=INPUTS / "suffix-tags.conll", eval_data=INPUTS / "suffix-tags.conll", allow_overlap=True
     )
     assert results["per_class"].keys() == {"PER", "LOC"}
     assert 0 < results["eval_f1"] == pytest.approx(seqeval.metrics.f1_score(true, predicted, suffix=True))
@@ -80,7 +80,13 @@ def test_lora_learns_to_stop_at_a_token_that_its_base_never_did(tmp_path):
         {"messages": [{"role": "user", "content": str(n)}, {"role": "assistant", "content": "a"}]} for n in range(9)
     ]
     file = tasks.write_jsonl(tmp_path / "stop.jsonl", rows)
-    values = tasks.workplace("finetune", tmp_path) | {"data": file, "eval_data": file, "samples": 0, "lora_rank": 2}
+    values = tasks.workplace("finetune", tmp_path) | {
+        "data": file,
+        "eval_data": file,
+        "allow_overlap": True,
+        "samples": 0,
+        "lora_rank": 2,
+    }
     base = tasks.decoder(tie_word_embeddings=False)
     base.lm_head.weight.data[261] = 0
     tasks.save_model("finetune", tmp_path / "base", base)

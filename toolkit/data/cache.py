@@ -1,10 +1,12 @@
 """Prepared data on disk, keyed by the content that it was made from."""
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -13,7 +15,7 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 
-CACHE_VERSION = 4  # raise it when the same input would now be read or stored differently
+CACHE_VERSION = 5  # raise it when the same input would now be read or stored differently
 LARGE_FILE_BYTES = 1 << 24  # not read again at every start
 SEAL = "seal"
 
@@ -50,6 +52,12 @@ def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Pa
     except OSError as error:
         raise ToolkitError(f"Could not write the data cache in {root}: {error}. Give another --cache-dir.") from error
     return folder
+
+
+def cached_value(root: Path, kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """The JSON value that `compute` returns, computed once."""
+    folder = cached(root, kind, key, lambda draft: atomic.write_json(draft / "value.json", compute()))
+    return json.loads((folder / "value.json").read_text(encoding="utf-8"))
 
 
 def _seal(folder: Path) -> bytes:

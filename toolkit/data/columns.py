@@ -3,30 +3,27 @@
 import ast
 import json
 import re
-import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from toolkit.base.errors import ToolkitError
-from toolkit.data.records import Record
+from toolkit.data.records import SURROGATE, Record
 
-SURROGATE = re.compile("[\ud800-\udfff]")
 INDEX_NAMES = ("id", "idx", "index", "row", "uid", "")
-CONTEXT_NAMES = ("context", "passage", "paragraph", "document", "background", "evidence", "title", "subject", "input")
-INPUT_FLAGS = {"prompt": "--prompt-column", "instruction": "--prompt-column", "source": "--source-column"}
-INPUT_FLAGS |= {"text": "--text-column", "anchor": "--anchor-column"}
 
 
 class Columns:
     """The columns of a table's first record. Names match in any letter case, and with spaces for underscores.
 
-    Where the user names several, as `a,b`, that is the name of their texts joined. `advice` becomes notes.
+    A name such as `a,b` stands for the texts of those columns, joined. `all_names` returns the columns of every
+    record, since a JSON record may lack some.
     """
 
-    def __init__(self, first: Record) -> None:
+    def __init__(self, first: Record, all_names: Callable[[], Collection[str]] = tuple) -> None:
         self.first = first
+        self.all_names = all_names
         self.advice: list[str] = []
 
     def find(self, flag: str, given: str | None, *usual: str, taken: Iterable[str | None] = ()) -> str | None:
@@ -34,13 +31,14 @@ class Columns:
 
         Each of `usual` is a rank of names, separated by spaces. Two matches of the same rank are ambiguous.
         """
-        taken = self._parts(taken)
+        taken = self.named(taken)
         names = [name for name in self.first.values if name not in taken]
         if given is not None:
-            found = match(given, self.first.values)
-            if found is None and len(several_columns(given, self.first.values) or []) <= given.count(","):
-                raise self.unclear(f"there is no column {given!r}", flag)
-            return found or given
+            for read_names in (self.first.values.keys, self.all_names):
+                known = read_names()
+                if match(given, known) is not None or len(several_columns(given, known) or []) > given.count(","):
+                    return match(given, known) or given
+            raise self.unclear(f"there is no column {given!r}", flag)
         for rank in usual:
             matches = [name for name in names if _plain(name) in rank.split()]
             if len(matches) > 1:
@@ -62,7 +60,7 @@ class Columns:
     def sole(self, flag: str, given: str | None, *usual: str) -> str:
         """Like `require`, for the input of a table that may have nothing else."""
         left = self.others([])
-        if len(left) == 1 and match(given or "", self.first.values) is None:
+        if len(left) == 1 and not any(match(name, self.first.values) for name in (given or "").split(",")):
             return left[0]
         return self.require(flag, given, *usual)
 
@@ -85,23 +83,12 @@ class Columns:
 
     def others(self, taken: Iterable[str | None]) -> list[str]:
         """The columns that are not `taken`, less ids and a CoNLL file's columns by number."""
-        taken = self._parts(taken)
+        taken = self.named(taken)
         left = (name for name in self.first.values if name not in taken and _plain(name) not in INDEX_NAMES)
         return [name for name in left if not (self.first.word_lines and name.isdigit())]
 
-    def advise_on_unused_text(self, chosen: Mapping[str, str]) -> None:
-        """`chosen` has the column of each part."""
-        values = self.first.values
-        part = next((part for part in INPUT_FLAGS if part in chosen), None)
-        unused = [name for name in self.others(chosen.values()) if isinstance(values[name], str)]
-        texts = [name for name in unused if _plain(name) in CONTEXT_NAMES or values[name][:200].count(" ") >= 4]
-        if part and texts and "pair" not in chosen and isinstance(as_structure(values.get(chosen[part], "")), str):
-            way_in = f"{INPUT_FLAGS[part]} {shlex.quote(f'{texts[0]},{chosen[part]}')}"
-            self.advice.append(
-                f"the model does not see the text in {texts[0]!r}. To put it in the input, give {way_in}"
-            )
-
-    def _parts(self, taken: Iterable[str | None]) -> set[str]:
+    def named(self, taken: Iterable[str | None]) -> set[str]:
+        """The columns that the names in `taken` stand for."""
         return {part for name in taken if name for part in several_columns(name, self.first.values) or [name]}
 
 
@@ -112,15 +99,17 @@ class Row:
     record: Record
     columns: Mapping[str, str]
     classes: Mapping[str, list[str]] = field(default_factory=dict)  # by part, where the data numbers its classes
+    used: set[str] = field(default_factory=set)  # `get` adds each column that it reads.
+    whole: Mapping[str, Any] = field(default_factory=dict)  # The record's values with the ignored columns too.
 
     def get(self, part: str) -> Any:
         """None where the record lacks it. A part that was not detected is looked up under its own name."""
         column = self.columns.get(part, part)
         values = self.record.values
-        if column in values:
-            return values[column]
-        joined = several_columns(column, values)
-        return join_cells(values[name] for name in joined) if joined else values.get(match(column, values) or column)
+        joined = None if column in values else several_columns(column, values)
+        names = joined or [column if column in values else match(column, values) or column]
+        self.used.update(names)
+        return join_cells(values[name] for name in joined) if joined else values.get(names[0])
 
     def require(self, part: str) -> Any:
         value = self.get(part)

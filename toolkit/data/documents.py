@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit.base.errors import ToolkitError
-from toolkit.data.columns import join_cells, several_columns
+from toolkit.data.columns import join_cells, match, several_columns
 from toolkit.data.compression import format_suffix
 from toolkit.data.formats.header import DETECTED, Layout
 from toolkit.data.formats.rows import RECORD_SUFFIXES, is_spreadsheet, read_rows
 from toolkit.data.formats.text import text_rows
 from toolkit.data.records import SURROGATE, Row
+from toolkit.data.selection import DESELECTED, Selection
 
 TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence", "input_ids")
 
@@ -39,6 +40,7 @@ class Reader:
     encoding: str | None = None
     delimiter: str | None = None
     layout: Layout = DETECTED
+    selection: Selection = field(default_factory=Selection)
 
     def read(self, source: Any, name: str, events: Counter[str]) -> Iterator[Document]:
         """`source` is a file's path, a `datasets.Dataset`, a DataFrame or a list of records."""
@@ -59,13 +61,16 @@ class Reader:
         """`typed_in` is for a spreadsheet, which stores a text such as 1984 as a number."""
         column = None
         for where, record in records:
+            if isinstance(record, Mapping) and not self.selection.keeps(record):
+                events[DESELECTED] += 1
+                continue
             value = record
             joined = self._joined(record) if isinstance(record, Mapping) else None
             if joined:
                 value = join_cells(record[name] for name in joined)
             elif isinstance(record, Mapping):
                 column = column or self._column([record], list(record), where)
-                key = column if column in record else _match(column, record)
+                key = column if column in record else match(column, record)
                 if key is None:
                     raise ToolkitError(f"{where}: no {column!r}, which the first record has. Mend or remove it.")
                 value = str(record[key]) if typed_in and record[key] is not None else record[key]
@@ -81,9 +86,13 @@ class Reader:
             else:
                 raise ToolkitError(f"{where}: expected text or a list of token ids, but found {str(value)[:60]}.")
 
+    def text_columns(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
+        return self._joined(columns) or [self._column(sample, columns, where)]
+
     def columns_to_read(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
-        wanted = self._joined(columns) or [self._column(sample, columns, where), "attention_mask"]
-        return [name for name in columns if name in wanted]
+        selecting = [part for name in self.selection.wanted for part in (name, name.partition(".")[0])]
+        wanted = [*self.text_columns(sample, columns, where), "attention_mask"]
+        return [name for name in columns if name in wanted or match(name, selecting)]
 
     def _joined(self, columns: Collection[str]) -> list[str] | None:
         """Those that `column` names as a,b, if all are there."""
@@ -91,8 +100,9 @@ class Reader:
         return found if found and len(found) > str(self.column).count(",") else None
 
     def _column(self, sample: list[Any], columns: list[str], where: str) -> str:
+        columns = list(self.selection.visible(dict.fromkeys(columns)))
         for wanted in [self.column] if self.column else TEXT_COLUMNS:
-            found = _match(wanted, columns)
+            found = match(wanted, columns)
             if found is not None:
                 return found
         strings = [name for record in sample for name in columns if isinstance(record[name], str)]
@@ -105,11 +115,6 @@ class Reader:
             else "The record is empty"
         )
         raise ToolkitError(f"{where}: {problem}. {way_out}.")
-
-
-def _match(wanted: str, columns: Iterable[str]) -> str | None:
-    alike = [name for name in columns if name.strip().lower() == wanted.strip().lower()]
-    return wanted if wanted in alike else next(iter(alike), None)
 
 
 def _without_padding(ids: list[int], record: Any, where: str) -> list[int]:

@@ -1,6 +1,7 @@
 """What `load_examples` asks of a task."""
 
 import inspect
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -10,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.data.columns import Columns, Row
+from toolkit.data.long_texts import enough_of
+from toolkit.data.padding import IGNORED
 from toolkit.data.tables import Plain, Table, load_tables
 from toolkit.data.tokens import splitting_rules
 from toolkit.settings.fields import values_of
@@ -18,17 +21,8 @@ from toolkit.settings.run import Settings
 
 Tell = Callable[[str], None]  # counts one thing dropped, cut or altered, under the words to tell the user
 ORIGIN = "_origin"  # an example's entry, such as a file's path, that is no part of the data's identity
-NOT_ABOUT_ENCODING = {
-    "data",
-    "eval_data",
-    "cache_dir",
-    "metric",
-    "merge_adapter",
-    "merge_dtype",
-    "dropout",
-    "attention",
-}
-NOT_ABOUT_ENCODING |= {"predict", "predict_format", "freeze", "answer_pattern"}
+NOT_ABOUT_ENCODING = {"data", "eval_data", "allow_overlap", "cache_dir", "metric", "merge_adapter", "merge_dtype"}
+NOT_ABOUT_ENCODING |= {"dropout", "attention", "predict", "predict_format", "freeze", "answer_pattern"}
 NOT_ABOUT_ENCODING |= {field.name for field in fields(Settings)}
 
 
@@ -74,6 +68,25 @@ class Encoder:
         """Any number of examples. Raise `row.error(...)` for a broken row, and `tell` why one is dropped."""
         raise NotImplementedError
 
+    def is_excluded(self, row: Row) -> bool:
+        """Whether the user left out this row, which gave no example, on purpose. If not, it counts as dropped."""
+        return False
+
+    def input_tokens(self, encoded: Encoded) -> Any:
+        """The input as the model sees it. Two examples with equal values are never both trained on and scored."""
+        example, group, _ = encoded
+        parts = list(group) if isinstance(group, list | tuple) else [group]
+        if self.tokenizer is None or not parts or not all(isinstance(part, str) for part in parts):
+            return group
+        if "input_ids" not in example:
+            texts = [enough_of(text, self.tokenizer, self.max_length) for text in parts]
+            room = self.max_length - self.tokenizer.num_special_tokens_to_add()
+            return [ids[:room] for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
+        labels = example.get("labels")
+        if isinstance(labels, list) and len(labels) == len(example["input_ids"]) and IGNORED in labels:
+            return example["input_ids"][: len(labels) - labels[::-1].index(IGNORED)]  # all before the last reply
+        return example["input_ids"]
+
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         """For `--predict`: the column of each part that `encode_input` reads."""
         raise ToolkitError(f"{type(self).__name__} reads no unlabelled data. Define detect_input and encode_input.")
@@ -98,6 +111,33 @@ class Encoder:
         attributes = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "settings")}
         chosen = {name: value for name, value in settings.items() if name not in NOT_ABOUT_ENCODING}
         return fingerprint(_code_print(type(self)), _tokenizer_print(self.tokenizer), chosen, attributes)
+
+
+class Inputs(Encoder):
+    """Each record gives exactly one example: the `record` as it was read, and the task's `input`, which may be None."""
+
+    def __init__(self, task: Encoder) -> None:
+        self.task = task
+        self.settings = task.settings
+        self.tokenizer = None
+        self.cut_event = task.cut_event
+
+    def detect(self, columns: Columns) -> Mapping[str, str | None]:
+        return self.task.detect_input(columns)
+
+    def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
+        found = self.task.encode_input(row, lambda event: tell(re.sub("dropped|left out", "given null", event)))
+        yield Encoded({"record": row.whole, "input": found}, None)
+
+    def length(self, example: Mapping[str, Any]) -> int:
+        return self.task.length(example["input"]) if example["input"] else 0
+
+    def show(self, example: Mapping[str, Any]) -> str:
+        ids = (example["input"] or {}).get("input_ids")
+        return decode(self.task.tokenizer, ids) if ids else str(example["record"])
+
+    def key(self) -> str:
+        return fingerprint("inputs", self.task.key())
 
 
 def _tokenizer_print(tokenizer: Any) -> Any:

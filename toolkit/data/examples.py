@@ -7,9 +7,10 @@ run knows its data by a digest of these lines.
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,33 +19,40 @@ import numpy as np
 import xxhash
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, note, say
+from toolkit.base.console import ProgressBar, note, printable, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
-from toolkit.checkpoint.rules import rules_of
-from toolkit.data.cache import cache_root, cached
+from toolkit.data.cache import cache_root, cached, cached_value
 from toolkit.data.columns import Columns, Row
-from toolkit.data.encoder import ORIGIN, Encoder
-from toolkit.data.inputs import Inputs
-from toolkit.data.mixture import mix
-from toolkit.data.preview import preview
+from toolkit.data.encoder import ORIGIN, Encoder, Inputs
+from toolkit.data.mixture import Mixture, mix
+from toolkit.data.order import spread
+from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
 from toolkit.data.sources import source_groups
+from toolkit.data.splits import LEAKED, nothing_left, sets_to_score
 from toolkit.data.tables import Table
+from toolkit.settings.recipe import RecipeSettings
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 2000
-ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("tokens", "<i8"), ("group", "<i8"), ("words", "<i8")])
+PREVIEWED = 3
+INPUT_HASHES = ("words", "seen")  # Two examples have the same input if they agree in either of these hashes.
+ENTRY = np.dtype([(name, "<i8") for name in ("start", "end", "tokens", "group", *INPUT_HASHES)])
 
 
 class Examples:
-    """An indexed data set of dicts. Each has the `index` of its record among those read, counted from 0,
-    and its `id` if it has one. `events` counts what was dropped or altered; of a `held_out` part, the rest does."""
+    """An indexed data set of dicts. Each has the `index` of its record, counted from 0, and its `id` if it has one.
+
+    `events` counts what was dropped or altered, and `dropped` the selected records that gave no example. A
+    `held_out` part is drawn from the examples that are left, so it has neither.
+    """
 
     def __init__(self, folder: Path, chosen: np.ndarray | None = None, *, held_out: bool = False) -> None:
         self.folder = folder
         self.chosen = chosen
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
         self.events: dict[str, int] = {} if held_out else self.info["events"]
+        self.dropped: int = 0 if held_out else self.info["dropped"]
         self._lines = np.memmap(folder / "examples.jsonl", np.uint8, "r")
         entries = np.memmap(folder / "entries.bin", ENTRY, "r")
         self.entries = entries if chosen is None else entries[chosen]
@@ -85,137 +93,154 @@ def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
         return None, _load_inputs(encoder)
     if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
         raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
-    root = cache_root(settings.cache_dir)
     groups = source_groups(settings, pairs=encoder.plain == "pairs")
     found = {name: encoder.tables(replace(settings, data=group)) for name, group in groups.items()}
-    surveyed = [table for tables, _ in found.values() for table in tables]
-    encoder.adopt(_survey(encoder, surveyed or [table for part in found[""][1].values() for table in part], root))
+    given = {source: tables for source, (tables, _) in found.items() if tables}
+    to_score = sets_to_score(settings, {source: scored for source, (_, scored) in found.items()})
+    sets = [*given.values(), *to_score.values()]
+    readers = [_Reader(encoder, *pair) for pair in zip(sets, Selection.of(settings).fit(sets), strict=True)]
+    encoder.adopt(_survey(encoder, readers[: len(given)] or readers))
 
-    by_words = rules_of(settings) > 1
     parts = {}
     valid = {}
-    for source, (tables, scored) in found.items():
-        if tables and not (settings.eval_only and scored):
-            parts[source] = _encode(encoder, tables, root)
-        if not scored:
-            whole = parts[source]
-            parts[source], valid[source] = _hold_out(whole, by_words)
+    for source, reader in zip(given, readers, strict=False):
+        if not found[source][1] and settings.eval_only and not settings.scores_held_out:
+            valid[source] = reader.examples()
+        elif not found[source][1]:
+            whole = reader.examples()
+            parts[source], valid[source] = _hold_out(whole, settings.held_out_by)
             say(f"Held out {len(valid[source]):,} of {len(whole):,} examples to score on.")
-            if settings.eval_only:
-                note(
-                    "only that part of --data is scored, as in training. To score a whole file, give it as --eval-data."
-                )
-        for name, part in scored.items():
-            name = name if settings.eval_data else source or name
-            if name not in valid:
-                valid[name] = _encode(encoder, part, root)
-    if by_words and not settings.eval_data and len(parts) > 1:
-        parts = {source: _without_held_out(source, part, valid) for source, part in parts.items()}
-    trained = np.concatenate([np.empty(0, np.int64), *(part.entries["words"] for part in parts.values())])
-    seen = sum(np.isin(part.entries["words"], trained).sum() for part in valid.values())
-    if seen:
-        note(f"evaluation examples whose input is also in the training data: {seen:,}.")
+        elif not settings.eval_only:
+            parts[source] = reader.examples()
+    valid |= {name: reader.examples() for name, reader in zip(to_score, readers[len(given) :], strict=True)}
+    if not settings.eval_data:
+        valid = {name: valid[name] for name in [*groups, *valid] if name in valid}  # in the order of the sources
+    if not settings.eval_only:
+        parts = {source: _without_scored(part, valid, settings, source) for source, part in parts.items()}
     train = mix(parts, settings.weights) if len(parts) == len(found) else None
     if settings.preview:
-        preview(encoder, train, valid)
+        _preview(encoder, train, valid)
     return train, valid
 
 
 def _load_inputs(encoder: Encoder) -> dict[str, Examples]:
     settings = encoder.settings
-    if settings.data or settings.eval_data:
-        note("--predict trains and scores nothing, so --data and --eval-data are not read.")
     inputs = Inputs(encoder)
     _, sets = encoder.tables(replace(settings, data=[], weights=[], eval_data=settings.predict))
-    encoder.prepare_for_inputs(_rows(inputs, [table for tables in sets.values() for table in tables], Counter(), {}))
-    encoded = {name: _encode(inputs, tables, cache_root(settings.cache_dir)) for name, tables in sets.items()}
+    # With --data, this is a run's own command, whose conditions were written for the training data.
+    fitted = Selection.of(settings).fit(list(sets.values()), is_optional=bool(settings.data))
+    readers = {name: _Reader(inputs, sets[name], own) for name, own in zip(sets, fitted, strict=True)}
+    encoder.prepare_for_inputs(row for reader in readers.values() for row in reader.rows(Counter(), {}))
+    encoded = {name: reader.examples() for name, reader in readers.items()}
     if settings.preview:
-        preview(inputs, None, encoded)
+        _preview(inputs, None, encoded)
     return encoded
 
 
-def _rows(encoder: Encoder, tables: list[Table], events: Counter[str], layouts: dict[str, list[str]]) -> Iterator[Row]:
-    """Columns are detected anew in each table. Each way of reading them is added to `layouts`, with any advice."""
-    for table in tables:
-        columns = None
-        for record in table.read(events):
-            if columns is None:
-                found = Columns(record)
-                columns = {part: name for part, name in encoder.detect(found).items() if name is not None}
-                classes = {part: table.classes[name] for part, name in columns.items() if name in table.classes}
-                layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
-                unused = found.others(columns.values())
-                if unused:
-                    layout += f" (not used: {', '.join(map(repr, unused[:12]))}{', ...' * (len(unused) > 12)})"
-                found.advise_on_unused_text(columns)
-                layouts.setdefault(layout, found.advice)
-            yield Row(record, columns, classes)
-        if columns is None:
-            raise ToolkitError(f"{table.name} holds no records.")
+class _Reader:
+    """Reads the selected rows of one set of tables, and encodes them."""
+
+    def __init__(self, encoder: Encoder, tables: list[Table], selection: Selection) -> None:
+        self.encoder = encoder
+        self.tables = tables
+        self.selection = selection
+        self.name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
+        self.key = [table.key for table in tables], selection.key
+
+    def rows(self, events: Counter[str], layouts: dict[str, list[str]]) -> Iterator[Row]:
+        """Columns are detected anew in each table. Each way of reading them is added to `layouts`, with any advice."""
+        for table in self.tables:
+            columns = None
+            whole = None
+            for whole in table.read(events):
+                if not self.selection.keeps(whole.values):
+                    events[DESELECTED] += 1
+                    continue
+                record = whole._replace(values=self.selection.visible(whole.values))
+                if columns is None:
+                    found = Columns(record, partial(self._column_names, table))
+                    columns = {part: name for part, name in self.encoder.detect(found).items() if name is not None}
+                    classes = {part: table.classes[name] for part, name in columns.items() if name in table.classes}
+                    used = found.named(columns.values())
+                    layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
+                    if unused := found.others(columns.values()):
+                        layout += f" (not used: {', '.join(map(repr, unused[:12]))}{', ...' * (len(unused) > 12)})"
+                    layouts.setdefault(layout, found.advice)
+                yield Row(record, columns, classes, used, whole.values)
+            if whole is None:
+                raise ToolkitError(f"{table.name} holds no records.")
+
+    def _column_names(self, table: Table) -> set[str]:
+        return {name for record in table.read(Counter()) for name in self.selection.visible(record.values)}
+
+    def examples(self) -> Examples:
+        root = cache_root(self.encoder.settings.cache_dir)
+        examples = Examples(cached(root, "examples", fingerprint(self.encoder.key(), self.key), self._build))
+        info = examples.info
+        say(f"Read {self.name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
+        for advice in chain.from_iterable(info["layouts"].values()):
+            note(f"{self.name}: {advice}")
+        for event, count in info["events"].items():
+            first = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
+            note(f"{self.name}: {event}: {count:,}{first}.")
+        return examples
+
+    def _build(self, folder: Path) -> None:
+        encoder = self.encoder
+        events: Counter[str] = Counter()
+        firsts: dict[str, str] = {}
+        layouts: dict[str, list[str]] = {}
+        keepers: dict[str, int] = {}  # for each label, the group that is last to be held out
+        unused = UnusedColumns(self.selection)
+        digest = xxhash.xxh3_128()
+        records = 0
+        dropped = 0
+        with (
+            closing(ProgressBar(f"Tokenising {self.name}: records", "record", brief=True)) as progress,
+            (folder / "examples.jsonl").open("wb") as lines,
+            (folder / "entries.bin").open("wb") as entries,
+        ):
+
+            def tell(event: str) -> None:
+                events[event] += 1
+                where = Path(row.record.where).name  # without the path, since the cache outlives a move
+                firsts.setdefault(event, where if len(self.tables) > 1 else where.rpartition(", ")[2])
+
+            for row in self.rows(events, layouts):
+                before = lines.tell()
+                for encoded in encoder.encode(row, tell):
+                    given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
+                    example = {"index": records + events[DESELECTED]} | given | encoded.example
+                    line = _line(example)
+                    digest.update(_line(example | {ORIGIN: None}) if ORIGIN in example else line)
+                    words = _words(encoded.group)
+                    seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
+                    hashes = [_hash(value) for value in (encoded.group, words, seen)]
+                    array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), *hashes]).tofile(
+                        entries
+                    )
+                    lines.write(line)
+                    keepers |= {label: max(hashes[0], keepers.get(label, 0)) for label in encoded.labels}
+                if lines.tell() == before:
+                    dropped += not encoder.is_excluded(row)
+                elif not isinstance(encoder, Inputs):
+                    unused.add(row)
+                records += 1
+                progress.advance()
+            if not lines.tell():
+                reasons = "; ".join(f"{event}: {count:,}" for event, count in events.items())
+                reasons = reasons[:1].upper() + reasons[1:]
+                raise ToolkitError(f"Nothing is left of the {records:,} records of {self.name}. {reasons}.")
+        unused.check(self.name)
+        info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": layouts}
+        info |= {"events": events, "firsts": firsts, "keep": [*keepers.values()]}
+        atomic.write_json(folder / "info.json", info | {"is_built_in": type(encoder).__module__.startswith("toolkit.")})
 
 
-def _survey(encoder: Encoder, tables: list[Table], root: Path) -> Any:
-    def build(folder: Path) -> None:
-        atomic.write_json(folder / "facts.json", encoder.survey(_rows(encoder, tables, Counter(), {})))
-
-    folder = cached(root, "survey", fingerprint(encoder.key(), [table.key for table in tables]), build)
-    return json.loads((folder / "facts.json").read_text(encoding="utf-8"))
-
-
-def _encode(encoder: Encoder, tables: list[Table], root: Path) -> Examples:
-    name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
-    key = fingerprint(encoder.key(), [table.key for table in tables])
-    examples = Examples(cached(root, "examples", key, lambda folder: _build(encoder, tables, name, folder)))
-    info = examples.info
-    say(f"Read {name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
-    for advice in chain.from_iterable(info["layouts"].values()):
-        note(f"{name}: {advice}")
-    for event, count in info["events"].items():
-        first = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
-        note(f"{name}: {event}: {count:,}{first}.")
-    return examples
-
-
-def _build(encoder: Encoder, tables: list[Table], name: str, folder: Path) -> None:
-    events: Counter[str] = Counter()
-    firsts: dict[str, str] = {}
-    layouts: dict[str, list[str]] = {}
-    keepers: dict[str, int] = {}  # for each label, the group that is last to be held out
-    digest = xxhash.xxh3_128()
-    records = 0
-    dropped = 0
-    with (
-        closing(ProgressBar(f"Tokenising {name}: records", "record", brief=True)) as progress,
-        (folder / "examples.jsonl").open("wb") as lines,
-        (folder / "entries.bin").open("wb") as entries,
-    ):
-
-        def tell(event: str) -> None:
-            events[event] += 1
-            where = Path(row.record.where).name  # without the path, since the cache outlives a move
-            firsts.setdefault(event, where if len(tables) > 1 else where.rpartition(", ")[2])
-
-        for row in _rows(encoder, tables, events, layouts):
-            before = lines.tell()
-            for example, group, labels in encoder.encode(row, tell):
-                given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
-                example = {"index": records} | given | example
-                line = _line(example)
-                digest.update(_line(example | {ORIGIN: None}) if ORIGIN in example else line)
-                hashed = _hash(group)
-                place = [lines.tell(), lines.tell() + len(line)]
-                array("q", [*place, encoder.length(example), hashed, _hash(_words(group))]).tofile(entries)
-                lines.write(line)
-                keepers |= {label: max(hashed, keepers.get(label, 0)) for label in labels}
-            records = records + 1
-            dropped = dropped + (lines.tell() == before)
-            progress.advance()
-    if dropped == records:
-        reasons = "; ".join(f"{event}: {count:,}" for event, count in events.items())
-        raise ToolkitError(f"Nothing is left of the {records:,} records of {name}. {reasons[:1].upper()}{reasons[1:]}.")
-    info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": layouts}
-    info["is_built_in"] = type(encoder).__module__.startswith("toolkit.")
-    atomic.write_json(folder / "info.json", info | {"events": events, "firsts": firsts, "keep": [*keepers.values()]})
+def _survey(encoder: Encoder, readers: list[_Reader]) -> Any:
+    rows = (row for reader in readers for row in reader.rows(Counter(), {}))
+    key = fingerprint(encoder.key(), [reader.key for reader in readers])
+    return cached_value(cache_root(encoder.settings.cache_dir), "survey", key, lambda: encoder.survey(rows))
 
 
 def _line(example: dict[str, Any]) -> bytes:
@@ -233,26 +258,37 @@ def _words(group: Any) -> Any:
     return " ".join(group.split()) if isinstance(group, str) else group
 
 
-def _without_held_out(source: str, part: Examples, valid: dict[str, Examples]) -> Examples:
-    held = np.isin(part.entries["words"], np.concatenate([other.entries["words"] for other in valid.values()]))
-    if part.chosen is None or not held.any() or held.all():
+def _without_scored(part: Examples, valid: Mapping[str, Examples], settings: RecipeSettings, source: str) -> Examples:
+    """The training examples whose input is in no evaluation set."""
+    scored = np.concatenate([examples.entries for examples in valid.values()])
+    shared = np.any([np.isin(part.entries[name], scored[name]) for name in INPUT_HASHES], axis=0)
+    if not shared.any():
         return part
-    note(f"{source}: examples left out of training since another source holds them out: {held.sum():,}.")
-    return Examples(part.folder, part.chosen[~held])
+    # --allow-overlap is about evaluation data. A source that is split still avoids what the other sources hold out.
+    is_split = part.chosen is not None and settings.held_out_by != "text"
+    if settings.allow_overlap and (shared.all() or not is_split):
+        note(f"{source or '--data'}: training examples whose input is also scored: {shared.sum():,}.")
+        return part
+    if shared.all():
+        raise nothing_left(source or "--data")
+    rest = Examples(part.folder, np.flatnonzero(~shared) if part.chosen is None else part.chosen[~shared])
+    rest.events[LEAKED] = int(shared.sum())
+    note(f"{source or '--data'}: {LEAKED}: {shared.sum():,}.")
+    return rest
 
 
-def _hold_out(examples: Examples, by_words: bool) -> tuple[Examples, Examples]:
-    """By a hash of the input, so that neither seed nor order matters, and equal inputs fall on one side.
-
-    `by_words`, those that differ only in spacing share the least of their hashes.
-    """
+def _hold_out(examples: Examples, held_out_by: str) -> tuple[Examples, Examples]:
+    """Split by a hash of the input, so that neither seed nor order matters, and equal inputs fall on one side."""
     groups = examples.entries["group"]
     kept = np.isin(groups, examples.info["keep"])
-    if by_words:
-        _, alike = np.unique(examples.entries["words"], return_inverse=True)
-        least = np.full(len(groups), np.iinfo(np.int64).max)
-        np.minimum.at(least, alike, groups)
-        groups = least[alike]
+    before = np.empty(0)
+    while held_out_by != "text" and not np.array_equal(groups, before):  # Equal inputs share their least hash.
+        before = groups
+        for name in INPUT_HASHES:
+            _, alike = np.unique(examples.entries[name], return_inverse=True)
+            least = np.full(len(groups), np.iinfo(np.int64).max)
+            np.minimum.at(least, alike, groups)
+            groups = least[alike]
     distinct, sizes = np.unique(groups, return_counts=True)
     target = min(max(1, round(HELD_OUT_SHARE * len(groups))), MOST_HELD_OUT)
     free = ~np.isin(distinct, groups[kept]) & (sizes <= 2 * target) & (sizes < len(groups))
@@ -261,3 +297,24 @@ def _hold_out(examples: Examples, by_words: bool) -> tuple[Examples, Examples]:
     held = np.isin(groups, distinct[free][: np.searchsorted(sizes[free].cumsum(), target) + 1])
     folder = examples.folder
     return Examples(folder, np.flatnonzero(~held)), Examples(folder, np.flatnonzero(held), held_out=True)
+
+
+def _preview(encoder: Encoder, train: Examples | Mixture | None, valid: Mapping[str, Examples]) -> None:
+    """Print a few examples with what is trained on in ⟦brackets⟧, and each set's lengths and losses."""
+    parts = train.sources if isinstance(train, Mixture) else {} if train is None else {"": train}
+    sets = {f"Training {name}".strip(): examples for name, examples in parts.items()}
+    sets |= {f"Evaluation {name}".strip(): examples for name, examples in valid.items()}
+    first = next(iter(sets.values()))
+    for place in spread(len(first), PREVIEWED):
+        example = first[place]
+        legend = "" if isinstance(encoder, Inputs) else " Trained on: ⟦what is in brackets⟧"
+        say(f"\nRecord {example['index']}, {encoder.length(example):,} tokens.{legend}")
+        say(printable(encoder.show(example)))
+    say("")
+    for name, examples in sets.items():
+        marks = np.percentile(examples.entries["tokens"], [50, 90, 99, 100], method="inverted_cdf")
+        lengths = "median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(*map(int, marks))
+        say(f"{name}: {len(examples):,} examples. Tokens: {lengths}.")
+        if all(examples is part or examples.folder != part.folder for part in parts.values()):
+            cut = examples.info["events"].get(encoder.cut_event, 0)
+            say(f"  Of {examples.info['records']:,} records read: {cut:,} cut, {examples.info['dropped']:,} dropped.")

@@ -23,6 +23,7 @@ class _Rows(Sequence[dict[str, Any]]):
         self.fingerprint = fingerprint(tokens.fingerprint, width, unused, *details)
         self._starts = tokens.offsets - unused * np.arange(len(tokens.offsets))  # of each document, on the line
         self.events = tokens.info["events"] if isinstance(tokens, CachedTokens) else {}
+        self.dropped = sum(count for event, count in self.events.items() if "documents dropped" in event)
         self.token_count = int(self._starts[-1])
         self._first_rows = None if packs else np.append(0, np.cumsum(-(-np.diff(self._starts) // width)))
 

@@ -6,7 +6,15 @@ SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|de
 
 
 def split_of(name: str) -> str | None:
-    """In `train_dev.csv`, none."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    found = [s for s, word in SPLIT_WORDS.items() if re.search(f"(?<![a-z])({word})(set|data)?(?![a-z])", words)]
+    """Returns None if the name tells no split, or several, as `train_dev.csv` does."""
+    found = [split for split, words in SPLIT_WORDS.items() if re.search(rf"\b({words})(set|data)?\b", _words(name))]
     return found[0] if len(found) == 1 else None
+
+
+def without_split(name: str) -> str:
+    """The name's other words: "wiki txt" for both `wiki.train.txt` and `wiki_test_2.txt`."""
+    return " ".join(word for word in _words(name).split() if not split_of(word))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z]+", " ", name).lower()

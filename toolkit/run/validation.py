@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
-from operator import or_
 from typing import Any
 
 from accelerate import Accelerator
@@ -13,6 +12,7 @@ from torch import nn
 from toolkit.base.console import ProgressBar
 from toolkit.base.errors import ToolkitError
 from toolkit.data.order import spread
+from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
@@ -22,6 +22,8 @@ from toolkit.run.objective import Objective
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.run import Settings
 from toolkit.window import Window
+
+ACCURACIES = ("accuracy", "exact_match", "reward_accuracy", "reward_exact_match")
 
 
 def by_name(given: Any) -> dict[str, Any]:
@@ -77,12 +79,16 @@ def score_sets(
     for name, data in sets.items():
         totals, predictions[name] = score_set(accelerator, module, batcher, data, limit)
         if name:
-            scores[f"eval_{name}"] = totals.scores(predictions[name])
+            scores[f"eval_{name}"] = totals.scores(predictions[name]), [data]
         pooled.merge(totals.pairs)
-    scores = {"eval": pooled.scores(reduce(_join, predictions.values(), None))} | scores
+    scores = {"eval": (pooled.scores(reduce(_join, predictions.values(), None)), list(sets.values()))} | scores
 
     def measure() -> dict[str, float]:  # on one process, so that all agree even where a metric draws at random
-        return reduce(or_, (_flatten(prefix, part, batcher.objective) for prefix, part in scores.items()))
+        return {
+            f"{prefix}_{name}": value
+            for prefix, (part, members) in scores.items()
+            for name, value in _with_dropped(_values(part, batcher.objective), members, limit).items()
+        }
 
     return Evaluation(on_main(accelerator, measure), predictions, limit)
 
@@ -106,11 +112,25 @@ def score_set(
         return gather_totals(accelerator, module, batcher.evaluation(data, limit), loss_fn_for)
 
 
-def _flatten(prefix: str, scores: Scores, objective: Objective) -> dict[str, float]:
-    metrics = {name: float(value) for name, value in objective.metrics(scores).items()}
+def _values(scores: Scores, objective: Objective) -> dict[str, float]:
+    metrics = {name: value if type(value) is int else float(value) for name, value in objective.metrics(scores).items()}
     count = int(scores.count) if scores.count.is_integer() else scores.count
-    values = {"loss": scores.loss, **metrics, **scores.terms, "examples": scores.examples, "count": count}
-    return {f"{prefix}_{name}": value for name, value in values.items()}
+    return {"loss": scores.loss, **metrics, **scores.terms, "examples": scores.examples, "count": count}
+
+
+def _with_dropped(values: dict[str, float], sets: list[Any], limit: int | None) -> dict[str, float]:
+    """Add the number of rows that were dropped from `sets`, and count those rows as wrong in each accuracy.
+
+    A set that is scored in part, under `limit`, is charged the same share of its dropped rows.
+    """
+    known = [data for data in sets if type(data).__module__.startswith("toolkit.") and hasattr(data, "dropped")]
+    if not known:
+        return values
+    missed = sum(data.dropped * len(spread(len(data), limit)) / len(data) for data in known)
+    # A masked model's accuracy is over tokens, of which the empty documents that it drops have none.
+    names = [] if isinstance(known[0], MaskedRows) else [name for name in ACCURACIES if name in values]
+    share = values["examples"] / (values["examples"] + missed)
+    return values | {name: values[name] * share for name in names} | {"dropped": sum(data.dropped for data in known)}
 
 
 def _join(first: Any, second: Any) -> Any:
