@@ -40,7 +40,6 @@ def paletted():
         ("turned.jpg", turned(), (RED, BLUE)),
         ("grey.png", (halves("L", 100, 255), {}), (GREY, WHITE)),
         ("deep.png", (halves("I;16", 100 * 257, 65535), {}), (GREY, WHITE)),
-        ("wide.tif", (halves("I", 100, 255), {}), (GREY, WHITE)),
         ("float.tif", (halves("F", 100 / 255, 1.0), {}), (GREY, WHITE)),
         ("print.jpg", (halves("CMYK", (0, 255, 255, 0), (0, 0, 0, 0)), {}), (RED, WHITE)),
         ("clear.png", (halves("RGBA", (*RED, 255), (0, 0, 0, 0)), {}), (RED, WHITE)),
@@ -184,3 +183,68 @@ def test_folders_whose_names_may_not_be_the_labels_are_refused(tmp_path):
     with pytest.raises(tk.ToolkitError, match=r"metadata\.csv may hold the labels"):
         tasks.run("images", values)
     assert len(tasks.run("images", values, data=values["data"] / "**/*.png")["per_class"]) == 3
+
+
+def saved(folder, *names, image=None):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (image or Image.new("L", (16, 16), number)).save(folder / name)
+    return folder
+
+
+def read(data, **changes):
+    """Each example's label, and its first pixel as the processor gets it."""
+    encoder = tk.ImageEncoder(tk.ImageSettings(eval_data=data, preview=True, **changes))
+    objective = tk.ImageClassification(None, [], "single_label")
+    examples = tk.load_examples(encoder)[1][""]
+    return [(encoder.labels[e["label"]], objective.image_of(e).getpixel((0, 0))[0]) for e in examples]
+
+
+def test_splits_are_not_classes_and_their_table_finds_its_files(tmp_path):
+    saved(tmp_path, "train/a.png", "train/b.png", "test/c.png")
+    for data in (tmp_path, tmp_path / "*/*.png"):
+        with pytest.raises(tk.ToolkitError, match="look like splits"):
+            read(data)
+    (tmp_path / "train.csv").write_text("file,label\na.png,forest\nb.png,sea\n")
+    with pytest.raises(tk.ToolkitError, match=r"train\.csv may hold the labels"):
+        read(tmp_path)
+    assert read(tmp_path / "train.csv") == [("forest", 0), ("sea", 1)]
+    assert read(saved(tmp_path / "vehicles", "bus/a.png", "train/b.png")) == [("bus", 0), ("train", 1)]
+
+
+@pytest.mark.parametrize("split", ["", "train/"])
+def test_the_user_says_which_of_several_folders_names_the_class(split, tmp_path):
+    saved(tmp_path, f"{split}9001/ill/a.png", f"{split}9002/well/b.png")
+    with pytest.raises(tk.ToolkitError, match="could be '9001' or 'ill'"):
+        read(tmp_path)
+    assert read(tmp_path, label_folder="inner") == [("ill", 0), ("well", 1)]
+    assert read(tmp_path, label_folder="outer") == [("9001", 0), ("9002", 1)]
+
+
+@pytest.mark.parametrize(("mode", "black", "white"), [("I;16", 1000, 1100), ("I", -1000, 0), ("F", 20.0, 45.0)])
+def test_deep_pixels_are_scaled_by_one_stated_range(mode, black, white, tmp_path):
+    for name, share in (("dark", 0.2), ("light", 0.6)):
+        saved(tmp_path, f"{name}/a.tif", image=Image.new(mode, (16, 16), type(black)(black + share * (white - black))))
+    with pytest.raises(tk.ToolkitError, match="--pixel-range"):
+        read(tmp_path, skip_broken=True)
+    assert read(tmp_path, pixel_range=(black, white)) == [("dark", 51), ("light", 153)]
+
+
+def test_an_image_that_would_lose_its_content_is_refused(tmp_path):
+    saved(tmp_path / "icons", "a/a.png", "b/b.png", image=halves("LA", (255, 255), (255, 0)))
+    with pytest.raises(tk.ToolkitError, match="white on a transparent background"):
+        read(tmp_path / "icons")
+    saved(tmp_path / "stacks", "a/a.tif", "b/b.tif")
+    halves("L", 0, 9).save(tmp_path / "stacks/a/a.tif", save_all=True, append_images=[halves("L", 9, 0)])
+    with pytest.raises(tk.ToolkitError, match="holds several images"):
+        read(tmp_path / "stacks")
+
+
+def test_images_are_mirrored_only_on_request(tmp_path):
+    encoder = tk.ImageEncoder(
+        tk.ImageSettings(eval_data=saved(tmp_path, "a/a.png", "b/b.png", image=halves("L", 0, 9)), preview=True)
+    )
+    example = tk.load_examples(encoder)[1][""][0]
+    for augment, left in ((encoder.settings.augment, {0}), (["flip"], {0, 9})):
+        objective = tk.ImageClassification(None, encoder.labels, encoder.task, augment=augment)
+        assert {objective.image_of(objective.augment(example, seed)).getpixel((0, 0))[0] for seed in range(9)} == left

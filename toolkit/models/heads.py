@@ -1,35 +1,54 @@
-"""The head of a classifier or tagger: which labels it knows, and giving it the data's."""
+"""The head of a classifier or tagger: which labels it knows, giving it the data's, and the scale of a regression."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from statistics import fmean, pstdev
 from typing import Any
+from unittest.mock import patch
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from toolkit.base.console import note
+from toolkit.base.console import say
+from toolkit.base.errors import ToolkitError
 from toolkit.settings.finetuning import Task
 
 PROBLEM_TYPES: dict[Task, str] = {
     "single_label": "single_label_classification",
     "multi_label": "multi_label_classification",
     "regression": "regression",
+    "binary": "multi_label_classification",  # with which transformers uses the sigmoid and binary cross-entropy
 }
+ACTIVATIONS = {"regression": "torch.nn.modules.linear.Identity", "binary": "torch.nn.modules.activation.Sigmoid"}
+UNSCALED = 0.0, 1.0  # a mean and a standard deviation
+
+
+def is_trained(config: Any) -> bool:
+    return any(name.endswith("Classification") for name in getattr(config, "architectures", None) or [])
 
 
 def known_labels(config: Any, *, trained: bool) -> list[str] | None:
-    """The names of a head's outputs. A `trained` head whose outputs have no names is known by their ids."""
+    """Return the names of a head's outputs. A `trained` head whose outputs have no names is known by their ids."""
     names = [config.id2label[number] for number in range(config.num_labels)]
     if any(not name.startswith("LABEL_") for name in names):
         return names
-    return [str(number) for number in range(len(names))] if trained else None
+    return [str(number) for number in range(len(names))] if trained or len(names) == 1 else None
 
 
 def known_task(config: Any) -> Task | None:
-    return next((task for task, problem in PROBLEM_TYPES.items() if problem == config.problem_type), None)
+    task = next((task for task, problem in PROBLEM_TYPES.items() if problem == config.problem_type), None)
+    return "binary" if task == "multi_label" and config.num_labels == 1 else task
 
 
 def same_labels(known: Sequence[str] | None, labels: Sequence[str]) -> bool:
-    """A lone output is a regression's, whatever its name."""
-    return known is not None and (list(known) == list(labels) or len(known) == len(labels) == 1)
+    """A lone output may have any name, and a tagger's outside tag may have been renamed to O."""
+    if known is None or len(known) != len(labels):
+        return False
+    return len(labels) == 1 or all(
+        new == old or (new == "O" and "O" not in known) for old, new in zip(known, labels, strict=True)
+    )
 
 
 def name_outputs(config: Any, labels: Sequence[str], task: Task | None, pad_token_id: int | None) -> None:
@@ -43,28 +62,101 @@ def name_outputs(config: Any, labels: Sequence[str], task: Task | None, pad_toke
 
 
 def head_layers(model: Any) -> dict[str, nn.Linear]:
-    """The linear layers outside the model's body, of which the last gives the logits."""
-    body = set(model.base_model.modules())
+    """Return the linear layers outside the model's body, of which the last gives the logits."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    body = set(getattr(model, "base_model", model).modules())
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    layers = [(name, layer) for name, layer in layers if "original_module" not in name]  # peft's unused copy
     return {name: layer for name, layer in layers if layer not in body} or dict(layers[-1:])  # timm's is inside
 
 
 def possibly_new_layers(model: Any) -> dict[str, nn.Linear]:
-    """The head and any pooler: what a checkpoint of another task may have lacked."""
-    poolers = {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and "pooler" in name
-    }
-    return poolers | head_layers(model)
+    """Return the head and any pooler, which a checkpoint of another task may have lacked."""
+    layers = model.named_modules()
+    return {name: part for name, part in layers if isinstance(part, nn.Linear) and "pooler" in name} | head_layers(
+        model
+    )
 
 
 def tell_if_frozen(model: Any) -> None:
-    """Of the layers that may be random, those of which a user's adapter neither trains nor saves a copy."""
-    layers = possibly_new_layers(model.get_base_model() if hasattr(model, "get_base_model") else model)
-    frozen = [
-        name for name, layer in layers.items() if not layer.weight.requires_grad and "original_module" not in name
-    ]
-    if frozen:
-        note(
-            f"the adapter leaves {', '.join(frozen)} frozen, and out of the export. If those started from random "
-            "weights, list them in its modules_to_save."
+    """Refuse a user's adapter that neither trains nor saves a head that started from random weights."""
+    frozen = [name for name, layer in head_layers(model).items() if not layer.weight.requires_grad]
+    if frozen and not is_trained(model.config):
+        raise ToolkitError(
+            f"The adapter leaves {', '.join(frozen)} frozen, so the export would lack these random weights. List them, "
+            "and any new pooler, in the adapter's modules_to_save."
         )
+
+
+def scaled_layer(model: Any) -> Any:
+    """Return a regression's output layer, which from now on runs in fp32 and applies its `target_scale`."""
+    layer: Any = list(head_layers(model).values())[-1]
+    if not hasattr(layer, "target_scale"):
+        layer.target_scale = UNSCALED
+        layer.register_forward_hook(_in_label_units)
+    return layer
+
+
+def _in_label_units(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    mean, std = layer.target_scale
+    with torch.autocast(output.device.type, enabled=False):  # bf16 cannot tell the year 2020 from 2016
+        bias = None if layer.bias is None else layer.bias.float()
+        return F.linear(inputs[0].float(), layer.weight.float(), bias) * std + mean
+
+
+def standardize(model: Any, labels: list[float], sample: list[Any], predict: Callable[[Any, Any], float]) -> float:
+    """Make the output layer's weights work in standard units of `labels`, and return the size of that unit.
+
+    A new head starts near the labels' mean. A trained head keeps its predictions, unless they are in other units.
+    """
+    layer = scaled_layer(model)
+    if layer.target_scale != UNSCALED:
+        return layer.target_scale[1]
+    before = [predict(model, example) for example in sample]
+    layer.target_scale = mean, std = _moments(labels, layer)
+    is_last = math.isclose((predict(model, sample[0]) - mean) / std, before[0], rel_tol=0.01, abs_tol=0.05)
+    if (
+        not is_last
+        or (hasattr(model, "peft_config") and not layer.weight.requires_grad)
+        or 0 < pstdev(labels) < std / 20
+    ):
+        raise ToolkitError(
+            "The labels' mean and scale cannot be folded into this model's head, which needs a last linear layer that "
+            "is exported and, for labels far from 0, a bias. Scale the labels yourself, and give --no-standardize."
+        )
+    error = math.dist(before, [example["label"] for example in sample]) / math.sqrt(len(sample)) / std
+    trained = is_trained(getattr(model, "config", None))
+    if error > (3 if trained else 0.8):  # always predicting the mean has an error of 1
+        if not trained:
+            return std
+        say(f"The model's head predicts about {fmean(before):.4g}, so it is rescaled to the labels' units.")
+        mean, std = _moments(before, layer)
+        std = max(std, 1.0)
+    with torch.no_grad():
+        layer.weight.div_(std)
+        if layer.bias is not None:
+            layer.bias.sub_(mean).div_(std)
+    return layer.target_scale[1]
+
+
+def _moments(values: list[float], layer: nn.Linear) -> tuple[float, float]:
+    """A decoder's head has no bias to hold a mean, so its unit is the root mean square."""
+    mean = 0.0 if layer.bias is None else fmean(values)
+    return mean, math.sqrt(fmean((value - mean) ** 2 for value in values)) or 1.0
+
+
+@contextmanager
+def as_exported(model: Any, task: Task) -> Iterator[None]:
+    """Fold any scale into the head's weights, and tell sentence-transformers what to do with a lone output."""
+    with ExitStack() as undo:
+        for layer in (part for part in model.modules() if "target_scale" in vars(part)):
+            mean, std = layer.target_scale
+            undo.enter_context(patch.object(layer, "target_scale", UNSCALED))
+            for weight, shift in zip(layer.parameters(), (0, mean), strict=False):  # there may be no bias
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data * std + shift
+        if task in ACTIVATIONS and hasattr(model, "config"):
+            entries = {"sentence_transformers": {"activation_fn": ACTIVATIONS[task]}}
+            undo.enter_context(patch.dict(vars(model.config), entries))
+            vars(model.config).pop("sbert_ce_default_activation_function", None)
+        yield

@@ -4,6 +4,7 @@ import pytest
 
 import toolkit as tk
 from tests.support import tasks
+from tests.support.tasks import INPUTS
 from tests.support.text import BOS, EOS
 
 
@@ -25,9 +26,11 @@ def written(path, text, encoding="utf-8"):
     [
         (["b", " a ", "A", "a"], "single_label", ["a", "b"], [1, 0, 0, 0]),
         ([10, 2, "2.0", 10.0], "single_label", ["2", "10"], [1, 0, 0, 1]),
-        (["007", "7", "NA", "null"], "single_label", ["007", "7", "NA", "null"], [0, 1, 2, 3]),
+        (["007", "7", "none"], "single_label", ["007", "7", "none"], [0, 1, 2]),
         ([True, "FALSE", "true", False, False], "single_label", ["False", "True"], [1, 0, 1, 0, 0]),
-        (["Arts, Crafts", "Home, Garden"], "single_label", ["Arts, Crafts", "Home, Garden"], [0, 1]),
+        ([-1, 0, 1], "single_label", ["-1", "0", "1"], [0, 1, 2]),
+        (["{'b', 'a'}", "{'a'}"], "multi_label", ["a", "b"], [[0, 1], [0]]),
+        (["0,1,1", "1,0,0"], "multi_label", ["0", "1", "2"], [[1, 2], [0]]),
         (["3,5", "4", "-1e-1"], "regression", ["score"], [3.5, 4.0, -0.1]),
         (range(0, 300, 10), "regression", ["score"], list(range(0, 300, 10))),
         ([["b", "a"], [], ["b"]], "multi_label", ["a", "b"], [[0, 1], [], [1]]),
@@ -46,17 +49,89 @@ def test_the_task_and_its_labels_are_detected(labels, task, names, encoded):
     assert (encoder.task, encoder.labels, [example["label"] for example in found]) == (task, names, encoded)
 
 
-def test_merged_labels_and_detected_columns_are_told(capsys):
-    encode([{"ID": n, "Review": "x", "Stars": label} for n, label in enumerate(["Good", "good", "good", "bad"])])
-    said = capsys.readouterr()
-    assert "good = Good" in said.err
-    assert "text from 'Review', label from 'Stars'" in said.out
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["World", "Sports", "Business", "Sci/Tech"],
+        ["very bad", "bad", "good", "very good", "not bad"],
+        ["card_arrival", "card_linking", "lost_or_stolen_card", "activate_my_card", "Refund_not_showing_up", "why?"],
+        ["C", "C++", "C#", "R&B", "Home & Garden", "Children's", "Cancer (lung)", "A+ grade", "comp.sys.mac", "(A)"],
+        ["0-10", "10-20", "20-30", "30+", "<=50K", ">50K", "toxic", "non-toxic", "__label__a", "नमस्ते", "T-shirt/top"],
+    ],
+)
+def test_ordinary_class_names_need_no_flag(names):
+    encoder, _ = encode(with_labels(*names * 3))
+    assert (encoder.task, set(encoder.labels)) == ("single_label", set(names))
+
+
+@pytest.mark.parametrize("separator", [*"#+/&-_:. ~^@*\\\n\t•、\uff0c", " and ", " / ", "::", " > ", "__"])
+def test_labels_joined_by_any_mark_are_refused_until_a_flag_decides(separator):
+    rows = with_labels("ab", "cd", "ef", f"ab{separator}cd", "ab")
+    with pytest.raises(tk.ToolkitError, match=r"--label-separator .* --task single_label"):
+        encode(rows)
+    with pytest.raises(tk.ToolkitError, match="--label-separator"):
+        encode(rows, task="multi_label")
+    assert [e["label"] for e in encode(rows, label_separator=separator)[1]] == [[0], [1], [2], [0, 1], [0]]
+    assert len(encode(rows, task="single_label")[0].labels) == 4
+
+
+@pytest.mark.parametrize("cell", ["[a, b]", "('a', 'b')", "{a,b}", "<a,b>", 'c("a", "b")'])
+def test_labels_in_any_brackets_are_refused_until_the_separator_is_given(cell):
+    rows = with_labels(cell, cell.replace("b", "d"), "b")
+    with pytest.raises(tk.ToolkitError, match="--label-separator"):
+        encode(rows)
+    encoder, found = encode(rows, label_separator=",")
+    assert (encoder.labels, [example["label"] for example in found]) == (["a", "b", "d"], [[0, 1], [0, 2], [1]])
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["Arts, Crafts", "Home, Garden"], "--task single_label"),
+        (["a#b", "c#d"], "--label-separator"),
+        (["a b", "b c", "a c"], "--label-separator"),
+        (["[a][b]", "[c]"], "--label-separator"),
+        (["[a b]", "[c]"], "--label-separator"),
+        (["a|b", "a", "b", "a;c"], "--label-separator"),
+        ([["a#b"], ["c"]], "--label-separator"),
+        ([{"choices": ["a"]}, {"choices": ["b"]}], "flat list"),
+        ([[{"name": "a"}], [{"name": "b"}]], "flat list"),
+        (["[['a'], ['b']]", "[['a']]"], "flat list"),
+        ([["a", "a", "b"], ["b"]], "one vote from each annotator"),
+        (["3,5", "4"], "--decimal-mark comma"),
+        (["0,05", "1.5"], "both decimal points and decimal commas"),
+        ([*range(18, 60)] * 3, "--task regression or --task single_label"),
+        (["a", "b", "#N/A", "nan"], "--drop-labels '#N/A' nan"),
+        ([0, 1, 2, -1], "--drop-labels -1"),
+        ([0, 1] * 5 + [-1], "--drop-labels -1"),
+        ([0, 1, *[-1] * 5], "--drop-labels -1"),
+        ([1.5, 20.25, -999], "--drop-labels -999"),
+    ],
+)
+def test_labels_that_could_be_misread_are_refused(labels, message):
+    with pytest.raises(tk.ToolkitError, match=message):
+        encode(with_labels(*labels))
+
+
+def test_ids_with_commas_and_votes_are_not_guessed():
+    file = INPUTS / "comma-joined-class-ids.csv"
+    with pytest.raises(tk.ToolkitError, match="--label-separator ,"):
+        encode(file)
+    assert [e["label"] for e in encode(file, label_separator=",")[1]][:4] == [[0], [1, 2], [3], [0, 3]]
+    assert [e["label"] for e in encode(with_labels("1,0", "2"), label_separator=",")[1]] == [[0, 1], [2]]
+    for task in (None, "single_label", "multi_label"):
+        with pytest.raises(tk.ToolkitError, match="one vote from each annotator"):
+            encode(
+                INPUTS / "annotation-responses.parquet", label_column="label.responses", task=task, ignore_columns="*"
+            )
 
 
 def test_flags_override_detection():
     assert encode(with_labels(1, 2, 3), task="regression")[1][2]["label"] == 3.0
     assert encode(with_labels(0.5, 1.5), task="single_label")[0].labels == ["0.5", "1.5"]
-    assert encode(with_labels("a/b", "c"), label_separator="/")[0].labels == ["a", "b", "c"]
+    assert encode(with_labels("3,5", "4"), decimal_mark="comma")[1][0]["label"] == 3.5
+    assert encode(with_labels("EU", "NA", "#N/A"), keep_labels="NA", drop_labels="#N/A")[0].labels == ["EU", "NA"]
+    assert encode(with_labels("a, b", "a, c", "b"), label_names=["b", "a, b", "a, c"])[0].task == "single_label"
     rows = [{"post": "x", "rude": 1, "spam": "0"}, {"post": "y", "rude": True, "spam": 1}]
     assert [example["label"] for example in encode(rows, label_column="rude,spam")[1]] == [[0], [0, 1]]
 
@@ -89,10 +164,14 @@ def test_files_as_people_save_them_give_the_clean_files_examples(tmp_path):
 
 def test_labels_are_matched_to_the_models_by_name_in_every_split():
     """D11."""
-    encoder, (train, valid) = encode(with_labels("a", "b", "c"), ["C", "B", "A"], eval_data=with_labels("c", "a"))
+    encoder, (train, valid) = encode(
+        with_labels(*"abc"), ["C", "B", "A"], eval_data=with_labels(*"ca"), allow_overlap=True
+    )
     assert encoder.labels == ["C", "B", "A"]
     assert [[example["label"] for example in part] for part in (train, valid)] == [[2, 1, 0], [0, 2]]
-    assert encode(with_labels(1, 0), ["NO", "YES"])[0].labels == ["NO", "YES"]
+    with pytest.raises(tk.ToolkitError, match="--label-names NO YES"):
+        encode(with_labels(1, 0), ["NO", "YES"])
+    assert [e["label"] for e in encode(with_labels(1, 0), ["NO", "YES"], label_names="yes,no")[1]] == [0, 1]
     assert encode(with_labels("b", "z"), ["C", "B", "A"])[0].labels == ["b", "z"]
 
 
@@ -104,7 +183,7 @@ def test_labels_are_matched_to_the_models_by_name_in_every_split():
         ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the training data has no label 'yess'. Did you mean"),
         ("".join(f"a,{n}.5\n" for n in range(20)) + "b,n/a\n", "d,1\n", "train.csv, line 22: the label 'n/a' is not"),
         ("a,1.5\nb,2\nc,n/a\nd,2\n", "d,1\n", "train.csv, line 4: the label 'n/a' is not a number"),
-        ('a,900\nb,"1,270"\n', "d,1\n", "1,270, in which the comma could mark thousands or decimals"),
+        ('a,900\nb,"1,270"\n', "d,1\n", "'1,270', in which the comma could"),
         ("".join(f"a,{n}%\n" for n in range(30)), "d,1%\n", "The column 'label' has 30 distinct values"),
         ('a,"[0.1, 0.9]"\n', "d,1\n", "lists of numbers such as 0.1"),
         ("a,yes\nb,yes\n", "d,yes\n", "two labels or more"),
@@ -140,15 +219,6 @@ def test_declared_classes_keep_their_ids(tmp_path):
     for encoder, found in (encode(data), encode(tmp_path / "a.parquet"), named):
         assert (encoder.labels, [example["label"] for example in found]) == (["z", "b", "a"], [2, 0])
     assert [e["label"] for e in encode(with_labels(2, 0), ["a", "z", "b"], label_names=["z", "b", "a"])[1]] == [0, 1]
-
-
-def test_what_might_be_a_mistake_is_told(capsys):
-    encode([row | {"title": "t", "id": 1} for row in with_labels(*"ab" * 9, "#N/A")])
-    encode(with_labels("1,5", "2"))
-    said = "".join(capsys.readouterr())
-    assert "(not used: 'title')" in said
-    assert "occur only once, and may be mistakes: 1 ('#N/A')" in said
-    assert "read as decimal commas" in said
 
 
 def test_pairs_are_not_scored_on_single_texts():

@@ -68,3 +68,38 @@ def test_a_tag_beyond_the_listed_ones_is_named_by_its_own_line(tmp_path):
 def test_spans_over_a_list_of_words_are_refused():
     with pytest.raises(tk.ToolkitError, match="the spans count characters"):
         encode([{"tokens": ["Ada"], "label": [[0, 1, "PER"]]}])
+
+
+def tagged(*sentences):
+    return [{"tokens": ["w"] * len(tags.split()), "tags": tags.split()} for tags in sentences]
+
+
+@pytest.mark.parametrize(
+    ("tags", "outside", "expected"),
+    [
+        ("B-PER I-PER OUT", "OUT", "B-PER I-PER O"),
+        ("B-PER 0 0", "0", "B-PER O O"),
+        ("PER-B PER-I X", "X", "PER-B PER-I O"),
+        ("B-PER B-Rest I-Rest B-Rest", "Rest", "B-PER O O O"),
+        ("PER LOC None", "None", "PER LOC O"),
+        ("PER zz zz zz", "zz", "PER O O O"),
+        ("B-PER O 0", "0", "B-PER O O"),
+        ("B-NP I-NP B-VP", "O", "B-NP I-NP B-VP"),
+    ],
+)
+def test_span_tags_need_a_named_outside_tag(tags, outside, expected):
+    with pytest.raises(tk.ToolkitError, match="--outside-tag"):
+        encode(tagged(tags))
+    encoder, (example,) = tasks.encode(tk.TaggingEncoder, tasks.tokenizer(), tagged(tags), outside_tag=outside)
+    assert [encoder.labels[number] for number in example["tags"]] == expected.split()
+
+
+def test_parts_of_speech_have_no_outside_tag():
+    assert encode(tagged("DT NN VB -LRB- NN . X I"))[0]["tags"] == [2, 4, 5, 0, 4, 1, 6, 3]
+
+
+def test_an_outside_tag_that_is_misspelt_or_only_in_the_evaluation_data_is_refused():
+    with pytest.raises(tk.ToolkitError, match="names none of the tags"):
+        encode(tagged("B-PER OUT"), outside_tag="OTU")
+    with pytest.raises(tk.ToolkitError, match="--outside-tag OUT"):
+        encode(tagged("B-PER O"), eval_data=tagged("B-PER OUT OUT"))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
+from toolkit.base.modes import evaluation_mode
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
 from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
+from toolkit.models import heads
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import trial
 from toolkit.settings.finetuning import Task
@@ -29,25 +31,31 @@ class Classification(BuiltInObjective):
 
     An example has `input_ids`, any `token_type_ids`, and a `label`: an id, a list of ids or a number. Any
     `weights`, one for each of its ids, count in training. `metrics` get ids, rows of 0 and 1, or numbers.
+    If the examples have `standardize`, the training loss is in units of the labels' variance. The model's output and
+    all scores stay in the labels' own units.
     """
 
     pads_left = False  # `check` sets it, for a head that reads the last position
     _knows_padding = False
+    _scale = 1.0  # of a regression's labels
 
     def __init__(self, tokenizer: Any, labels: Sequence[str], task: Task, metrics: Sequence[str] = ()) -> None:
         self.pad_id = getattr(tokenizer, "pad_token_id", 0)
-        self.labels = list(labels)
-        self.task = task
-        self.scorer = Scorer(f"toolkit.tasks.classification.metrics:{BUILT_IN[task]}", metrics)
+        self._is_binary = task == "binary"
+        self.labels = ["0", "1"] if self._is_binary else list(labels)
+        self.task = "single_label" if self._is_binary else task
+        self.scorer = Scorer(f"toolkit.tasks.classification.metrics:{BUILT_IN[self.task]}", metrics)
 
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
         batch = self.collate_inputs(examples)
         if "weights" in examples[0]:
             batch["weights"] = torch.tensor([self._weights(example) for example in examples])
-        targets = [example["label"] for example in examples]
-        if self.task == "multi_label":
-            targets = [[int(number in ids) for number in range(len(self.labels))] for ids in targets]
+        targets = [self._target(example) for example in examples]
         return batch | {"targets": torch.tensor(targets, dtype=torch.float32 if self.task == "regression" else None)}
+
+    def _target(self, example: Any) -> Any:
+        label = example["label"]
+        return [int(number in label) for number in range(len(self.labels))] if self.task == "multi_label" else label
 
     def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
         return self._padded(examples, left=self.pads_left)
@@ -66,7 +74,7 @@ class Classification(BuiltInObjective):
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         targets = batch["targets"]
-        logits = output.logits.float()
+        logits = self._logits(output)
         weights = batch.get("weights") if model.training else None
         predictions = {"logits": logits, "targets": targets}
         if self.task == "single_label":
@@ -75,22 +83,29 @@ class Classification(BuiltInObjective):
         if self.task == "multi_label":
             losses = F.binary_cross_entropy_with_logits(logits, targets.float(), weights, reduction="none").mean(1)
         else:
-            losses = (logits[:, 0] - targets).square()
+            losses = ((logits[:, 0] - targets) / (self._scale if model.training else 1)).square()
         return Loss(losses, predictions=predictions)
+
+    def _logits(self, output: Any) -> Tensor:
+        """Cross-entropy over the logits (0, x) is the binary cross-entropy of x, and their softmax is its sigmoid."""
+        return F.pad(output.logits.float(), (1, 0)) if self._is_binary else output.logits.float()
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         if not self._knows_padding and len({*map(self.length, examples)}) > 1:
             self.pads_left = self._needs_left_padding(model, examples)
             self._knows_padding = True
+        if self.task == "regression":
+            heads.scaled_layer(model)
         batch = batch_to_device(self.collate_inputs(examples), model.device)
-        return [self._outcome(logits) for logits in self.model_output(model, batch).logits.float().cpu()]
+        return [self._outcome(logits) for logits in self._logits(self.model_output(model, batch)).cpu()]
 
     def _outcome(self, logits: Tensor) -> dict[str, Any]:
         if self.task == "regression":
             return {"prediction": logits.item()}
         if self.task == "single_label":
             probabilities = dict(zip(self.labels, logits.softmax(0).tolist(), strict=True))
-            return {"prediction": self.labels[logits.argmax()], "probabilities": probabilities}
+            score = {"score": probabilities["1"]} if self._is_binary else {}
+            return {"prediction": self.labels[logits.argmax()], "probabilities": probabilities} | score
         chosen = [name for name, logit in zip(self.labels, logits.tolist(), strict=True) if logit > 0]
         return {"prediction": chosen, "probabilities": dict(zip(self.labels, logits.sigmoid().tolist(), strict=True))}
 
@@ -115,15 +130,30 @@ class Classification(BuiltInObjective):
         outcome = self._outcome(prediction["logits"])
         label = example["label"]
         if self.task == "single_label":
-            highest = max(outcome["probabilities"].values())
-            return line | {"label": self.labels[label], "prediction": outcome["prediction"], "probability": highest}
+            highest = max(outcome.pop("probabilities").values())
+            return line | {"label": self.labels[label]} | outcome | {"probability": highest}
         return line | {"label": label if self.task == "regression" else [self.labels[n] for n in label]} | outcome
 
     def check(self, model: nn.Module, data: Any) -> None:
-        self.pads_left = self._needs_left_padding(model, data)
-        if not self.pads_left:
+        if self.pads:
+            self.pads_left = self._needs_left_padding(model, data)
+        if self.pads and not self.pads_left:
             self._paths_to_try(model).try_unpadding()
-        self.scorer.rehearse(self.collate([data[place] for place in spread(len(data), 64)])["targets"].tolist())
+        sample = [data[place] for place in spread(len(data), 32)]
+        self.scorer.rehearse([self._target(example) for example in sample])
+        if sample[0].get("standardize"):
+            labels = [data[place]["label"] for place in spread(len(data), 10_000)]
+            self._scale = heads.standardize(model, labels, sample, self._output_alone)
+        elif "standardize" in sample[0]:  # the model is only scored
+            heads.scaled_layer(model)
+
+    def _output_alone(self, model: Any, example: Any) -> float:
+        batch = batch_to_device(self.collate_inputs([example]), next(model.parameters()).device)
+        with evaluation_mode(model), torch.no_grad():
+            return in_pass(model, lambda: self.model_output(model, batch)).logits[0, 0].item()
+
+    def exporting(self, model: Any) -> AbstractContextManager[None]:
+        return heads.as_exported(model, self.task if not self._is_binary else "binary")
 
     def _padded(self, examples: list[Any], *, left: bool) -> dict[str, Tensor]:
         side = "left" if left else "right"
@@ -133,7 +163,7 @@ class Classification(BuiltInObjective):
         return batch
 
     def _needs_left_padding(self, model: nn.Module, data: Any) -> bool:
-        """Whether a short text, padded there, gets logits much nearer to those that it gets alone."""
+        """Return whether padding on the right changes a short text's logits much more than padding on the left."""
         sample = sorted((data[place] for place in spread(len(data), 64)), key=self.length)
 
         def logits(examples: list[Any], left: bool) -> Tensor:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from toolkit.data.encoder import ORIGIN
-from toolkit.data.order import spread
 from toolkit.settings.finetuning import Task
 from toolkit.tasks.classification.objective import Classification
 
@@ -42,15 +42,17 @@ class ImageClassification(Classification):
         return example
 
     def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
-        return dict(self.processor([self.image_of(example) for example in examples], return_tensors="pt"))
+        """Each image is shrunk before the next is read, so that only one is in memory at its full size."""
+        parts = [self.processor([self.image_of(example)], return_tensors="pt") for example in examples]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def image_of(self, example: Any) -> Any:
-        """As the processor gets it."""
+        """Return the image as the processor gets it."""
         from PIL import ImageOps
 
         from toolkit.tasks.images.reading import read_image
 
-        image = read_image(example[ORIGIN])
+        image = read_image(**example[ORIGIN])
         if "seed" in example:
             draw = random.Random(example["seed"])
             if "crop" in self.augmentations:
@@ -59,9 +61,6 @@ class ImageClassification(Classification):
                 image = ImageOps.mirror(image)
         is_grey = np.shape(getattr(self.processor, "image_mean", ())) == (1,)
         return image.convert("L") if is_grey else image
-
-    def check(self, model: nn.Module, data: Any) -> None:
-        self.scorer.rehearse(self.collate([data[place] for place in spread(len(data), 8)])["targets"].tolist())
 
 
 def _box(width: int, height: int, draw: random.Random) -> tuple[int, int, int, int]:

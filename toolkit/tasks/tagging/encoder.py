@@ -1,5 +1,7 @@
 """Words with a tag each, or a text with character spans."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -7,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.base.console import note, say
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
 from toolkit.data.encoder import Encoded, Encoder, Tell, decode, special_edges
 from toolkit.data.padding import IGNORED
-from toolkit.tasks.class_weights import class_weights
-from toolkit.tasks.labels import Labels, label_text, require_trained
-from toolkit.tasks.tagging.schemes import scheme_of, tag_names
+from toolkit.tasks.labels import Labels, label_text, refuse_unclear, require_trained
 from toolkit.tasks.tagging.settings import TagSettings
-from toolkit.tasks.tagging.spans import as_tags, has_spans, spans_of, split_text, text_of
+from toolkit.tasks.tagging.spans import as_tags, has_spans, spans_of, split_text, tag_names, text_of, unclear_outside
 
 WORD_NAMES = "tokens", "words word token", "text sentence", "data"
 TAG_NAMES = "tags", "ner_tags ner", "labels label tag", "upos pos_tags"
@@ -43,7 +43,7 @@ class TaggingEncoder(Encoder):
         super().__init__(tokenizer, settings)
         if not tokenizer.is_fast:
             raise ToolkitError("Tagging needs a tokenizer that tells where each token came from. Use a fast one.")
-        self.known = known
+        self.known = known and [*map(self._renamed, known)]
         (self._before, self._after) = special_edges(tokenizer)
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
@@ -68,6 +68,7 @@ class TaggingEncoder(Encoder):
 
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
         self.labels = require_trained(self.known)
+        self._require_outside(self.labels, {})
 
     def survey(self, rows: Iterable[Row]) -> dict[str, Any]:
         counts: Counter[str] = Counter()
@@ -78,27 +79,42 @@ class TaggingEncoder(Encoder):
             _, names, _ = self._read(row, lambda _: None, any_spans=True)
             counts.update(filter(None, names))
             declared = declared or row.classes.get("tags", [])
-        return {"counts": counts, "declared": declared, "spans": any_spans}
+        return {"counts": counts, "declared": [*map(self._renamed, declared)], "spans": any_spans}
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        self._labels = Labels(facts["counts"], self.known, facts["declared"], insist=self.settings.eval_only)
+        counts = facts["counts"]
+        self._labels = Labels(counts, self.known, facts["declared"], self.settings)
         self.labels = self._labels.names
         self._any_spans = facts["spans"]
         if len(self.labels) < 2:
             raise ToolkitError(f"A tagger needs two tags or more, and the data has {self._labels}.")
-        say(f"Task    tagging, with {len(self.labels):,} tags: {self._labels}")
-        self._weights = class_weights(self.settings.class_weights, self._labels, facts["counts"])
-        scheme = scheme_of(self.labels)
-        bare = [name for name in self.labels if name.upper() != "O" and not scheme.fullmatch(name)]
-        given = facts["counts"].keys() - {"O"}
+        if self.settings.outside_tag not in ([], ["O"]) and "O" not in self._labels:
+            raise ToolkitError(f"--outside-tag names none of the tags, which are {self._labels}.")
+        self._require_outside(
+            self.labels, {self.labels[self._labels[n]]: counts[n] for n in counts if n in self._labels}
+        )
+        given = counts.keys() - {"O"}
         if given and not any(name in self._labels for name in given):
             raise ToolkitError(f"The model has none of the data's tags. It has {self._labels}.")
-        if all(name.isdigit() for name in self.labels):
-            note(
-                "the tags are ids, which do not tell where spans begin, so only accuracy is scored. See --label-names."
+        say(f"Task    tagging, with {len(self.labels):,} tags: {self._labels}")
+        if all(map(str.isdigit, self.labels)):
+            say("Tags that are ids are scored by accuracy alone. To score spans, give --label-names.")
+        self._weights = self._labels.weights(self.settings.class_weights)
+
+    def _renamed(self, tag: str) -> str:
+        """Return O for the tags of `--outside-tag`, also where they have a prefix, as in `B-Other`."""
+        spellings = {tag.casefold(), re.sub("^[biesu][-_]|[-_][biesu]$", "", tag.casefold())}
+        return "O" if any(name.casefold() in spellings for name in self.settings.outside_tag) else tag
+
+    def _require_outside(self, tags: list[str], counts: Mapping[str, int]) -> None:
+        unclear = [] if self.settings.outside_tag else unclear_outside(tags, counts)
+        if unclear:
+            refuse_unclear(
+                self.settings,
+                f"Every tag but O is scored as an entity, including {', '.join(map(repr, unclear[:5]))}. Name the "
+                f"tags of words outside any span, as in --outside-tag {shlex.quote(unclear[0])}, or give "
+                "--outside-tag O if there are no others.",
             )
-        elif 0 < len(bare) < len(self.labels) / 2:
-            note(f"tags with no B- or I- are scored as entities all the same: {', '.join(map(repr, bare))}.")
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         words, names, in_text = self._read(row, tell, any_spans=self._any_spans)
@@ -109,6 +125,7 @@ class TaggingEncoder(Encoder):
             unknown = {}  # a tag beyond those that the user has listed is a mistake
         tags = [IGNORED if at in unknown else self._labels.number(name, row, at) for at, name in enumerate(names)]
         for name in dict.fromkeys(unknown.values()):
+            self._require_outside([*self.labels, name], {})
             tell(f"sentences with the tag {name[:40]!r}, which the model lacks, so that it counts as missed")
         pieces = in_text.pop("pieces", None) or self._pieces(words, tell)
         example = {"words": words, "tags": tags, "windows": self._fitted(pieces, tell)} | in_text
@@ -117,6 +134,9 @@ class TaggingEncoder(Encoder):
         if self._weights:
             example["weights"] = [0.0 if tag == IGNORED else self._weights[tag] for tag in tags]
         yield Encoded(example, words, list(map(str, set(tags))))
+
+    def is_excluded(self, row: Row) -> bool:
+        return True  # a row with no example has no annotated word to score
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
         """A list of words stands for the text that they make, with a space between each two."""
@@ -136,12 +156,12 @@ class TaggingEncoder(Encoder):
         return {"text": text, "bounds": bounds, "windows": self._fitted(pieces, tell), "is_list": is_list}
 
     def _read(self, row: Row, tell: Tell, *, any_spans: bool) -> tuple[list[str], list[str], dict[str, Any]]:
-        """The words, their tags and, from spans, where the words are in the text and its tokens."""
+        """Return the words, their tags and, from spans, where the words are in the text and its tokens."""
         if not has_spans(row) and not (any_spans and not as_structure(row.get("tags")) and text_of(row) is not None):
             words, tags = _sentence(row)
             if not words:
                 tell("records dropped because they have no words")
-            return words, tags, {}
+            return words, [*map(self._renamed, tags)], {}
         text = text_of(row)
         if text is None:
             raise row.error("the spans count characters, but the text is a list of words. Name it with --text-column.")
@@ -152,10 +172,11 @@ class TaggingEncoder(Encoder):
         if not bounds:
             tell("records dropped because they have no words")
         words = [text[start:end] for start, end in bounds]
-        return words, as_tags(bounds, spans, tell), {"text": text, "bounds": bounds, "pieces": pieces}
+        tags = [*map(self._renamed, as_tags(bounds, spans, tell))]
+        return words, tags, {"text": text, "bounds": bounds, "pieces": pieces}
 
     def _pieces(self, words: list[str], tell: Tell) -> list[list[int]]:
-        """Each word's tokens in the running text, which is what a pipeline will give the model."""
+        """Return each word's tokens in the running text, which is what a pipeline will give the model."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         pieces: list[list[int]] = [[] for _ in words]
         for first in range(0, len(words), WORDS_PER_CALL):
@@ -168,7 +189,7 @@ class TaggingEncoder(Encoder):
         return pieces
 
     def _fitted(self, pieces: list[list[int]], tell: Tell) -> list[dict[str, list[int]]]:
-        """The windows."""
+        """Return the windows, after giving each word at least one token and at most as many as fit."""
         room = self.max_length - len(self._before) - len(self._after)
         for word in pieces:
             if not word:
@@ -212,7 +233,7 @@ class TaggingEncoder(Encoder):
 
 
 def _sentence(row: Row) -> tuple[list[str], list[str]]:
-    """Words and tags, each from a list or from text with spaces between them."""
+    """Return the words and the tags, each from a list or from text with spaces between them."""
     cells = [as_structure(row.require(part)) for part in ("words", "tags")]
     words, tags = (cell if isinstance(cell, list | tuple) else as_text(cell).split() for cell in cells)
     if len(words) != len(tags):

@@ -5,7 +5,7 @@ from typing import Any
 from datasets import List, Value
 
 from toolkit.tasks.metric import OfflineMetric
-from toolkit.tasks.tagging.schemes import as_iobes, scheme_of
+from toolkit.tasks.tagging.spans import as_iobes, scheme_of
 
 
 class Spans(OfflineMetric):

@@ -16,8 +16,7 @@ from toolkit.models.cross_entropy import token_losses
 from toolkit.models.fast.paths import FastPaths
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.scorer import Scorer
-from toolkit.tasks.tagging.schemes import marks_spans, tag_names
-from toolkit.tasks.tagging.spans import as_spans
+from toolkit.tasks.tagging.spans import as_spans, marks_spans, tag_names
 
 
 class Tagging(BuiltInObjective):

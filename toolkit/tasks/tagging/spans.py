@@ -1,7 +1,8 @@
-"""Character spans: as annotation tools export them, as a tag for each word, and back."""
+"""Spans: how tags mark them, how annotation tools export them by character, and from one form to the other."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import regex
@@ -9,8 +10,10 @@ import regex
 from toolkit.data.columns import Row, as_structure
 from toolkit.data.encoder import Tell
 from toolkit.tasks.labels import label_text
-from toolkit.tasks.tagging.schemes import as_iobes, marks_spans, scheme_of
 
+PREFIXED = re.compile(r"(?P<place>[BIESLUM])[-_](?P<type>.+)", re.IGNORECASE)
+SUFFIXED = re.compile(r"(?P<type>.+)[-_](?P<place>[BIESLUM])", re.IGNORECASE)
+OUTSIDE = re.compile(r"0|_|-|out(side)?|others?|none|n/?a|no(t|n)?[-_ ]?(ent(ity)?|tag|ne)", re.IGNORECASE)
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+|(?!\s)\X", regex.V1)
 CHARACTERS_PER_CALL = 500_000  # bounds the tokenizer's memory
@@ -24,8 +27,50 @@ class Span(NamedTuple):
     label: str
 
 
+def scheme_of(tags: Iterable[str]) -> re.Pattern[str]:
+    """Return the pattern of `B-PER`, or of `PER-B` if most tags are written that way."""
+    spans = {tag for tag in tags if tag.upper() != "O"}
+    prefixed, suffixed = (sum(bool(scheme.fullmatch(tag)) for tag in spans) for scheme in (PREFIXED, SUFFIXED))
+    return SUFFIXED if suffixed > max(prefixed, len(spans) / 2) else PREFIXED
+
+
+def marks_spans(tags: list[str]) -> bool:
+    """Tags with no outside and no beginning or inside, such as parts of speech, mark single words."""
+    has_prefixes = any(re.fullmatch(r"O|[BI][-_].+", tag, re.IGNORECASE) for tag in tags)
+    return has_prefixes or {tag.upper() for tag in tags} <= {*"BIESLUM"} or scheme_of(tags) is SUFFIXED
+
+
+def as_iobes(tag: str, scheme: re.Pattern[str]) -> str:
+    """BILOU's letters become IOBES's. A tag with no place, as in IO tagging, continues its neighbour's span."""
+    if tag.upper() == "O":
+        return "O"
+    found = scheme.fullmatch(tag)
+    if found:
+        return found["place"].upper().translate(str.maketrans("LUM", "ESI")) + "-" + found["type"]
+    return tag.upper() + "-span" if tag.upper() in ("B", "I") else f"I-{tag}"
+
+
+def tag_names(ids: Iterable[int], labels: Sequence[str], unknown: Iterable[str]) -> list[str]:
+    """Each negative id stands for the next of the `unknown` tags."""
+    names = iter(unknown)
+    return [labels[number] if number >= 0 else next(names) for number in ids]
+
+
+def unclear_outside(tags: Collection[str], counts: Mapping[str, int]) -> list[str]:
+    """Return the tags that may stand for no span although they are not O. They would be scored as entities."""
+    others = [tag for tag in tags if tag.upper() != "O"]
+    has_outside = len(others) < len(tags)
+    scheme = scheme_of(others)
+    bare = [tag for tag in others if not scheme.fullmatch(tag) and tag.upper() not in {*"BIESLUM"}]
+    if marks_spans(others) and len(bare) < len(others):
+        return bare or ([] if has_outside else [max(others, key=lambda tag: counts.get(tag, 0))])
+    if has_outside or all(map(str.isdigit, tags)):
+        return []
+    return [tag for tag in tags if OUTSIDE.fullmatch(tag) or counts.get(tag, 0) > 2 / 3 * sum(counts.values())]
+
+
 def text_of(row: Row) -> str | None:
-    """The running text, if that is what the row has. Label Studio keeps it inside `data`."""
+    """Return the running text, or None for a list of words. Label Studio keeps it inside `data`."""
     cell = row.get("words")
     if isinstance(cell, Mapping):
         texts = [value for value in cell.values() if isinstance(value, str)]
@@ -41,7 +86,7 @@ def has_spans(row: Row) -> bool:
 
 
 def spans_of(row: Row, text: str, tell: Tell) -> list[Span] | None:
-    """None for a text that was not annotated."""
+    """Return the row's spans, or None for a text that was not annotated."""
     items = as_structure(row.get("tags")) or []
     if "_input_hash" in row.record.values and row.get("answer") in ("reject", "ignore"):  # Prodigy's
         tell("records dropped because they were rejected or ignored in annotation")
@@ -70,7 +115,7 @@ def _span(row: Row, text: str, item: Any, tell: Tell) -> Span:
     start, end, label, *_ = [*parts, None, None, None] if isinstance(parts, list | tuple) else [None] * 3
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
     if type(start) is not int or type(end) is not int or not isinstance(label, str | int) or not label_text(label):
-        raise row.error(f"a span must have a start, an end and one label, but is {str(item)[:80]}. Mend it.")
+        raise row.error(f"a span must have a start, an end and one label, but is {str(item)[:80]}. Fix the row.")
     if isinstance(quoted, str) and not _reads(text[start:end], quoted):
         units = text.encode("utf-16-le")  # in which a browser counts
         moved = [len(units[: 2 * at].decode("utf-16-le", "ignore")) for at in (start, end)]
@@ -79,7 +124,7 @@ def _span(row: Row, text: str, item: Any, tell: Tell) -> Span:
         tell("spans whose offsets were read as counting UTF-16 units")
         start, end = moved
     if not 0 <= start < end <= len(text):
-        raise row.error(f"the span from {start} to {end} is not within the text's {len(text)} characters. Mend it.")
+        raise row.error(f"the span from {start} to {end} is not within the text's {len(text)} characters. Fix the row.")
     return Span(start, end, label_text(label))
 
 
@@ -88,7 +133,7 @@ def _reads(found: str, quoted: str) -> bool:
 
 
 def split_text(tokenizer: Any, text: str) -> tuple[Bounds, list[list[int]]]:
-    """The words, and each one's tokens in the text as it is. Words that share a token are one."""
+    """Return the words' bounds, and each word's tokens in the text as it is. Words that share a token are merged."""
     starts = {word.start() for word in WORD.finditer(text)}
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
     bounds: Bounds = []
@@ -128,7 +173,7 @@ def as_tags(bounds: Bounds, spans: list[Span], tell: Tell) -> list[str]:
 
 
 def as_spans(text: str, bounds: Bounds, tags: Sequence[str], labels: list[str]) -> list[dict[str, Any]]:
-    """As they are scored. `labels` are all the tags that there are."""
+    """Return the spans that `tags` mark, as they are scored. `labels` are all the model's tags."""
     from seqeval.metrics.sequence_labeling import get_entities
 
     scheme = scheme_of(labels)
