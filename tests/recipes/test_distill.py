@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import toolkit as tk
@@ -94,3 +95,13 @@ def test_a_teacher_in_bf16_is_not_taken_for_a_dependence_on_the_layout(tmp_path,
     tasks.decoder(hidden_size=256, initializer_range=0.1).bfloat16().save_pretrained(values["teacher"])
     tasks.run("distill", values)
     assert "depends on" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_the_export_stops_where_the_teacher_does(lora_rank, tmp_path):
+    """The student has no template. The teacher lists two EOS ids, and its template ends a turn with a third."""
+    values = tasks.workplace("distill", tmp_path) | {"steps": 1, "lora_rank": lora_rank}
+    (values["model"] / "chat_template.jinja").unlink()
+    transformers.GenerationConfig(eos_token_id=[257, 260]).save_pretrained(values["teacher"])
+    tasks.run("distill", values)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/model").eos_token_id == [257, 260, 261]

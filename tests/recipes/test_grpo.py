@@ -1,7 +1,12 @@
 """GRPO: its samples, its rewards, and its loss beside TRL's."""
 
+import contextlib
 import copy
 import math
+import re
+import subprocess
+import sys
+import time
 
 import datasets
 import pytest
@@ -10,7 +15,6 @@ import torch
 import toolkit as tk
 from tests.support import plain, tasks
 from tests.support.processes import outcomes
-from toolkit.tasks.grpo.sampling import sample
 
 PROMPTS = [{"input_ids": [256, 104, 105, *range(97, 97 + n)], "prompt": f"p{n}"} for n in range(4)]
 STOPS = list(range(100, 115))  # so that completions differ in length
@@ -20,13 +24,22 @@ def low(prompt, completion):
     return 0.0 if prompt == "p1" else sum(character < "a" for character in completion)
 
 
+def rollouts_of(model, rewards=(low,), prompts=PROMPTS, **changes):
+    settings = tk.GRPOSettings(**{"max_new_tokens": 4, "updates_per_rollout": 2} | changes)
+    objective = tk.GRPO(tasks.chat_tokenizer(), [257], settings, rewards=rewards)
+    rollouts = tk.Rollouts(tk.create_accelerator("fp32"), model, objective)
+    rollouts.sample(prompts, 0)
+    return rollouts.examples
+
+
 def test_tokens_are_drawn_with_the_models_probabilities_at_the_temperature():
     model = tasks.decoder(initializer_range=0.5).eval()
     prompt, count = PROMPTS[0]["input_ids"], 4000
     expected = (tasks.logits("grpo", model, prompt)[0, -1] / 0.7).softmax(0)
-    drawn = sample(model, [prompt] * count, list(range(count)), [257], 1, 0.7)
-    tokens = torch.tensor([ids[0] for ids, _ in drawn])
-    torch.testing.assert_close(torch.tensor([logs[0] for _, logs in drawn]), expected[tokens].log())
+    values = {"max_new_tokens": 1, "temperature": 0.7, "group_size": count, "generation_batch_size": count}
+    drawn = rollouts_of(model, prompts=PROMPTS[:1], **values)
+    tokens = torch.tensor([example["completion_ids"][0] for example in drawn])
+    torch.testing.assert_close(torch.tensor([example["sampled"][0] for example in drawn]), expected[tokens].log())
     common = expected * count > 10
     found = tokens.bincount(minlength=len(expected))
     chi_square = ((found - expected * count) ** 2 / (expected * count))[common].sum()
@@ -35,10 +48,46 @@ def test_tokens_are_drawn_with_the_models_probabilities_at_the_temperature():
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
     model = tasks.decoder().eval()
-    prompts = [prompt["input_ids"] for prompt in PROMPTS] * 2
-    together = [ids for ids, _ in sample(model, prompts, list(range(8)), [257], 40, 1.0)]
-    assert together == [sample(model, [prompt], [n], [257], 40, 1.0)[0][0] for n, prompt in enumerate(prompts)]
-    assert len({tuple(ids) for ids in together}) == 8
+    values = {"max_new_tokens": 40, "group_size": 2, "updates_per_rollout": 1}
+    together = rollouts_of(model, **values)
+    assert together == rollouts_of(model, generation_batch_size=1, **values)
+    assert len({tuple(example["completion_ids"]) for example in together}) == 8
+
+
+def test_a_sample_ends_at_the_first_eos_that_the_model_lists():
+    model = tasks.writer()
+    endless = [example["completion_ids"] for example in rollouts_of(model, max_new_tokens=12)]
+    model.generation_config.eos_token_id = STOPS
+    ends = [next((place + 1 for place, token in enumerate(ids) if token in STOPS), 12) for ids in endless]
+    found = rollouts_of(model, [lambda completion: len(completion)], max_new_tokens=12)
+    assert [example["completion_ids"] for example in found] == [ids[:n] for ids, n in zip(endless, ends, strict=True)]
+    assert min(example["rewards"]["<lambda>"] for example in found) < min(ends) < 12
+
+
+def test_a_rewards_arguments_are_passed_by_name():
+    def swapped(completion, prompt):
+        return int(prompt[1])
+
+    def by_place(size, completion, /, scale=2, *, completion_column):
+        return scale * size + completion_column
+
+    prompts = [PROMPTS[3] | {"columns": {"size": 10, "completion": 1, "other": 0}}]
+    assert rollouts_of(tasks.writer(), [swapped, by_place], prompts)[0]["rewards"] == {"swapped": 3, "by_place": 21}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ("prompt, response", "takes 'response', which matches nothing"),
+        ("completions, **columns", "takes 'completions'"),
+        ("completion, leter=None", "takes 'leter'"),
+        ("prompt, letter", "has no parameter 'completion'"),
+    ],
+)
+def test_a_parameter_that_matches_nothing_is_refused_before_training(parameters, message, tmp_path):
+    (tmp_path / "bad.py").write_text(f"def judge({parameters}):\n    return 1")
+    with pytest.raises(tk.ToolkitError, match=f"line 1: the reward judge {message}"):
+        tasks.run("grpo", tasks.workplace("grpo", tmp_path), reward=f"{tmp_path}/bad.py:judge", prepare_only=True)
 
 
 @pytest.mark.parametrize(("beta", "fast_paths"), [(0, True), (0.3, True), (0.3, False)])
@@ -129,19 +178,53 @@ def test_exact_match_is_the_default_reward(tmp_path):
     assert tasks.run("grpo", values, eval_data=answered)["eval_reward_exact_match"] == 0.75
 
 
+def swallowing():
+    with contextlib.suppress(BaseException):
+        time.sleep(600)
+    return 1
+
+
 @pytest.mark.parametrize(
-    ("value", "message"),
-    [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan"), ("None", "returned None")],
+    ("action", "message"),
+    [
+        (lambda: 1 / 0, "raised ZeroDivisionError"),
+        (lambda: sys.exit(0), "raised SystemExit"),
+        (lambda: math.nan, "returned nan"),
+        (lambda: None, "returned None"),
+        (lambda: "1", "returned '1'"),
+        (lambda: time.sleep(600), "did not return within --reward-timeout"),
+        (lambda: re.match("(a+)+$", "a" * 99 + "b"), "did not return"),
+        (swallowing, "did not return"),
+    ],
 )
-def test_a_reward_that_fails_is_named_with_its_row(value, message, tmp_path):
-    values = tasks.workplace("grpo", tmp_path) | {"reward": f"{tmp_path}/bad.py:judge", "steps": 4}
-    tasks.write_jsonl(values["data"], [row | {"n": n} for n, row in enumerate(tasks.records("grpo", 17), 1)])
-    (tmp_path / "bad.py").write_text(f"def judge(prompt, completion, n=0):\n    return {value} if n == 9 else 1")
-    with pytest.raises(tk.ToolkitError, match=f"train.jsonl, line 9: the reward judge {message}"):
-        tasks.run("grpo", values)
-    if value == "None":
-        failures = outcomes(2, tasks.run, "grpo", values)
-        assert all("line 9: the reward judge" in failure.message for failure in failures)
+def test_a_reward_that_fails_is_named_with_its_prompt(action, message):
+    timeout = 0.1 if "did not" in message else 60
+    with pytest.raises(tk.ToolkitError, match=f"{message}.*The prompt was 'p2'"):
+        rollouts_of(tasks.writer(), [lambda completion: action()], PROMPTS[2:3], reward_timeout=timeout)
+
+
+def test_code_that_survives_its_interruption_ends_the_process():
+    program = """
+import contextlib, time
+from toolkit.base import functions
+functions.GRACE_SECONDS = 0.1
+with functions.time_limit(0.1, "line 9 is late"):
+    while True:
+        with contextlib.suppress(BaseException):
+            time.sleep(600)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stderr) == (1, "Error: line 9 is late\n")
+
+
+@pytest.mark.parametrize(("part", "value"), [("data", "sys.exit(0)"), ("eval_data", "time.sleep(600)")])
+def test_a_reward_that_fails_on_one_process_is_named_on_all(part, value, tmp_path):
+    values = tasks.workplace("grpo", tmp_path) | {"reward": f"{tmp_path}/bad.py:judge", "eval_only": part != "data"}
+    tasks.write_jsonl(values[part], [row | {"n": n} for n, row in enumerate(tasks.read_jsonl(values[part]), 1)])
+    code = f"import sys, time\ndef judge(completion, n=0):\n    return {value} if n == 5 else len(completion)"
+    (tmp_path / "bad.py").write_text(code)
+    failures = outcomes(2, tasks.run, "grpo", values | {"reward_timeout": 2})
+    assert all("jsonl, line 5: the reward judge" in failure.message for failure in failures)
 
 
 def test_prompts_cannot_be_trained_on_in_place_of_rollouts(tmp_path):
@@ -151,14 +234,19 @@ def test_prompts_cannot_be_trained_on_in_place_of_rollouts(tmp_path):
         run.fit()
 
 
-def test_a_reward_that_fails_in_evaluation_is_named_on_every_process(tmp_path):
-    values = tasks.workplace("grpo", tmp_path) | {"reward": f"{tmp_path}/bad.py:judge", "eval_only": True}
-    tasks.write_jsonl(values["eval_data"], [row | {"n": n} for n, row in enumerate(tasks.records("grpo", 7), 1)])
-    (tmp_path / "bad.py").write_text("def judge(prompt, completion, n):\n    return 1 / (n - 5)")
-    assert all("line 5: the reward judge raised" in found.message for found in outcomes(2, tasks.run, "grpo", values))
-
-
-def test_a_reward_that_tells_no_completions_apart_gets_a_note(tmp_path, capsys):
-    (tmp_path / "same.py").write_text("def one(prompt, completion):\n    return 1")
-    tasks.run("grpo", tasks.workplace("grpo", tmp_path), reward=f"{tmp_path}/same.py:one")
-    assert "so nothing is learnt" in capsys.readouterr().err
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_until_rewards_differ_the_gradient_is_exactly_zero(beta, tmp_path):
+    """Rewards differ in the third step alone. After that, only the KL term has a gradient."""
+    model = tasks.writer()
+    settings = tk.GRPOSettings(beta=beta, max_new_tokens=4, steps=4, batch_size=2, output_dir=tmp_path)
+    rewards = [lambda completion: low("", completion) if len(moved) == 2 else 1]
+    objective = tk.GRPO(tasks.chat_tokenizer(), STOPS, settings, tasks.writer(initializer_range=0.25), rewards)
+    moved = []
+    run = tk.Run(model, PROMPTS, objective, settings)
+    rollouts = tk.Rollouts(run.accelerator, model, objective)
+    for batch in run:
+        rollouts.sample(run.examples(), batch.seed)
+        scores = run.backward(run.cut(rollouts.examples))
+        moved.append(any(weight.grad.any() for weight in model.parameters()))
+        run.update(scores)
+    assert moved == [False, False, True, bool(beta)]

@@ -6,14 +6,14 @@ import math
 import pkgutil
 import tempfile
 from collections.abc import Sequence
-from numbers import Real
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from toolkit.base.errors import ToolkitError, first_line
-from toolkit.base.functions import load_function
+from toolkit.base.errors import ToolkitError
+from toolkit.base.functions import is_number, load_function, users_code
 from toolkit.tasks.answers import find_answer, is_exact, show_answers, true_answer
+from toolkit.tasks.chat.generation import Truncated
 
 EXACT_MATCH = "exact_match"
 
@@ -40,7 +40,7 @@ class Scorer:
             name, results = self._compute_extra(spec, predictions, references)
             for key, value in results.items():
                 label = name if key == "score" else key if key.startswith(name) else f"{name}_{key}"
-                while label in scores or label in ("loss", "count", "examples", "perplexity"):
+                while label in scores or label in ("loss", "count", "examples", "perplexity", "truncated"):
                     label = f"{name}_{label}"
                 scores[label] = value
         return scores
@@ -53,12 +53,13 @@ class Scorer:
             module = pkgutil.resolve_name(self.built_in)(keep_in_memory=True, cache_dir=unused, seed=0)
             return module.compute(predictions=predictions, references=references)
 
-    def answers(self, generated: str, true: str | None = None) -> dict[str, str | None]:
-        """What the pattern picks out, for `predictions.jsonl`."""
-        if self.answer_pattern is None:
-            return {}
-        found = {"generated_answer": find_answer(generated, self.answer_pattern)}
-        return found if true is None else found | {"true_answer": true_answer(true, self.answer_pattern)}
+    def describe(self, generated: str, true: str | None = None) -> dict[str, Any]:
+        """Return a generation's entries in `predictions.jsonl`: whether it was cut off, and the pattern's answers."""
+        line: dict[str, Any] = {"truncated": isinstance(generated, Truncated)}
+        if self.answer_pattern:
+            line["generated_answer"] = find_answer(generated, self.answer_pattern)
+            line |= {} if true is None else {"true_answer": true_answer(true, self.answer_pattern)}
+        return line
 
     def rehearse(self, references: Sequence[Any]) -> None:
         """Score the references against themselves, to find a metric that does not fit the task before training."""
@@ -85,39 +86,29 @@ class Scorer:
 
     def _call(self, spec: str, predictions: Any, references: Any, options: dict[str, Any]) -> Any:
         """By keyword, since libraries differ on which of the two comes first."""
-        if spec not in self._loaded:
-            self._loaded[spec] = load_function("--metric", spec)
-        function = self._loaded[spec]
+        function = load_function("--metric", spec)
         names = inspect.signature(function).parameters.keys()
         if not names >= {"predictions", "references"} and not names >= {"prediction", "reference"}:
             raise ToolkitError(
                 f"--metric {spec} must name its arguments predictions and references, for the whole set, or "
                 "prediction and reference, for one example."
             )
-        try:
+        with users_code(f"--metric {spec}"):
             if "predictions" in names:
                 return function(predictions=list(predictions), references=list(references), **options)
             pairs = zip(predictions, references, strict=True)
             return fmean(function(prediction=one, reference=other, **options) for one, other in pairs)
-        except Exception as error:  # the user's code may raise anything
-            raise ToolkitError(f"--metric {spec} failed with {type(error).__name__}: {error}") from error
 
     def _compute_module(self, spec: str, predictions: Any, references: Any) -> Any:
         source, config, options = _parse(spec)
         if spec not in self._loaded:
             import evaluate
 
-            try:
+            with users_code(f"Could not load --metric {source}: it"):
                 self._loaded[spec] = evaluate.load(source, config, keep_in_memory=True, seed=0)
-            except Exception as error:  # the Hub client and the module's own imports raise many kinds
-                raise ToolkitError(f"Could not load --metric {source}: {' '.join(str(error).split())[:400]}") from error
-        try:
+        way_out = f"Options go after its name, as in {source}:average=macro."
+        with users_code(f"--metric {source} failed on predictions such as {str(predictions[0])[:60]}: it", way_out):
             return self._loaded[spec].compute(predictions=predictions, references=references, **options)
-        except Exception as error:
-            raise ToolkitError(
-                f"--metric {source} failed on predictions such as {str(predictions[0])[:60]}: {first_line(error)} "
-                f"Options go after its name, as in {source}:average=macro."
-            ) from error
 
 
 def _is_module(script: Path) -> bool:
@@ -125,8 +116,7 @@ def _is_module(script: Path) -> bool:
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float]:
-    scalars = (name for name, value in results.items() if isinstance(value, Real) or getattr(value, "ndim", 1) == 0)
-    return {name: float(results[name]) for name in scalars}
+    return {name: float(value) for name, value in results.items() if is_number(value)}
 
 
 def _parse(spec: str) -> tuple[str, str | None, dict[str, Any]]:

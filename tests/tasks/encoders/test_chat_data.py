@@ -1,4 +1,4 @@
-"""What is trained on is the user's text, or a note says how it differs."""
+"""What is trained on is the user's text, or it is refused."""
 
 import json
 
@@ -28,27 +28,26 @@ def test_tool_calls_stored_by_column_gain_no_keys():
         assert shown(data, max_length=1024) == expected
 
 
-def test_a_null_argument_in_json_stays_with_a_note(capsys):
+def test_a_null_argument_in_json_stays():
     (text,) = shown(reply(tool_calls=[{"name": "f", "arguments": {"unit": None}}]))
     assert '{"unit": null}' in text
-    assert "has null arguments" in capsys.readouterr().err
 
 
-def test_arguments_are_decoded_however_often_they_were_encoded(capsys):
+def test_arguments_are_decoded_however_often_they_were_encoded():
     assert '"arguments": {"port": "Oban"}' in shown(INPUTS / "arguments-encoded-twice.jsonl")[0]
     thrice = json.dumps(json.dumps(json.dumps({"a": "b"})))
     assert '"arguments": {"a": "b"}' in shown(reply(tool_calls=[{"name": "f", "arguments": thrice}]))[0]
-    assert "no JSON object" not in capsys.readouterr().err
-    shown(reply(tool_calls=[{"name": "f", "arguments": '{"a": '}]))
-    assert "no JSON object" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("form", "thought"), [("field", "Add it"), ("inline", "Add it"), ("part", "Add one")])
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_r1_distill", "gemma4_v10", "llama3", "deepseekv3_v2"])
-def test_reasoning_is_trained_on_or_counted(form, thought, family, capsys):
-    is_trained = thought in trained(published(family), INPUTS / f"reasoning-{form}.jsonl")[0]
-    assert is_trained == (family != "deepseekv3_v2" and (family != "llama3" or form == "inline"))
-    assert is_trained != ("without their reasoning, which the chat template leaves out: 4" in capsys.readouterr().err)
+def test_reasoning_is_trained_on_or_refused(form, thought, family):
+    file = INPUTS / f"reasoning-{form}.jsonl"
+    is_shown = family != "deepseekv3_v2" and (family != "llama3" or form == "inline")
+    assert (thought in trained(published(family), file, drop_reasoning=not is_shown)[0]) == is_shown
+    if not is_shown:
+        with pytest.raises(tk.ToolkitError, match=r"line 1: .*--drop-reasoning"):
+            trained(published(family), file)
 
 
 def test_replies_that_are_marked_not_to_be_learnt_are_not(capsys):
@@ -58,10 +57,12 @@ def test_replies_that_are_marked_not_to_be_learnt_are_not(capsys):
     assert "is not read" not in capsys.readouterr().err
 
 
-def test_a_key_or_weight_that_has_no_effect_is_named(capsys):
-    shown(reply(name="Ann", rating=2, weight=0.5), tasks.chat_tokenizer())
-    notes = capsys.readouterr().err
-    assert all(words in notes for words in ("'name', which is not read", "'rating', which is not", "counts as 1"))
+def test_a_key_that_has_no_effect_is_named_and_a_weight_or_an_image_is_refused(capsys):
+    for entries, message in (({"weight": 0.5}, "Make it 0 or 1"), ({"images": ["a.png"]}, "more than text")):
+        with pytest.raises(tk.ToolkitError, match=message):
+            shown(reply(**entries))
+    shown(reply(name="Ann"), tasks.chat_tokenizer())
+    assert "'name', which is not read" in capsys.readouterr().err
     shown(reply(name="Ann"), tasks.chat_tokenizer(tasks.TURNS.replace("<end>", "{{ m.name }}<end>")))
     assert "not read" not in capsys.readouterr().err
 
@@ -71,17 +72,6 @@ def test_a_parts_text_is_found_under_any_usual_key():
     assert shown(reply(content=["A", {"type": "output_text", "text": "B"}]))[0].endswith("⟦AB<end>⟧")
     with pytest.raises(tk.ToolkitError, match=r"message 2 has content with the keys \['type', 'body'\]"):
         shown(reply(content=[{"type": "text", "body": "A"}]))
-
-
-def test_replies_that_are_marked_bad_are_left_out(capsys):
-    file = INPUTS / "good-and-bad-replies.jsonl"
-    assert trained(tasks.chat_tokenizer(), file) == ["2.<end>", "6.<end>"]
-    assert "marks them as bad (--verdict-column '' keeps them): 2" in capsys.readouterr().err
-    assert len(shown(file, verdict_column="")) == 4
-    numbered = [row | {"label": int(row["label"])} for row in tasks.read_jsonl(file)]
-    assert len(shown(numbered)) == 4
-    assert "--verdict-column label" in capsys.readouterr().err
-    assert len(shown(numbered, verdict_column="label")) == 2
 
 
 @pytest.mark.parametrize(

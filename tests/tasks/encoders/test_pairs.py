@@ -24,7 +24,7 @@ def turn(role, content):
 
 def test_preferences_as_text_are_joined_as_they_are():
     expected = ["chosen:\n<s>Sky is⟦ blue</s>⟧\nrejected:\n<s>Sky is⟦ black</s>⟧"]
-    assert preferences([{"prompt": "Sky is", "chosen": " blue", "rejected": " black"}]) == expected
+    assert preferences([{"prompt": "Sky is", "chosen": " blue", "rejected": " black"}], as_chat=False) == expected
     assert preferences([{"chosen": "Sky is blue", "rejected": "Sky is black", "margin": "0.5"}]) == expected
 
 
@@ -49,7 +49,8 @@ def test_preferences_as_conversations_score_only_the_replies_that_differ():
 
 def test_pairs_with_nothing_to_prefer_are_dropped_and_counted(capsys):
     sides = [("a", "b"), ("a", "a"), ("", "b"), ("x" * 9 + "a", "x" * 9 + "b")]
-    assert len(preferences([{"prompt": "p", "chosen": a, "rejected": b} for a, b in sides], max_length=8)) == 1
+    rows = [{"prompt": "p", "chosen": a, "rejected": b} for a, b in sides]
+    assert len(preferences(rows, max_length=8, as_chat=False)) == 1
     notes = capsys.readouterr().err
     assert "both are the same: 2" in notes
     assert "nothing that tells the replies apart: 1" in notes
@@ -104,7 +105,11 @@ def test_an_articles_source_is_not_mistaken_for_the_article():
     assert translations([{"source": "Times", "article": "long", "summary": "short"}])[1][0]["source"] == "long"
 
 
-def test_targets_that_the_model_cannot_write_are_counted(capsys):
+def test_targets_that_the_model_cannot_write_are_counted_and_many_are_refused(capsys):
     tokenizer = transformers.T5Tokenizer([(name, 0.0) for name in ["<pad>", "</s>", "<unk>", "▁", "a"]], extra_ids=0)
-    translations([{"source": "a", "target": target} for target in ("a  a", "añ")], tokenizer)
+    rows = [{"source": "a", "target": target} for target in ("a  a", "añ", *"aaaa")]
+    translations(rows, tokenizer)
     assert "cannot write them: 1 (first: row 2)" in capsys.readouterr().err
+    with pytest.raises(tk.ToolkitError, match=r"row 2: .*--allow-unknown-tokens"):
+        translations(rows[:2], tokenizer)
+    assert len(translations(rows[:2], tokenizer, allow_unknown_tokens=True)[1]) == 2

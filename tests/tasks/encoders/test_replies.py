@@ -57,14 +57,13 @@ def test_targets_are_exactly_the_replies_and_their_ends(template):
     assert ids.count(BOS) == 1
 
 
-def test_a_template_that_rewrites_earlier_turns_trains_each_reply_after_its_own_prompt(capsys):
+def test_a_template_that_rewrites_earlier_turns_trains_each_reply_after_its_own_prompt():
     rewriting = tasks.TURNS.replace(
         "{{ m.content }}", "{{ '(hm)' if loop.last and m.role == 'assistant' }}{{ m.content }}"
     )
     first, second = shown([{"messages": CHAT[1:]}], tasks.chat_tokenizer(rewriting))
     assert first == "<s><turn>user\nSay A<end>\n<turn>assistant\n⟦(hm)A<end>⟧"
     assert second.endswith("assistant\nA<end>\n<turn>user\nSay A twice<end>\n<turn>assistant\n⟦(hm)A, and é<end>⟧")
-    assert "split into several examples" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -168,13 +167,12 @@ def test_published_templates_give_the_replies(family, end, after):
     assert tokenizer.decode(trained) == f"{after}A{end}{after}A, and é{end}"
 
 
-def test_a_prompt_and_completion_are_joined_as_they_are_with_one_bos_and_one_eos():
+def test_without_a_template_a_prompt_and_completion_are_joined_with_one_bos_and_one_eos():
     """D2."""
     expected = {"index": 0, "input_ids": [BOS, *b"2+2= 4\n", EOS], "labels": [-100] * 5 + [*b" 4\n", EOS]}
-    assert examples([{"Question": "2+2=", "Answer": " 4\n"}]) == [expected]
-    assert examples([{"prompt": "<s>2+2=", "completion": " 4\n</s>"}]) == [expected]
-    assert examples([{"q": "2+2=", "a": " 4\n"}], prompt_column="Q", completion_column="a") == [expected]
-    assert shown([{"prompt": "2+2", "completion": 4}], as_chat=True)[0].endswith("assistant\n⟦4<end>⟧")
+    assert examples([{"Question": "2+2=", "Answer": " 4\n"}], tasks.chat_tokenizer(None)) == [expected]
+    assert examples([{"prompt": "<s>2+2=", "completion": " 4\n</s>"}], as_chat=False) == [expected]
+    assert examples([{"q": "2+2=", "a": " 4\n"}], prompt_column="Q", completion_column="a", as_chat=False) == [expected]
 
 
 def test_no_token_spans_the_end_of_a_prompt(tmp_path):
@@ -190,7 +188,9 @@ def test_each_real_eos_is_a_target_where_it_is_also_the_pad_token():
     """D1."""
     tokenizer = tasks.chat_tokenizer()
     assert tokenizer.pad_token_id == EOS
-    rows = examples([{"prompt": "a", "completion": "bcd"}, {"prompt": "a", "completion": "b"}], tokenizer)
+    rows = examples(
+        [{"prompt": "a", "completion": "bcd"}, {"prompt": "a", "completion": "b"}], tokenizer, as_chat=False
+    )
     batch = tk.Replies(tokenizer, [EOS]).collate(rows)
     assert batch["shift_labels"].tolist() == [[-100, *b"bcd", EOS, -100], [-100, *b"b", EOS, -100, -100, -100]]
 
@@ -198,13 +198,13 @@ def test_each_real_eos_is_a_target_where_it_is_also_the_pad_token():
 def test_rows_whose_reply_is_cut_off_are_dropped_and_counted(tmp_path, capsys):
     """D4."""
     rows = [{"prompt": "p" * n, "completion": "c" * 8} for n in (2, 40, 10, 15)]
-    found = examples(tasks.write_jsonl(tmp_path / "a.jsonl", rows), max_length=16)
+    found = examples(tasks.write_jsonl(tmp_path / "a.jsonl", rows), max_length=16, as_chat=False)
     assert [(example["index"], targets(example)) for example in found] == [(0, [*b"c" * 8, EOS]), (2, [*b"ccccc"])]
     notes = capsys.readouterr().err
     assert "leaves none of the reply: 2 (first: line 2)" in notes
     assert "cut to --max-length 16: 1 (first: line 3)" in notes
     with pytest.raises(tk.ToolkitError, match=r"Nothing is left of the 2 records .* --max-length 16"):
-        examples(rows[1::2], max_length=16)
+        examples(rows[1::2], max_length=16, as_chat=False)
 
 
 def test_every_token_of_plain_text_is_a_target_once(tmp_path):

@@ -25,9 +25,9 @@ def published(family):
     return tokenizer
 
 
-def replies(tokenizer, data):
+def replies(tokenizer, data, **changes):
     """The encoder; and for each reply, the text before it and its ids."""
-    encoder, examples = tasks.encode(tk.ReplyEncoder, tokenizer, data, max_length=8192)
+    encoder, examples = tasks.encode(tk.ReplyEncoder, tokenizer, data, max_length=8192, **changes)
     found = []
     for example in examples:
         labels = example["labels"]
@@ -38,8 +38,8 @@ def replies(tokenizer, data):
     return encoder, found
 
 
-def trained(tokenizer, data):
-    return [tokenizer.decode(ids) for _, ids in replies(tokenizer, data)[1]]
+def trained(tokenizer, data, **changes):
+    return [tokenizer.decode(ids) for _, ids in replies(tokenizer, data, **changes)[1]]
 
 
 def text_only(family):
@@ -59,6 +59,7 @@ def without_dates(text):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_reply_follows_its_generation_prompt_and_ends_with_a_stop_token(family):
+    """The same holds where the data has the prompt already rendered."""
     tokenizer = text_only(family)
     encoder, found = replies(tokenizer, [{"messages": CHAT[:2]}, {"messages": CHAT}])
     for place, (prompt, ids) in zip((1, 1, 3), found, strict=True):
@@ -69,6 +70,13 @@ def test_each_reply_follows_its_generation_prompt_and_ends_with_a_stop_token(fam
         assert ids[-1] in encoder.stop_ids
         assert not {*ids[:-1]} & {*encoder.stop_ids}
         assert "</think>" in text or not prompt.rstrip().endswith("<think>")
+
+    for messages in (CHAT[:1], CHAT[:3]):
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        _, ((prompt, ids),) = replies(tokenizer, [{"prompt": text, "completion": TEXTS[1]}])
+        assert prompt == text
+        assert tokenizer.decode(ids).startswith(TEXTS[1])
+        assert ids[-1] in encoder.stop_ids
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ TEXT_KEYS = ("content", "value", "text")
 # A reply is left out of the loss where one of these is 0 or false; or, of the second kind, true.
 WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "step_loss_mask")
 MASKED_KEYS = ("masked", "ignore")
+MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def is_conversation(value: Any) -> bool:
@@ -30,7 +31,7 @@ def is_conversation(value: Any) -> bool:
 
 def messages_of(row: Row, part: str, role: str = "user") -> list[Message]:
     """A cell's messages, in the OpenAI or the ShareGPT manner. Plain text is one message from `role`."""
-    if not is_conversation(row.get(part)):
+    if row.get(part) != [] and not is_conversation(row.get(part)):
         return [{"role": role, "content": row.text(part)}] if row.text(part).strip() else []
     return [_message(row, turn, number) for number, turn in enumerate(_turns(row.get(part)), 1)]
 
@@ -43,7 +44,7 @@ def prompt_of(row: Row, part: str) -> list[Message]:
     if not is_conversation(row.get(part)):
         history = _as_list(as_structure(row.get("history") or []))
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-            raise row.error("'history' must be a list of [question, answer] pairs. Mend it.")
+            raise row.error("'history' must be a list of [question, answer] pairs. Fix it, or see --ignore-columns.")
         turns = ((role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True))
         messages = [{"role": role, "content": as_text(text)} for role, text in turns] + messages
     system = system_of(row)
@@ -60,7 +61,7 @@ def tools_of(row: Row) -> list[dict[str, Any]] | None:
     prompt = row.get("prompt")
     tools = _as_list(as_structure((prompt if isinstance(prompt, Mapping) else row).get("tools") or []))
     if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
-        raise row.error("'tools' must be a list of JSON schemas. Mend it.")
+        raise row.error("'tools' must be a list of JSON schemas. Fix it, or see --ignore-columns.")
     wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return _without_null_properties(wrapped) or None
 
@@ -77,12 +78,14 @@ def _without_null_properties(schema: Any, is_properties: bool = False) -> Any:
 
 def _message(row: Row, turn: Any, number: int) -> Message:
     if not isinstance(turn, Mapping):
-        raise row.error(f"message {number} must have a role and content, but is {str(turn)[:60]!r}. Mend it.")
+        raise row.error(f"message {number} must have a role and content, but is {str(turn)[:60]!r}. Fix it.")
     given = _lowered(turn)
     spelled = str(given.pop("role", None) or given.pop("from", None)).strip().lower()
     role = next((role for role, names in ROLES.items() if spelled in names), None)
     if role is None:
         raise row.error(f"message {number} has the role {spelled!r}. Use system, user, assistant or tool.")
+    for key in filter(given.get, MEDIA_KEYS):
+        raise row.error(f"message {number} holds more than text: it has {key!r}. Remove it.")
     content = next((given.pop(name) for name in TEXT_KEYS if name in given), None)
     reasoning = next((given.pop(name) for name in REASONING_KEYS if isinstance(given.get(name), str)), "")
     weight = _weight(row, given, number)
@@ -91,7 +94,7 @@ def _message(row: Row, turn: Any, number: int) -> Message:
         calls = content
         content = ""
     if content is None and not calls:
-        raise row.error(f"message {number} has no content. Mend or remove it.")
+        raise row.error(f"message {number} has no content. Fix or remove it.")
     text, reasoning_in_parts = _text_and_reasoning(row, content, role, number)
     message = given | {"role": role, "content": text}
     if (reasoning or reasoning_in_parts).strip():
@@ -104,7 +107,7 @@ def _message(row: Row, turn: Any, number: int) -> Message:
 
 
 def _weight(row: Row, given: dict[str, Any], number: int) -> float:
-    """Takes the keys that say so out of `given`."""
+    """Return 1 for a message to train on and 0 otherwise, and remove the keys that say so from `given`."""
     weight = 1.0
     for key in [key for key in given if key in (*WEIGHT_KEYS, *MASKED_KEYS)]:
         value = given.pop(key)
@@ -112,6 +115,8 @@ def _weight(row: Row, given: dict[str, Any], number: int) -> float:
             found = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
         except (TypeError, ValueError):
             raise row.error(f"message {number} has {key!r}: {str(value)[:40]}. Make it true, false or 0.") from None
+        if key not in MASKED_KEYS and found not in (0, 1):
+            raise row.error(f"message {number} has {key!r}: {found:g}, but replies cannot be weighted. Make it 0 or 1.")
         weight *= float(not found) if key in MASKED_KEYS else found
     return weight
 
@@ -146,7 +151,7 @@ def _call(row: Row, call: Any, number: int) -> dict[str, Any]:
     """Most templates want a call's arguments as an object, where the OpenAI format has a string."""
     function = as_structure(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise row.error(f"message {number} has a tool call that is not JSON with a name and arguments. Mend it.")
+        raise row.error(f"message {number} has a tool call that is not JSON with a name and arguments. Fix it.")
     plain = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
     return {"type": "function", "function": plain} | ({"id": call["id"]} if call.get("id") else {})
 

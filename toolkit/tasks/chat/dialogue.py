@@ -1,81 +1,92 @@
 """What the encoders for causal models share: prompts and replies, as a chat or as plain text."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from toolkit.base.console import note
-from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoder import Encoder, Tell
+from toolkit.base.errors import ToolkitError
+from toolkit.checkpoint.saved_settings import MEMO
+from toolkit.data.columns import Columns, Row, as_structure, match
+from toolkit.data.encoder import Encoder, Tell, special_edges
 from toolkit.data.padding import IGNORED
-from toolkit.models.tokenizer import MEMO, make_special
-from toolkit.tasks.chat.conversations import REASONING, Message, is_conversation, prompt_of, system_of, tools_of
-from toolkit.tasks.chat.defaults import complete_template
-from toolkit.tasks.chat.passages import Completions, tokenize_passage
-from toolkit.tasks.chat.rendering import REPLY, TemplateError, render, turns
+from toolkit.models.tokenizer import make_special
+from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of
+from toolkit.tasks.chat.passages import joined, tokenize_passage
 from toolkit.tasks.chat.settings import ChatSettings
-from toolkit.tasks.chat.template import ChatTemplate
+from toolkit.tasks.chat.template import REPLY, ChatTemplate, TemplateError, complete_template, turns
 
 PROMPT_NAMES = "prompt", "instruction", "question query problem", "input source"
 CONVERSATION_NAMES = "messages", "conversations conversation chat dialog dialogue"
-READ_KEYS = {"role", "content", "tool_calls", "weight", REASONING}
+MESSAGE_PARTS = ("messages", "prompt", "instruction", "completion", "chosen", "rejected")
+READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "reasoning_content"}
+TEMPLATE_MARKER = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|\[INST\])")
+
+Tokens = dict[str, list[int]]
 
 
 class DialogueEncoder(Encoder):
+    """Reads a row's prompt in one way for training, scoring and predicting.
+
+    A prompt is either a list of messages, which the chat template renders, or a text that the reply continues.
+    """
+
     settings: ChatSettings
 
     def __init__(self, tokenizer: Any, settings: ChatSettings) -> None:
         super().__init__(tokenizer, settings)
-        self._completions = Completions(tokenizer)
+        if tokenizer.eos_token is None:
+            raise ToolkitError("The tokenizer has no EOS token to end a reply with. Use a causal model's tokenizer.")
+        self.as_chat = bool(tokenizer.chat_template) if settings.as_chat is None else settings.as_chat
+        self._bos = "".join(tokenizer.convert_ids_to_tokens(special_edges(tokenizer)[0]))
         self._template: ChatTemplate | None = None
         self._ends = [tokenizer.eos_token]
 
-    def conversations(self, row: Row) -> list[list[Message]]:
-        """The row's whole conversations; none if it is plain text."""
-        raise NotImplementedError
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply or a tool call."""
+        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(self._ends)))
+
+    def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
+        settings = self.settings
+        given = settings.prompt_column or settings.messages_column or settings.text_column
+        prompt = columns.sole("--prompt-column", given, *CONVERSATION_NAMES, *PROMPT_NAMES, "text content")
+        return prompt_parts(columns, prompt)
+
+    def is_chat(self, row: Row) -> bool:
+        """Return whether the row needs the chat template: by `as_chat`, or because it has more than two plain texts."""
+        if "text" in row.columns:
+            return False
+        if row.columns.keys() & {"messages", "instruction"} or (self.as_chat and "prompt" in row.columns):
+            return True
+        return bool(_conversations(row) or system_of(row) or as_structure(row.get("history")) or tools_of(row))
 
     def survey(self, rows: Iterable[Row]) -> dict[str, bool]:
-        return _survey((row, messages) for row in rows for messages in self.conversations(row))
+        facts = {"chat": False, "tools": False}
+        for row in filter(self.is_chat, rows):
+            messages = [message for part in _conversations(row) for message in messages_of(row, part)]
+            used = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+            facts = {"chat": True, "tools": facts["tools"] or used or bool(tools_of(row))}
+        return facts
 
     def adopt(self, facts: dict[str, bool]) -> None:
-        self.tokenizer.init_kwargs.get(MEMO, {})["as_chat"] = facts["chat"]
+        self.tokenizer.init_kwargs.get(MEMO, {})["as_chat"] = facts["chat"] or self.as_chat
         if facts["chat"]:
             complete_template(self.tokenizer, tools=facts["tools"])
             self._template = ChatTemplate(self.tokenizer)
             self._ends += [self._template.end_of_turn, *([self._template.end_of_call] if facts["tools"] else [])]
             make_special(self.tokenizer, [token for token in self._ends if token in self.settings.add_tokens])
 
-    def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
-        settings = self.settings
-        given = settings.prompt_column or settings.messages_column or settings.text_column
-        prompt = columns.sole("--prompt-column", given, *CONVERSATION_NAMES, *PROMPT_NAMES, "text content")
-        optional = columns.present("system", "system_prompt", "tools", "history")
-        if match("instruction", [prompt]) is None:
-            return {"prompt": prompt} | optional
-        return {"instruction": prompt, "input": columns.find("--prompt-column", None, "input", "context")} | optional
-
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
-        facts = _survey((row, messages) for row in rows if (messages := self.question(row)))
-        if not facts["chat"] and self.tokenizer.chat_template and MEMO not in self.tokenizer.init_kwargs:
-            note("the prompts are given as plain text. For the model's chat template, add --as-chat.")
-        self.adopt(facts)
-
-    def question(self, row: Row) -> list[Message]:
-        """The messages to reply to, less any reply that the row has. None if its prompt is plain text."""
-        part = "instruction" if "instruction" in row.columns else "prompt"
-        if not (self.settings.as_chat or part == "instruction" or is_conversation(row.get(part)) or system_of(row)):
-            return []
-        messages = prompt_of(row, part)
-        while messages and messages[-1]["role"] in ("assistant", "system"):
-            messages.pop()
-        return messages
+        self.adopt(self.survey(rows))
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        """The tokens that come before a reply in training."""
-        messages = self.question(row)
-        if messages:
-            (whole,) = self.tokenize_chat(row, messages + turns(assistant=REPLY), [len(messages)], tell)
-        elif isinstance(row.get("prompt"), str | int | float) and row.text("prompt").strip():
-            whole = self.tokenize_completion(row.text("prompt"), "")
+        """Return the tokens that come before a reply in training."""
+        prompt = self.prompt(row) if row.get(prompt_part(row)) != [] else ""
+        if isinstance(prompt, str) and prompt.strip():
+            whole = self.tokenize_text(row, prompt, turns(assistant=""))
+        elif isinstance(prompt, list) and any(message["role"] in ("user", "tool") for message in prompt):
+            (whole,) = self.tokenize_chat(row, prompt, turns(assistant=REPLY), tell)
         else:
             tell("records left out because they have no prompt")
             return None
@@ -85,57 +96,101 @@ class DialogueEncoder(Encoder):
             return None
         return {"input_ids": whole["input_ids"][:length]}
 
-    @property
-    def stop_ids(self) -> list[int]:
-        """The tokens that end a reply or a tool call."""
-        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(self._ends)))
+    def prompt(self, row: Row) -> list[Message] | str:
+        """Return the messages to reply to, or the text to continue: a plain, a rendered or a prefilled prompt."""
+        part = prompt_part(row)
+        if not self.is_chat(row):
+            return row.text(part)
+        messages = self.prompt_messages(row)
+        with self._using_template(row) as template:
+            if is_conversation(row.get(part)):
+                is_prefilled = messages and messages[-1]["role"] == "assistant"
+                return template.prefilled(self.tokenizer, messages, tools_of(row)) if is_prefilled else messages
+            text = row.text(part)
+            if template.is_rendered(text):
+                if not all(message["content"].strip() in text for message in messages):
+                    raise row.error("the prompt is already rendered, so its system, history or input cannot be added.")
+                return text
+            if TEMPLATE_MARKER.match(text):
+                raise TemplateError("the prompt seems to be rendered by another chat template (--no-as-chat keeps it).")
+        return messages
 
-    def tokenize_chat(
-        self, row: Row, messages: list[Message], trained: list[int], tell: Tell = lambda _: None
-    ) -> list[dict[str, list[int]]]:
-        """What lies far beyond `max_length` is left out."""
-        if self._template is None:
-            raise row.error("this is a conversation, but the training data has none. Give both sets one form.")
-        try:
-            passages = list(self._template.passages(self.tokenizer, messages, tools_of(row), trained, tell))
-        except TemplateError as error:
-            raise row.error(f"{error} Give another --chat-template, or change the record to suit this.") from error
-        for event in dict.fromkeys(self._oddities(messages)):
-            tell(event)
+    def prompt_messages(self, row: Row) -> list[Message]:
+        """Return the prompt's messages. They end with an assistant's message only if the reply is to continue it."""
+        part = prompt_part(row)
+        messages = prompt_of(row, part)
+        if not is_conversation(row.get(part)) or messages[-1]["role"] != "assistant":
+            return messages
+        holds_prompts = self.settings.prompt_column or match(row.columns[part], " ".join(PROMPT_NAMES).split())
+        choice = self.settings.last_reply or ("continue" if holds_prompts else "drop" * bool(self.settings.predict))
+        if choice == "drop" or not (messages[-1]["content"].strip() or "tool_calls" in messages[-1]):
+            while messages and messages[-1]["role"] in ("assistant", "system"):
+                messages.pop()
+        elif not choice:
+            raise row.error(
+                f"{row.columns[part]!r} ends with an assistant's message. Give --last-reply continue if that message "
+                "begins the reply, or --last-reply drop to leave it out."
+            )
+        return messages
+
+    def reply(self, row: Row, part: str) -> list[Message]:
+        """Return a cell's messages. In a chat, a plain text loses its end token, since the template adds one."""
+        messages = messages_of(row, part, "assistant")
+        if messages and self.is_chat(row) and not is_conversation(row.get(part)):
+            ends = "|".join(map(re.escape, self._ends))
+            return turns(assistant=re.sub(rf"({ends})\s*\Z", "", row.text(part)))
+        return messages
+
+    def tokenize_chat(self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell) -> list[Tokens]:
+        """Tokenise a conversation, with labels for the assistant's messages in `reply` whose weight is not 0."""
+        messages = prompt + reply
+        trained = [place for place, message in enumerate(reply, len(prompt)) if is_trained(message)]
+        with self._using_template(row) as template:
+            options = {"drop_reasoning": self.settings.drop_reasoning}
+            passages = list(template.passages(self.tokenizer, messages, tools_of(row), trained, **options))
+        for key in sorted({key for message in messages for key in message} - READ_KEYS):
+            if key not in str(self.tokenizer.chat_template):
+                tell(f"conversations in which a message has {key[:40]!r}, which is not read")
         return [tokenize_passage(self.tokenizer, passage, self.max_length) for passage in passages]
 
-    def tokenize_completion(self, prompt: str, completion: str) -> dict[str, list[int]]:
-        passage = self._completions.passage(prompt, completion)
-        return tokenize_passage(self.tokenizer, passage, self.max_length, implied=self._completions.start)
+    def tokenize_text(self, row: Row, prompt: str, reply: list[Message]) -> Tokens:
+        """Tokenise a text and the reply that continues it. The reply ends with EOS or, in a chat, as a turn does."""
+        if len(reply) > 1 or reply[0].keys() - {"role", "content"} or reply[0]["role"] != "assistant":
+            raise row.error("the prompt is already rendered or begins the reply, so the reply must be one plain text.")
+        if not self.is_chat(row):
+            passage = joined(self._bos, prompt, reply[0]["content"], self.tokenizer.eos_token)
+            return tokenize_passage(self.tokenizer, passage, self.max_length, implied=self._bos)
+        with self._using_template(row) as template:
+            passage = joined(template.bos, prompt, reply[0]["content"], template.closing)
+        return tokenize_passage(self.tokenizer, passage, self.max_length)
 
-    def _oddities(self, messages: list[Message]) -> Iterator[str]:
-        for place, message in enumerate(messages):
-            for key in sorted(message.keys() - READ_KEYS):
-                if not self._is_shown(messages[: place + 1], key):
-                    yield f"conversations in which a message has {key[:40]!r}, which is not read"
-            if message.get("weight", 0) != 0:
-                yield "conversations in which a message has a weight other than 0 or 1, which counts as 1"
-            for call in message.get("tool_calls", []):
-                arguments = call["function"]["arguments"]
-                if not isinstance(arguments, dict):
-                    yield "conversations with a tool call whose arguments are no JSON object, and stay as they are"
-                elif None in arguments.values():
-                    yield "conversations with a tool call that has null arguments, which stay as they are"
-
-    def _is_shown(self, messages: list[Message], key: str) -> bool:
-        """Whether the last message's `key` makes a difference to the text."""
-        if key not in str(self.tokenizer.chat_template):
-            return False
-        without = [*messages[:-1], {name: value for name, value in messages[-1].items() if name != key}]
+    @contextmanager
+    def _using_template(self, row: Row) -> Iterator[ChatTemplate]:
+        """Yield the chat template, and name the row if the template fails on it."""
+        if self._template is None:
+            raise row.error("this is a chat, but the training data has none. Give both one form, or see --no-as-chat.")
         try:
-            return render(self.tokenizer, messages) != render(self.tokenizer, without)
-        except TemplateError:
-            return True
+            yield self._template
+        except TemplateError as error:
+            raise row.error(f"{error} Give another --chat-template, or change the record to suit this one.") from error
 
 
-def _survey(conversations: Iterable[tuple[Row, list[Message]]]) -> dict[str, bool]:
-    facts = {"chat": False, "tools": False}
-    for row, messages in conversations:
-        used = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        facts = {"chat": True, "tools": facts["tools"] or used or bool(tools_of(row))}
-    return facts
+def prompt_parts(columns: Columns, prompt: str | None, *taken: str) -> dict[str, str | None]:
+    """Return the columns that make up a prompt. Alpaca's `instruction` is followed by its `input`."""
+    optional = columns.present("system", "system_prompt", "tools", "history")
+    if prompt is None or match("instruction", [prompt]) is None:
+        return {"prompt": prompt} | optional
+    extra = columns.find("--prompt-column", None, "input", "context", taken=taken)
+    return {"instruction": prompt, "input": extra} | optional
+
+
+def prompt_part(row: Row) -> str:
+    return "instruction" if "instruction" in row.columns else "prompt"
+
+
+def is_trained(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def _conversations(row: Row) -> list[str]:
+    return [part for part in MESSAGE_PARTS if part in row.columns and is_conversation(row.get(part))]

@@ -5,9 +5,8 @@ from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from toolkit.base.errors import ToolkitError
 from toolkit.data.encoder import decode, special_edges
-from toolkit.data.long_texts import enough_of, ids_by_piece
+from toolkit.data.long_texts import enough_of
 from toolkit.data.padding import IGNORED
 
 
@@ -16,28 +15,15 @@ class Passage(NamedTuple):
     replies: list[tuple[int, int]]  # the characters of each reply and its end-of-turn token
 
 
-class Completions:
-    """Joins a prompt and its completion as they are, after any BOS that the tokenizer adds, and before EOS."""
+def joined(start: str, prompt: str, completion: str, end: str) -> Passage:
+    """Join a prompt and its completion between `start` and `end`, neither of which is repeated if the text has it."""
+    start = "" if (prompt + completion).startswith(start) else start
+    text = start + prompt + completion.removesuffix(end) + end
+    return Passage(text, [(len(start + prompt), len(text))])
 
-    def __init__(self, tokenizer: Any) -> None:
-        if tokenizer.eos_token is None:
-            raise ToolkitError("The tokenizer has no EOS token to end a reply with. Use a causal model's tokenizer.")
-        self.start = "".join(tokenizer.convert_ids_to_tokens(special_edges(tokenizer)[0]))
-        self.end = tokenizer.eos_token
 
-    def passage(self, prompt: str, completion: str) -> Passage:
-        start = "" if (prompt + completion).startswith(self.start) else self.start
-        text = start + prompt + completion.removesuffix(self.end) + self.end
-        return Passage(text, [(len(start + prompt), len(text))])
-
-    def ids_of_document(self, tokenizer: Any, text: str) -> list[int]:
-        def encode(texts: list[str]) -> list[list[int]]:
-            return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-
-        ids = special_edges(tokenizer)[0]
-        for piece in ids_by_piece(self.passage("", text).text[len(self.start) :], encode):
-            ids += piece
-        return ids
+def token_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def tokenize_passage(tokenizer: Any, passage: Passage, max_length: int, implied: str = "") -> dict[str, list[int]]:
@@ -50,18 +36,14 @@ def tokenize_passage(tokenizer: Any, passage: Passage, max_length: int, implied:
     own = special_edges(tokenizer)[0] if implied else []
     text = enough_of(passage.text[len(implied) :], tokenizer, max_length, side="right")
     edges = [min(max(0, at - len(implied)), len(text)) for reply in passage.replies for at in reply]
-
-    def tokens(texts: list[str]) -> list[list[int]]:
-        return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-
-    heads = tokens([text[:edge] for edge in edges])
+    heads = token_ids(tokenizer, [text[:edge] for edge in edges])
     ids = heads[-1]
     places = [len(commonprefix([head, ids])) for head in heads]
     if places != [len(head) for head in heads]:
-        pieces = tokens([text[start:end] for start, end in pairwise([0, *edges])])
-        joined = [token for piece in pieces for token in piece]
-        if decode(tokenizer, joined) == decode(tokenizer, ids):
-            ids = joined
+        pieces = token_ids(tokenizer, [text[start:end] for start, end in pairwise([0, *edges])])
+        apart = [token for piece in pieces for token in piece]
+        if decode(tokenizer, apart) == decode(tokenizer, ids):
+            ids = apart
             places = [sum(map(len, pieces[: count + 1])) for count in range(len(pieces))]
     labels = [IGNORED] * len(ids)
     for start, end in zip(places[::2], places[1::2], strict=True):

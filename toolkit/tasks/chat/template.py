@@ -1,24 +1,132 @@
-"""Finding the replies in what a chat template renders, by trying it. Generation markers are not needed.
+"""Chat templates: rendering one, finding the replies in what it renders, and completing one that lacks something.
 
 A reply is what the model has to write: the text that the template adds to its generation prompt, up to and including
-the end-of-turn token.
+the end-of-turn token. It is found by rendering probe messages, so generation markers are not needed.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
-from toolkit.base.errors import ToolkitError
-from toolkit.data.encoder import Tell
+from toolkit.base.console import note
+from toolkit.base.errors import ToolkitError, first_line
 from toolkit.tasks.chat.conversations import REASONING, REASONING_KEYS, Message
 from toolkit.tasks.chat.passages import Passage
-from toolkit.tasks.chat.rendering import FOLLOW_UP, QUESTION, REPLY, TOOL_USE, TemplateError, render, turns
 
-WAY_OUT = "Give another with --chat-template, or use prompt and completion columns."
+QUESTION = "Zq1"
+REPLY = "Zq2"
+FOLLOW_UP = "Zq3"  # text that no template holds by itself
+CALL = {"type": "function", "id": "call00001", "function": {"name": "zq5", "arguments": {"x": "zq7"}}}
+TOOL_USE: list[Message] = [
+    {"role": "user", "content": QUESTION},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "zq8", "name": "zq5", "tool_call_id": "call00001"},
+]
+TODAY = datetime(2025, 1, 1)  # some templates print the date, and examples must not change overnight
+DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 OPEN_REASONING = re.compile(r"<(think\w*)>\s*\Z")
+EMPTY_REASONING = re.compile(r"<think>\s*</think>\s*\Z")
 INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>", re.DOTALL)
+
+# The template for a model that has none. It needs no new tokens, so an adapter can learn it.
+DEFAULT_TEMPLATE = r"""{{- bos_token or '' -}}
+{%- for message in messages -%}
+    {{- '### ' + message.role | capitalize + '\n' + message.content -}}
+    {{- (eos_token if message.role == 'assistant' else '') + '\n\n' -}}
+{%- endfor -%}
+{{- '### Assistant\n' if add_generation_prompt else '' -}}"""
+
+# These two go in front of a template, and rewrite its messages as plain text.
+LIST_TOOLS = r"""{%- if tools -%}
+    {%- set listed = '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>\n\n' -%}
+    {%- set messages = [dict(messages[0], content=listed + messages[0].content)] + messages[1:] -%}
+    {%- set tools = none -%}
+{%- endif -%}
+{{- '' }}"""
+SPELL_CALLS = r"""{%- set spelled = namespace(messages=[], parts=[]) -%}
+{%- for message in messages -%}
+    {%- if message.role == 'tool' -%}
+        {%- set spelled.parts = spelled.parts + ['<tool_response>\n' + message.content + '\n</tool_response>'] -%}
+    {%- elif message.content -%}
+        {%- set spelled.parts = [message.content] -%}
+    {%- endif -%}
+    {%- for call in message.tool_calls or [] -%}
+        {%- set spelled.parts = spelled.parts + ['<tool_call>\n' + call.function | tojson + '\n</tool_call>'] -%}
+    {%- endfor -%}
+    {%- if message.role != 'tool' or loop.last or loop.nextitem.role != 'tool' -%}
+        {%- set role = 'user' if message.role == 'tool' else message.role -%}
+        {%- set content = spelled.parts | join('\n') -%}
+        {%- set spelled.messages = spelled.messages + [dict(role=role, content=content)] -%}
+        {%- set spelled.parts = [] -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- set messages = spelled.messages -%}
+{{- '' }}"""
+
+
+class TemplateError(ToolkitError):
+    """The template failed, or cannot show a conversation as it is."""
+
+
+def turns(**contents: str) -> list[Message]:
+    return [{"role": role, "content": content} for role, content in contents.items()]
+
+
+def render(tokenizer: Any, messages: list[Message], tools: Any = None, *, prompt: bool = False, **options: Any) -> str:
+    """Calls get their arguments as JSON text where the template fails on an object, or prints it as Python does."""
+    arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
+    if arguments:
+        with suppress(TemplateError):
+            text = _apply(tokenizer, messages, tools, prompt, options)
+            if not any(isinstance(given, dict) and given and str(given) in text for given in arguments):
+                return text
+    return _apply(tokenizer, [_with_json_arguments(message) for message in messages], tools, prompt, options)
+
+
+def _with_json_arguments(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", []):
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _apply(tokenizer: Any, messages: list[Message], tools: Any, prompt: bool, options: dict[str, Any]) -> str:
+    try:
+        template = DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt, **options
+        )
+    except Exception as error:  # a template is a program, and can raise anything
+        raise TemplateError(f"the chat template failed: {first_line(error).rstrip('.')}.") from error
+
+
+def complete_template(tokenizer: Any, *, tools: bool) -> None:
+    """Give the tokenizer a template if it has none and, if `tools`, make its template show them."""
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = DEFAULT_TEMPLATE
+        sample = render(tokenizer, turns(user="Hello", assistant="Hi"))
+        note(f"the model has no chat template, so it gets the default one, which writes {sample!r}.")
+    if not tools:
+        return
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    schemas = [{"type": "function", "function": {"name": "zq5", "description": "zq6", "parameters": parameters}}]
+    for addition, messages, signs, what in (
+        (SPELL_CALLS, TOOL_USE, ("zq7", "zq8"), "tool calls, so they go in <tool_call> and <tool_response> tags"),
+        (LIST_TOOLS, TOOL_USE[:1], ("zq6",), "a list of tools, so it goes in <tools> tags before the first message"),
+    ):
+        try:
+            text = render(tokenizer, messages, schemas)
+        except TemplateError:
+            text = ""
+        if not all(sign in text for sign in signs):
+            tokenizer.chat_template = addition + tokenizer.get_chat_template()
+            note(f"the chat template cannot show {what}. The exported template does the same.")
 
 
 class ChatTemplate:
@@ -28,7 +136,8 @@ class ChatTemplate:
         try:
             self._measure(tokenizer)
         except TemplateError as error:
-            raise ToolkitError(f"Cannot tell which tokens are replies: {error} {WAY_OUT}") from error
+            way_out = "Give another --chat-template, or use prompt and completion columns with --no-as-chat."
+            raise ToolkitError(f"Cannot tell which tokens are replies: {error} {way_out}") from error
 
     def _measure(self, tokenizer: Any) -> None:
         asked = turns(user=QUESTION)
@@ -45,6 +154,11 @@ class ChatTemplate:
         self.special_pattern = "|".join(re.escape(token) for token in added if token.strip()) or "(?!)"
         midway = render(tokenizer, answered + turns(user=FOLLOW_UP)).partition(REPLY)[2]
         self._find_ends(tokenizer, afters[0], midway)
+        self.closing = afters[0].removesuffix(self.trailer).rstrip() + self.endings["reply"]
+        self.bos = tokenizer.bos_token if tokenizer.bos_token and before.startswith(tokenizer.bos_token) else ""
+        gap = midway.partition(FOLLOW_UP)[0]
+        self.user_header = (gap.partition(self.end_of_turn)[2].strip() or gap).strip().removeprefix(self.bos)
+        self.reply_header = prompt.partition(QUESTION)[2].strip()
 
         self.reasoning_key = REASONING
         for key in reversed(REASONING_KEYS):
@@ -92,8 +206,27 @@ class ChatTemplate:
         found = re.search(f"({self.special_pattern})$", text[-100:])
         return found[0] if found else ""
 
+    def is_rendered(self, text: str) -> bool:
+        """Return whether `text` has a user's turn as this template writes it, and begins or ends as its prompts do."""
+        if not self.user_header or self.user_header not in text:
+            return False
+        begins = re.match(rf"\s*({self.special_pattern}|{re.escape(self.user_header.split()[0])})", text)
+        return bool(begins or (self.reply_header and text.rstrip().endswith(self.reply_header)))
+
+    def prefilled(self, tokenizer: Any, messages: list[Message], tools: Any) -> str:
+        """Render a conversation up to the end of its last message's text, so that the model continues that reply."""
+        *earlier, last = self._shown(messages)
+        if "tool_calls" in last:
+            raise TemplateError("the prompt ends with a tool call, which cannot be continued (see --last-reply).")
+        text = render(tokenizer, [*earlier, last | {"content": REPLY}], tools).rpartition(REPLY)[0]
+        _require_prompts_shown(earlier, text)
+        return (EMPTY_REASONING.sub("", text) if "<think>" in last["content"] else text) + last["content"]
+
+    def _shown(self, messages: list[Message]) -> list[Message]:
+        return [{self.reasoning_key if key == REASONING else key: m[key] for key in m} for m in messages]
+
     def passages(
-        self, tokenizer: Any, messages: list[Message], tools: Any, trained: list[int], tell: Tell
+        self, tokenizer: Any, messages: list[Message], tools: Any, trained: list[int], *, drop_reasoning: bool
     ) -> Iterator[Passage]:
         """The replies at the places `trained`, each after exactly the prompt that generation would give it.
 
@@ -101,24 +234,24 @@ class ChatTemplate:
         """
         text = ""
         replies: list[tuple[int, int]] = []
-        shown = [{self.reasoning_key if key == REASONING else key: m[key] for key in m} for m in messages]
+        shown = self._shown(messages)
         for place in trained:
             reasoning = _reasoning(messages[place])
             prompt, reply = self._prompt_and_reply(tokenizer, shown[: place + 1], tools, reasoning)
             if not self._last_token(reply):
                 raise TemplateError(f"the chat template does not end message {place + 1} with a special token.")
             _require_shown(messages[place], place, reply)
-            if not all(word in reply for word in re.findall(r"\w+", reasoning[:1000])):
-                tell("replies trained without their reasoning, which the chat template leaves out")
+            if not drop_reasoning and not all(word in reply for word in re.findall(r"\w+", reasoning[:1000])):
+                raise TemplateError(
+                    f"the chat template leaves out the reasoning of message {place + 1} (--drop-reasoning allows that)."
+                )
             if not prompt.startswith(text):
                 yield Passage(text, replies)
                 replies = []
             text = prompt + reply
             replies = [*replies, (len(prompt), len(text))]
         if replies:
-            for place, message in enumerate(messages[: trained[-1]]):
-                if message["role"] in ("system", "user"):
-                    _require_shown(message, place, text)
+            _require_prompts_shown(messages[: trained[-1]], text)
             yield Passage(text, replies)
 
     def _prompt_and_reply(self, tokenizer: Any, messages: list[Message], tools: Any, reasoning: str) -> tuple[str, str]:
@@ -154,8 +287,14 @@ def _reasoning(message: Message) -> str:
     return (message.get(REASONING) or (inline[1] if inline else "")).strip()
 
 
+def _require_prompts_shown(messages: list[Message], text: str) -> None:
+    for place, message in enumerate(messages):
+        if message["role"] in ("system", "user"):
+            _require_shown(message, place, text)
+
+
 def _require_shown(message: Message, place: int, text: str) -> None:
-    """By the last word, since templates trim, escape and move text, but drop a message whole."""
+    """Look for the last word, since templates trim, escape and move text, but drop a message whole."""
     end = message["content"].rstrip()[-1000:]
     words = re.findall(r"[A-Za-z0-9]+", end)[-1:] or end.split()[-1:]
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]

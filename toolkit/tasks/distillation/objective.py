@@ -1,19 +1,25 @@
 """Distillation on the tokens of given replies (Hinton et al., 2015)."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from os.path import expanduser
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.base.errors import ToolkitError
 from toolkit.data.padding import IGNORED
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, at_places, target_places
 from toolkit.models.fast.paths import FastPaths, LazyLogits
 from toolkit.tasks.causal_lm.frozen import frozen_paths, run_frozen
 from toolkit.tasks.causal_lm.objective import forward_pass
+from toolkit.tasks.chat.generation import stop_generation_at, stop_ids_of
+from toolkit.tasks.chat.template import ChatTemplate
 from toolkit.tasks.distillation.settings import DistillSettings
 from toolkit.tasks.replies.objective import Replies
 from toolkit.tasks.scorer import perplexity
@@ -35,9 +41,12 @@ class Distillation(Replies):
         self.temperature = settings.temperature
         self.label_weight = settings.label_weight
         self._teacher_paths = FastPaths()
+        self.stop_ids += _teachers_stop_ids(teacher, settings.teacher)
 
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
+        if hasattr(model, "generation_config"):
+            stop_generation_at(model, self.stop_ids)  # the student learns to end a reply as its teacher does
         self._teacher_paths = frozen_paths(self.teacher, self.fast_paths)
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
@@ -78,3 +87,14 @@ class Distillation(Replies):
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         return super().metrics(scores) | {"perplexity": perplexity(scores.terms["label_loss"])}
+
+
+def _teachers_stop_ids(teacher: Any, source: str | None) -> list[int]:
+    """Return the teacher's EOS ids, and its template's end-of-turn token, which some generation configs leave out."""
+    ids = stop_ids_of(teacher)
+    if teacher is not None and source:
+        with suppress(OSError, ValueError, ToolkitError):  # it may have no tokenizer, or no template
+            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(expanduser(source))
+            ids += [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+            ids.append(tokenizer.convert_tokens_to_ids(ChatTemplate(tokenizer).end_of_turn))
+    return ids

@@ -6,8 +6,9 @@ from typing import Any
 
 from toolkit.data.columns import Columns, Row
 from toolkit.data.encoder import ORIGIN, Encoded, Tell, decode
-from toolkit.tasks.chat.conversations import Message, is_conversation
-from toolkit.tasks.chat.dialogue import DialogueEncoder
+from toolkit.tasks.chat.conversations import is_conversation
+from toolkit.tasks.chat.dialogue import DialogueEncoder, prompt_part
+from toolkit.tasks.grpo.rewards import Rewards
 from toolkit.tasks.grpo.settings import EXACT_MATCH, GRPOSettings
 
 ANSWER_NAMES = "answer", "ground_truth final_answer", "solution target", "completion output response label"
@@ -20,6 +21,10 @@ class PromptEncoder(DialogueEncoder):
     plain = "lines"
     settings: GRPOSettings
 
+    def __init__(self, tokenizer: Any, settings: GRPOSettings) -> None:
+        super().__init__(tokenizer, settings)
+        self._rewards = Rewards([] if settings.predict else settings.rewards, settings)
+
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
         parts = dict(self.detect_input(columns))
@@ -28,12 +33,8 @@ class PromptEncoder(DialogueEncoder):
             if answer is None:
                 raise columns.unclear("without a --reward function, there must be answers to match", "--answer-column")
             parts["answer"] = answer
-        if settings.rewards != [EXACT_MATCH]:
-            parts["the rewards' arguments"] = ",".join(columns.others(parts.values())) or None
-        return parts
-
-    def conversations(self, row: Row) -> list[list[Message]]:
-        return [messages for messages in [self.question(row)] if messages]
+        arguments = filter(self._rewards.reads, columns.others(parts.values()))
+        return parts | {"the rewards' arguments": ",".join(arguments) or None}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         settings = self.settings
@@ -43,14 +44,15 @@ class PromptEncoder(DialogueEncoder):
         if len(example["input_ids"]) + settings.max_new_tokens > self.max_length:
             tell(f"prompts dropped since --max-new-tokens {settings.max_new_tokens} more would pass --max-length")
             return
-        part = "instruction" if "instruction" in row.columns else "prompt"
-        prompt = self.question(row) if is_conversation(row.get(part)) else row.text(part)
+        part = prompt_part(row)
+        prompt = self.prompt_messages(row) if is_conversation(row.get(part)) else row.text(part)
         others = {name: value for name, value in row.record.values.items() if name != row.columns[part]}
         example |= {"prompt": prompt, "columns": others, ORIGIN: Path(row.record.where).name}
         if "answer" in row.columns:
             if not row.text("answer").strip():
                 raise row.error(f"{row.columns['answer']!r} is empty. Fill it in, or remove the row.")
             example["answer"] = row.text("answer")
+        self._rewards.check(example)
         yield Encoded(example, example["input_ids"])
 
     def show(self, example: Mapping[str, Any]) -> str:

@@ -21,11 +21,12 @@ from toolkit.models.fast.paths import FastPaths
 from toolkit.tasks.answers import show_answers
 from toolkit.tasks.causal_lm.frozen import frozen_paths, run_frozen
 from toolkit.tasks.causal_lm.objective import score_next_tokens
+from toolkit.tasks.chat.generation import count_truncated
 from toolkit.tasks.grpo.rewards import Rewards
 from toolkit.tasks.grpo.settings import GRPOSettings
 from toolkit.tasks.replies.objective import Replies
 
-ROUNDING = 1e-5  # nats. While no reward differs, Adam would magnify so small a gap into a whole step
+ROUNDING = 1e-5  # nats. A smaller gap is rounding, which Adam would magnify into a whole step
 
 
 class GRPO(Replies):
@@ -35,6 +36,11 @@ class GRPO(Replies):
     Evaluation takes the prompts of `PromptEncoder` and completes them greedily. Its loss is minus the reward.
     `reference` is for `beta`; without one, it is the model with its adapter off. `rewards` replace the settings'.
     """
+
+    no_gradient_hint = (
+        "No group's rewards differed, so no completion was better than another. Look at the completions and their "
+        "rewards with --eval-only. Then fix --reward or --answer-pattern, or raise --max-new-tokens or --group-size."
+    )
 
     def __init__(
         self,
@@ -48,18 +54,24 @@ class GRPO(Replies):
         self.scorer.answer_pattern = settings.answer_pattern or None
         self.settings = settings
         self.rows_per_example = settings.group_size
-        self.rewards = Rewards(rewards or settings.rewards, settings.answer_pattern)
+        self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
         self.reference = reference
         self._reference_paths = FastPaths()
+        self._failure = (
+            ""  # a reward's first error in evaluation. `metrics` raises it, where every process learns of it
+        )
 
     def check(self, model: nn.Module, data: Any) -> None:
         has_reference = self.reference is not None or hasattr(model, "disable_adapter")
         if self.settings.beta and not has_reference and not self.settings.eval_only:
             raise ToolkitError("--beta needs a reference model, or an adapter to switch off.")
+        self._failure = ""
         prompts = [data[place] for place in spread(len(data), 4)]
+        for prompt in prompts:
+            self.rewards.check(prompt)
         super().check(model, [self._row(self._stand_in(prompt, length)) for prompt in prompts for length in (4, 8)])
-        if self.rewards.answer_pattern and "answer" in data[0]:
-            show_answers([data[place]["answer"] for place in spread(len(data), 64)], self.rewards.answer_pattern)
+        if self.scorer.answer_pattern and "answer" in data[0]:
+            show_answers([data[place]["answer"] for place in spread(len(data), 64)], self.scorer.answer_pattern)
         if self.reference is not None:
             self._reference_paths = frozen_paths(self.reference, self.fast_paths)
 
@@ -74,6 +86,7 @@ class GRPO(Replies):
         rollouts = [self._stand_in(example, self.max_new_tokens) for example in examples] if are_prompts else examples
         batch = super().collate([self._row(rollout) for rollout in rollouts])
         batch["advantages"] = torch.tensor([rollout["advantage"] for rollout in rollouts])
+        batch["betas"] = torch.tensor([rollout.get("beta", self.settings.beta) for rollout in rollouts])
         batch["tokens"] = torch.tensor([float(len(rollout["completion_ids"])) for rollout in rollouts])
         batch["rewards"] = torch.tensor([[*rollout["rewards"].values()] for rollout in rollouts])
         if "sampled" in rollouts[0]:
@@ -124,7 +137,7 @@ class GRPO(Replies):
             gap = -reference_losses - log_p
             gap = gap.where(gap.abs() > ROUNDING, 0)
             divergence = ratio * (gap.exp() - gap - 1)
-            losses = losses + settings.beta * divergence
+            losses = losses + batch["betas"][:, None] * divergence
             terms["kl"] = (divergence * is_target).sum(1)
         return Loss((losses * is_target).sum(1), batch["tokens"], terms)
 
@@ -144,14 +157,13 @@ class GRPO(Replies):
         with gathered(model):
             texts = self.generate(model, [prompt["input_ids"] for prompt in batch["prompts"]])
         rewards = torch.zeros_like(batch["rewards"])
-        failures = [""] * len(texts)  # for `metrics` to raise, where every process learns of it
-        for row, (prompt, text) in enumerate(zip(batch["prompts"], texts, strict=True)):
-            try:
+        try:
+            for row, (prompt, text) in enumerate([] if self._failure else zip(batch["prompts"], texts, strict=True)):
                 with seeded(derive_seed("evaluation", *prompt["input_ids"])):
                     rewards[row] = torch.tensor([*self.rewards(prompt, text).values()])
-            except ToolkitError as error:
-                failures[row] = str(error)
-        predictions = {"text": texts, "rewards": rewards, "failure": failures}
+        except ToolkitError as error:
+            self._failure = str(error)
+        predictions = {"text": texts, "rewards": rewards, "failure": [self._failure] * len(texts)}
         return Loss(-rewards.sum(1), terms=self._reward_terms(rewards), predictions=predictions)
 
     def _reward_terms(self, rewards: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
@@ -163,12 +175,12 @@ class GRPO(Replies):
     def metrics(self, scores: Scores) -> dict[str, float]:
         for failure in filter(None, scores.predictions["failure"]):
             raise ToolkitError(failure)
-        return {}
+        return {"truncated": count_truncated(scores.predictions["text"])}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         line = {"prompt": example["prompt"], "generated_reply": prediction["text"]}
         line |= {"true_reply": example["answer"]} if "answer" in example else {}
-        line |= self.scorer.answers(prediction["text"], example.get("answer"))
+        line |= self.scorer.describe(prediction["text"], example.get("answer"))
         terms = self._reward_terms(prediction["rewards"][None])
         return line | {name: values.item() for name, (values, _) in terms.items()}
 

@@ -9,6 +9,8 @@ from toolkit.tasks.chat.settings import ChatSettings
 
 @dataclass(kw_only=True)
 class PreferenceSettings(ChatSettings):
+    UNUSED = ("text_column",)
+
     chosen_column: str | None = setting(None, "The column of preferred replies. Default: detected.")
     rejected_column: str | None = setting(None, "The column of the other replies. Default: detected.")
     beta: float = setting(0.1, "The higher, the closer the model stays to its reference.", kind="identity")
@@ -18,5 +20,3 @@ class PreferenceSettings(ChatSettings):
         super().__post_init__()
         if self.beta <= 0:
             raise ToolkitError(f"--beta must be above 0, not {self.beta}.")
-        if self.eval_only and not self.predict and not self.reference_model:
-            raise ToolkitError("Rewards compare a model with its reference. Give --eval-only a --reference-model.")

@@ -3,16 +3,23 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoder import Encoded, Tell, decode
-from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of
-from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder
-from toolkit.tasks.chat.passages import marked, truncated
+from toolkit.data.columns import Columns, Row
+from toolkit.data.encoder import Encoded, Tell, decode, special_edges
+from toolkit.data.long_texts import ids_by_piece
+from toolkit.tasks.chat.conversations import is_conversation, prompt_of
+from toolkit.tasks.chat.dialogue import (
+    CONVERSATION_NAMES,
+    PROMPT_NAMES,
+    DialogueEncoder,
+    Tokens,
+    is_trained,
+    prompt_part,
+    prompt_parts,
+)
+from toolkit.tasks.chat.passages import joined, marked, token_ids, truncated
 from toolkit.tasks.replies.settings import ReplySettings
 
 COMPLETION_NAMES = "completion", "output response answer reply", "target solution"
-VERDICT_NAMES = "kto_tag", "desirable", "label"
-VERDICTS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False, "good": True, "bad": False}
 
 
 class ReplyEncoder(DialogueEncoder):
@@ -25,22 +32,11 @@ class ReplyEncoder(DialogueEncoder):
     settings: ReplySettings
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
-        found = self._detect_texts(columns)
-        given = self.settings.verdict_column
-        if given is not None:
-            return {**found, "verdict": columns.find("--verdict-column", given) if given else None}
-        verdict = columns.find("--verdict-column", None, *VERDICT_NAMES, taken=found.values())
-        if verdict is None or "text" in found:
-            return found
-        value = str(columns.first.values[verdict]).strip().lower()
-        if value in VERDICTS and value not in ("true", "false"):
-            columns.advice.append(f"if {verdict!r} marks bad replies, leave them out with --verdict-column {verdict}")
-        return {**found, "verdict": verdict if value in ("true", "false") else None}
-
-    def _detect_texts(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
         values = columns.first.values
         named = settings.prompt_column or settings.completion_column
+        if settings.completion_column and (settings.text_column or settings.messages_column):
+            raise columns.unclear("--completion-column goes with a column of prompts", "--prompt-column")
         if settings.text_column and not named:
             return {"text": columns.find("--text-column", settings.text_column)}
         messages = columns.find("--messages-column", settings.messages_column, *CONVERSATION_NAMES)
@@ -56,50 +52,13 @@ class ReplyEncoder(DialogueEncoder):
             return {"messages" if is_conversation(values[text]) else "text": text}
         prompt = prompt or columns.require("--prompt-column", None, beside=[completion])
         completion = completion or columns.require("--completion-column", None, beside=[prompt])
-        optional = columns.present("system", "system_prompt", "tools")
-        if match("instruction", [prompt]) is None:
-            return {"prompt": prompt, "completion": completion} | optional
-        extra = columns.find("--prompt-column", None, "input", "context", taken=[completion])
-        return {"instruction": prompt, "input": extra, "completion": completion} | optional | columns.present("history")
-
-    def conversations(self, row: Row) -> list[list[Message]]:
-        if "messages" in row.columns:
-            if row.require("messages") != [] and not is_conversation(row.get("messages")):
-                raise row.error(f"{row.columns['messages']!r} must be a list of messages with a role and content.")
-            return [prompt_of(row, "messages") if row.get("messages") else []]
-        if "text" in row.columns:
-            return []
-        part = "instruction" if "instruction" in row.columns else "prompt"
-        prompt = row.require(part)
-        completion = row.require("completion")
-        structured = is_conversation(prompt) or is_conversation(completion) or system_of(row)
-        if structured or part == "instruction" or self.settings.as_chat:
-            earlier = [message | {"weight": 0} for message in prompt_of(row, part)]
-            return [earlier + messages_of(row, "completion", "assistant")]
-        return []
+        return prompt_parts(columns, prompt, completion) | {"completion": completion}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        if "verdict" in row.columns and not _is_good(row):
-            tell(
-                f"records left out since {row.columns['verdict']!r} marks them as bad (--verdict-column '' keeps them)"
-            )
-            return
         if "text" in row.columns:
             yield from self._windows(row, tell)
             return
-        group: Any
-        conversations = self.conversations(row)
-        if conversations:
-            (messages,) = conversations
-            trained = [place for place, message in enumerate(messages) if _is_trained(message)]
-            rows = self.tokenize_chat(row, messages, trained, tell)
-            group = [message["content"] for message in messages[: trained[-1] if trained else 0]]
-            if len(rows) > 1:
-                tell("conversations split into several examples, since the chat template rewrites earlier turns")
-        else:
-            group = row.text("prompt")
-            completion = row.text("completion")
-            rows = [self.tokenize_completion(group, completion)] if completion.strip() else []
+        group, rows = self._tokenize(row, tell)
         if not rows:
             tell("records dropped because they have no reply")
         for whole in rows:
@@ -111,29 +70,38 @@ class ReplyEncoder(DialogueEncoder):
                 tell(self.cut_event)
             yield Encoded(kept, group or kept["input_ids"])
 
+    def _tokenize(self, row: Row, tell: Tell) -> tuple[Any, list[Tokens]]:
+        """Return what precedes the last reply, and the row's examples before they are cut."""
+        if "messages" in row.columns:
+            if row.require("messages") != [] and not is_conversation(row.get("messages")):
+                raise row.error(f"{row.columns['messages']!r} must be a list of messages with a role and content.")
+            prompt: Any = []
+            reply = prompt_of(row, "messages")
+        else:
+            row.require(prompt_part(row)), row.require("completion")
+            reply = self.reply(row, "completion")
+            is_answer = reply and reply[0]["role"] == "assistant"
+            prompt = self.prompt(row) if is_answer else prompt_of(row, prompt_part(row))
+        reply = [turn if turn["content"].strip() or "tool_calls" in turn else turn | {"weight": 0} for turn in reply]
+        last = max((place for place, message in enumerate(reply) if is_trained(message)), default=None)
+        if last is None:
+            return None, []
+        if isinstance(prompt, str):
+            return prompt, [self.tokenize_text(row, prompt, reply)]
+        return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply, tell)
+
     def _windows(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         row.require("text")
         if not row.text("text").strip():
             tell("records dropped because they have no text")
             return
-        ids = self._completions.ids_of_document(self.tokenizer, row.text("text"))
-        if len(ids) > self.max_length:
-            tell(f"texts split into several examples of --max-length {self.max_length}")
+        text = joined(self._bos, "", row.text("text"), self.tokenizer.eos_token).text.removeprefix(self._bos)
+        ids = special_edges(self.tokenizer)[0]
+        for piece in ids_by_piece(text, lambda texts: token_ids(self.tokenizer, texts)):
+            ids += piece
         for start in range(0, len(ids) - 1, self.max_length - 1):  # each begins with the last target of the one before
             window = ids[start : start + self.max_length]
             yield Encoded({"input_ids": window, "labels": window}, decode(self.tokenizer, window))
 
     def show(self, example: Mapping[str, Any]) -> str:
         return marked(self.tokenizer, example["input_ids"], example["labels"])
-
-
-def _is_trained(message: Message) -> bool:
-    has_content = message["content"].strip() or "tool_calls" in message
-    return bool(message["role"] == "assistant" and message.get("weight", 1) and has_content)
-
-
-def _is_good(row: Row) -> bool:
-    verdict = row.text("verdict").strip().lower()
-    if verdict not in VERDICTS:
-        raise row.error(f"{row.columns['verdict']!r} is {verdict[:40]!r}, not true or false. See --verdict-column.")
-    return VERDICTS[verdict]

@@ -1,7 +1,6 @@
 """Supervised fine-tuning: next-token prediction on the replies alone."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,23 +9,23 @@ from torch import nn
 from toolkit.base.console import is_main_process
 from toolkit.base.modes import evaluation_mode
 from toolkit.data.order import spread
-from toolkit.data.padding import IGNORED, padded_inputs
+from toolkit.data.padding import IGNORED
 from toolkit.distributed.gathering import gathered
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored
 from toolkit.models.loading import usable_positions
 from toolkit.reporting.saved_run import EARLIER_NAMES
 from toolkit.tasks.causal_lm.objective import CausalLM
+from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.scorer import Scorer
-
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 class Replies(CausalLM):
     """`CausalLM` on examples with `labels`, which also reports token accuracy and can generate.
 
     With `metrics` or an `answer_pattern`, evaluation generates each example's last reply greedily, and scores that
-    against the true one, as strings. Generation ends at one of `stop_ids`, or after `max_new_tokens`.
+    against the true one, as strings. Generation ends at one of `stop_ids` or of the model's EOS ids. A generation that
+    reaches `max_new_tokens` first is counted as `truncated`.
     """
 
     def __init__(
@@ -62,21 +61,24 @@ class Replies(CausalLM):
         return loss._replace(terms={"token_accuracy": scored.correct}, predictions=predictions)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        found = self.scorer(scores.predictions["text"], scores.predictions["reply"]) if self.scorer.extra else {}
-        return super().metrics(scores) | found
+        if not self.scorer.extra:
+            return super().metrics(scores)
+        texts, replies = scores.predictions["text"], scores.predictions["reply"]
+        counts = {"truncated": count_truncated(texts), "truncated_references": count_truncated(replies)}
+        return super().metrics(scores) | self.scorer(texts, replies) | counts
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         total, count, right = (prediction[name].item() for name in ("sum", "count", "right"))
         prompt, reply = self._last_reply(example)
         line = {"prompt": self.tokenizer.decode(prompt), "true_reply": reply}
         if self.scorer.extra:
-            line |= {"generated_reply": prediction["text"]} | self.scorer.answers(prediction["text"], reply)
+            line |= {"generated_reply": prediction["text"]} | self.scorer.describe(prediction["text"], reply)
         line |= {"loss": total / count, "tokens": count, "token_accuracy": right / count}
         return line | {old: line[new] for old, new in EARLIER_NAMES.items() if new in line}
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self.generate(model, [example["input_ids"] for example in examples])
-        return [{"prediction": text} | self.scorer.answers(text) for text in texts]
+        return [{"prediction": text} | self.scorer.describe(text) for text in texts]
 
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
@@ -89,17 +91,12 @@ class Replies(CausalLM):
         budgets = [
             min(self.max_new_tokens, limit - len(prompt)) if limit else self.max_new_tokens for prompt in prompts
         ]
-        texts: dict[int, str] = {}
-        for budget, group in groupby(sorted(range(len(prompts)), key=budgets.__getitem__), budgets.__getitem__):
-            places = list(group)
-            padded = padded_inputs([prompts[place] for place in places], self.stop_ids[0], "left")
-            inputs = {name: tensor.to(model.device) for name, tensor in padded.items()}
-            ends = {"eos_token_id": self.stop_ids, "pad_token_id": self.stop_ids[0], "max_new_tokens": budget}
-            output = model.generate(**inputs, **ends, **GREEDY, use_cache=True)
-            texts |= dict(
-                zip(places, map(self.text_of, output[:, inputs["input_ids"].shape[1] :].tolist()), strict=True)
-            )
-        return [texts[place] for place in range(len(prompts))]
+        stop_ids = stop_ids_of(model, self.stop_ids)
+        found: dict[int, list[int]] = {}
+        for budget in sorted(set(budgets)):
+            places = [place for place, own in enumerate(budgets) if own == budget]
+            found |= zip(places, complete(model, [prompts[place] for place in places], stop_ids, budget), strict=True)
+        return [decode_reply(self.tokenizer, found[place], stop_ids) for place in range(len(prompts))]
 
     def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
         """The model's replies to a few of the examples, for `run.log_samples`. All ranks call it; the first replies."""
@@ -120,6 +117,5 @@ class Replies(CausalLM):
         return ids[:start], self.text_of(ids[start:])
 
     def text_of(self, ids: list[int]) -> str:
-        """Of a reply, up to where it stops."""
-        end = next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        return self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).strip()
+        """Decode a reply up to its stop token."""
+        return decode_reply(self.tokenizer, ids, self.stop_ids)

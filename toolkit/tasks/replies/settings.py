@@ -10,7 +10,4 @@ from toolkit.tasks.chat.settings import ChatSettings
 @dataclass(kw_only=True)
 class ReplySettings(ChatSettings, GenerationSettings):
     completion_column: str | None = setting(None, "The column that holds completions. Default: detected.")
-    verdict_column: str | None = setting(
-        None, "Rows in which this is false are left out; '' for none. Default: detected."
-    )
     samples: int = setting(3, "Replies to generate and print at the end.", at_least=0)

@@ -1,7 +1,7 @@
 """A source text and its target."""
 
-import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from toolkit.base.errors import ToolkitError
@@ -18,6 +18,7 @@ SOURCE_NAMES = (
 )
 TARGET_NAMES = "target tgt trg", "output target_text completion", "summary highlights abstract answer response"
 SUMMARY_NAMES = ("summary", "highlights", "abstract")
+MOST_UNWRITABLE = 0.2  # the share of targets that may hold the unknown token
 
 
 class Seq2SeqEncoder(Encoder):
@@ -28,6 +29,8 @@ class Seq2SeqEncoder(Encoder):
 
     def __init__(self, tokenizer: Any, settings: Seq2SeqSettings) -> None:
         super().__init__(tokenizer, settings)
+        if settings.source_column and settings.text_column and not settings.eval_only:
+            raise ToolkitError("--source-column and --text-column name the same input. Give only one.")
         self.max_target_length = settings.max_target_length or self.max_length
         self.languages = settings.source_language, settings.target_language
         if hasattr(tokenizer, "src_lang") != all(self.languages) or any(self.languages) != all(self.languages):
@@ -74,6 +77,18 @@ class Seq2SeqEncoder(Encoder):
         is_summary = target is not None and match(target, SUMMARY_NAMES)  # its "source" is the newspaper
         return target, ("article document dialogue", "text", *SOURCE_NAMES) if is_summary else SOURCE_NAMES
 
+    def survey(self, rows: Iterable[Row]) -> None:
+        """Refuse a tokenizer that cannot write a large share of the first targets, as with another script."""
+        if self.settings.allow_unknown_tokens or self.settings.eval_only:
+            return
+        sample = list(islice(rows, 1000))
+        lost = [row for row in sample if self._is_unwritable(_inner(row).text("target"))]
+        if len(lost) > MOST_UNWRITABLE * len(sample):
+            raise lost[0].error(
+                f"the tokenizer lacks a character of this target, and of {len(lost)} of the first {len(sample)} in "
+                "all, so the model cannot write them. Give another --model, --add-tokens, or --allow-unknown-tokens."
+            )
+
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
         source = _inner(row).text("source")
         if not source.strip():
@@ -96,10 +111,14 @@ class Seq2SeqEncoder(Encoder):
         labels, target_cut = self._tokenize(self.max_target_length, text_target=target)
         if source_cut or target_cut:
             tell(self.cut_event)
-        written = self.tokenizer.decode(labels, skip_special_tokens=True)
-        if not target_cut and _comparable(written) != _comparable(target):
-            tell("targets that the tokenizer cannot give back as they are, so that the model cannot write them")
+        if self._is_unwritable(target):
+            tell("targets with a character that the tokenizer lacks, so that the model cannot write them")
         yield Encoded({"input_ids": ids, "labels": labels, "source": source, "target": target}, source)
+
+    def _is_unwritable(self, target: str) -> bool:
+        text = enough_of(target, self.tokenizer, self.max_target_length)
+        ids = self.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.tokenizer.unk_token_id in ids
 
     def _tokenize(self, limit: int, **text: str) -> tuple[list[int], bool]:
         text = {name: enough_of(whole, self.tokenizer, limit) for name, whole in text.items()}
@@ -126,7 +145,3 @@ def _unnested(columns: Columns) -> tuple[str | None, Columns]:
 
 def _inner(row: Row) -> Row:
     return Row(row.record._replace(values=dict(row.require("pair"))), row.columns) if "pair" in row.columns else row
-
-
-def _comparable(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).split()

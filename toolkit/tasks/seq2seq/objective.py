@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit.base.console import note
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
@@ -20,6 +19,7 @@ from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import TRIAL_ERRORS, trial
 from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.chat.generation import count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.scorer import Scorer, perplexity
 
 
@@ -65,19 +65,24 @@ class Seq2Seq(BuiltInObjective):
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         batch = padded_inputs([example["input_ids"] for example in examples], self.tokenizer.pad_token_id)
         texts = self._generate(model, batch_to_device(batch, model.device))
-        return [{"prediction": text} | self.scorer.answers(text) for text in texts]
+        return [{"prediction": text} | self.scorer.describe(text) for text in texts]
 
     def _generate(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
-        texts = self.tokenizer.batch_decode(model.generate(**_inputs(batch)), skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        config = model.generation_config
+        rows = model.generate(**_inputs(batch))[:, 1:]  # without the decoder's start token, which may be EOS
+        if config.forced_eos_token_id is not None and rows.shape[1] == config.max_new_tokens:
+            rows = rows[:, :-1]  # an EOS that is forced at the limit does not mean that the text is complete
+        stop_ids = stop_ids_of(model)
+        return [decode_reply(self.tokenizer, ids, stop_ids, skip_special_tokens=True) for ids in rows.tolist()]
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        overlap = self.scorer(scores.predictions["text"], scores.predictions["target"])
-        return {"perplexity": perplexity(scores.loss)} | overlap
+        texts = scores.predictions["text"]
+        overlap = self.scorer(texts, scores.predictions["target"])
+        return {"perplexity": perplexity(scores.loss), **overlap, "truncated": count_truncated(texts)}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         line = {name: example[name] for name in ("source", "target") if name in example}
-        return line | {"prediction": prediction["text"]} | self.scorer.answers(prediction["text"], example["target"])
+        return line | {"prediction": prediction["text"]} | self.scorer.describe(prediction["text"], example["target"])
 
     def check(self, model: nn.Module, data: Any) -> None:
         self.scorer.rehearse([data[place]["target"] for place in spread(len(data), 8)])
@@ -102,9 +107,7 @@ def _try_ready_mask(model: nn.Module) -> bool:
         expected = in_pass(model, partial(_forward, model, ids, **inputs)).logits
         with suppress(*TRIAL_ERRORS):
             found = in_pass(model, partial(_forward, model, ids, **_with_ready_mask(inputs))).logits
-            if attention_of(model) == "sdpa" and torch.equal(found, expected):
-                return True
-    note(f"{type(model).__name__} builds its own masks, for which each pass waits for the device.")
+            return attention_of(model) == "sdpa" and torch.equal(found, expected)
     return False
 
 
