@@ -60,7 +60,13 @@ def with_toolkit(questions: list[str], folder: str, precision: str) -> tuple[lis
 
     rows: Any = [{"prompt": question} for question in questions]
     given: dict[str, Any] = {"batch_size": PROMPTS, "group_size": GROUP, "max_new_tokens": NEW_TOKENS, "steps": 100}
-    given |= {"data": rows, "eval_data": rows[:1], "reward": ["given.py:below"], "precision": precision}
+    given |= {
+        "data": rows,
+        "eval_data": rows[:1],
+        "allow_overlap": True,
+        "reward": ["given.py:below"],
+        "precision": precision,
+    }
     base = tk.Pretrained(grpo.Settings(**given, output_dir=folder), "causal")
     encoder = tk.PromptEncoder(base.tokenizer, base.settings)
     train, _ = tk.load_examples(encoder)

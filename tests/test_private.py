@@ -171,3 +171,15 @@ def test_a_models_optional_file(tmp_path):
     (tmp_path / "modules.json").write_text("[]")
     assert private.file_if_any(str(tmp_path), "modules.json", None) == str(tmp_path / "modules.json")
     assert private.file_if_any(str(tmp_path), "1_Pooling/config.json", None) is None
+
+
+def test_a_forgotten_renaming_is_not_undone_on_saving(tmp_path):
+    import safetensors.torch
+    import transformers
+
+    model = models.llama()
+    model.save_pretrained(tmp_path, state_dict={f"old.{name}": weight for name, weight in model.state_dict().items()})
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, key_mapping={"^old\\.": ""})
+    private.forget_renamings(loaded, ["^old\\."])
+    loaded.save_pretrained(tmp_path / "again")
+    assert safetensors.torch.load_file(tmp_path / "again/model.safetensors").keys() == model.state_dict().keys()

@@ -88,7 +88,7 @@ def test_a_new_default_keeps_the_fields_help_limit_and_kind():
 
 def test_what_applies_to_one_launch_is_an_action():
     expected = {"stop_after", "allow_change", "overwrite", "prepare_only", "eval_only", "profile"}
-    expected |= {"push_to_hub", "final_eval_limit"}
+    expected |= {"push_to_hub", "final_eval_limit", "scores_held_out"}
     assert values_of(tk.RecipeSettings(), "action").keys() == expected
 
 

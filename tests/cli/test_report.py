@@ -88,7 +88,14 @@ def test_a_classifiers_page_counts_its_confusions_and_keeps_all_text_as_text(tmp
     rows = [row | {"label": HOSTILE[number % 3]} for number, row in enumerate(tasks.records("classify", 40))]
     rows = [row | {"text": f"{HOSTILE[0]} {row['text']}"} for row in rows] + [{"text": " ", "label": HOSTILE[0]}] * 2
     folder = tmp_path / "<b onclick=x>"
-    tasks.run("classify", tasks.workplace("classify", tmp_path), data=rows, eval_data=rows[:20], output_dir=folder)
+    tasks.run(
+        "classify",
+        tasks.workplace("classify", tmp_path),
+        data=rows,
+        eval_data=rows[:20],
+        allow_overlap=True,
+        output_dir=folder,
+    )
     page = Page(folder / "report.html")
     assert not page.tags.keys() & {"script", "img", "link", "a", "iframe"}
     assert not page.attributes & {"src", "href", "onclick", "onerror"}

@@ -196,15 +196,3 @@ def test_a_local_name_wins_over_a_revision_and_a_folder_takes_none():
     assert read("notes#1") == ["text"]
     with pytest.raises(tk.ToolkitError, match="no revisions"):
         read("set#main")
-
-
-@pytest.mark.parametrize(
-    "names", [("train.jsonl", "test.jsonl"), ("train/a.jsonl", "dev/a.jsonl"), ("a.jsonl", "test.jsonl")]
-)
-def test_pretraining_on_a_folder_with_a_test_file_says_so_and_the_way_out_works(names, capsys):
-    write({f"set/{name}": lines(name) for name in names})
-    assert sorted(read("set")) == sorted(names)
-    assert f"all are trained on: {names[1]}. Give those as --eval-data" in capsys.readouterr().err
-    train, _ = tk.load_corpora(tk.RecipeSettings(data="set", eval_data=f"set/{names[1]}"))
-    assert [document.content for document in train.read(Counter())] == [names[0]]
-    assert "all are trained on" not in capsys.readouterr().err

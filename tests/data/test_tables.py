@@ -126,7 +126,7 @@ def test_a_data_set_supplies_its_validation_split_and_says_so(capsys):
     for data in (splits, "saved"):
         train, scored = load(data)
         assert (values(train), values(scored[""])) == ([{"text": "train"}], [{"text": "dev"}])
-        assert "@dev" in capsys.readouterr().err
+        assert "@dev" in capsys.readouterr().out
     assert load("saved@train")[1] == {}
     assert values(load("saved", eval_data="saved@test")[1][""]) == [{"text": "test"}]
 
@@ -147,7 +147,7 @@ def test_sets_given_from_python_are_told_apart():
 def test_a_folder_named_by_split_trains_on_train_and_scores_validation_else_test(capsys):
     write({"d/train.csv": CSV, "d/test.csv": CSV, "d/categories.json": '["x"]', "d/README.md": "about"})
     assert names("d") == (["d/train.csv"], {"": ["d/test.csv"]})
-    assert "scoring on test.csv" in capsys.readouterr().err
+    assert "scoring on test.csv" in capsys.readouterr().out
     write({"d/set17train.csv": CSV, "d/val/0.csv": CSV, "other.csv": CSV})
     assert names("d") == names("d", eval_data="d") == (["d/set17train.csv", "d/train.csv"], {"": ["d/val/0.csv"]})
     assert names("d", eval_data="other.csv") == (["d/set17train.csv", "d/train.csv"], {"": ["other.csv"]})
@@ -161,7 +161,10 @@ def test_a_folder_with_other_names_is_read_whole():
 def test_a_file_that_is_scored_is_not_trained_on():
     write({"d/a.csv": CSV, "d/b.csv": CSV, "c.csv": CSV})
     assert names("d", eval_data=["d/b.csv", "c.csv"]) == (["d/a.csv"], {"b": ["d/b.csv"], "c": ["c.csv"]})
-    assert names("c.csv", eval_data="c.csv") == (["c.csv"], {"": ["c.csv"]})  # unless there is no other
+    assert names("c.csv", eval_data="c.csv", allow_overlap=True) == (
+        ["c.csv"],
+        {"": ["c.csv"]},
+    )  # unless there is no other
 
 
 def test_a_key_follows_the_content_and_the_options_but_not_the_path_or_date():

@@ -254,7 +254,14 @@ def test_a_copy_runs_on_two_processes_from_a_config_and_says_everything_once(tmp
 @every_recipe
 def test_the_default_model_learns_and_its_export_loads(name, tmp_path):
     rows = tasks.records(name, 8)
-    values = {"data": rows, "eval_data": rows[:4], "steps": 4, "output_dir": tmp_path, "eval_every": 1}
+    values = {
+        "data": rows,
+        "eval_data": rows[:4],
+        "allow_overlap": True,
+        "steps": 4,
+        "output_dir": tmp_path,
+        "eval_every": 1,
+    }
     tasks.run(name, values, **{"max_new_tokens": 8} if name in ("finetune", "seq2seq") else {})
     losses = plain.logged(tmp_path, "eval_loss")
     assert losses[4] < losses[1]

@@ -30,7 +30,7 @@ def test_class_weights_give_torchs_weighted_mean_in_training_alone(given, weight
     rows = [
         row | {"label": label} for row, label in zip(tasks.records("classify", 17), "aaccc" + "b" * 12, strict=True)
     ]
-    values = tasks.workplace("classify", tmp_path) | STILL | {"data": rows, "eval_data": rows}
+    values = tasks.workplace("classify", tmp_path) | STILL | {"data": rows, "eval_data": rows, "allow_overlap": True}
     results = tasks.run("classify", values, class_weights=given)
     logits = torch.stack(logits_of("classify", tmp_path, [row["text"] for row in rows]))
     targets = torch.tensor(["abc".index(row["label"]) for row in rows])
@@ -42,7 +42,12 @@ def test_class_weights_give_torchs_weighted_mean_in_training_alone(given, weight
 def test_with_several_labels_balanced_weights_are_torchs_pos_weight(tmp_path):
     rows = [row | {"label": ["a"] * (n < 2) + ["b"] * (n > 0)} for n, row in enumerate(tasks.records("classify", 8))]
     tasks.run(
-        "classify", tasks.workplace("classify", tmp_path) | STILL, data=rows, eval_data=rows, class_weights="balanced"
+        "classify",
+        tasks.workplace("classify", tmp_path) | STILL,
+        data=rows,
+        eval_data=rows,
+        allow_overlap=True,
+        class_weights="balanced",
     )
     logits = torch.stack(logits_of("classify", tmp_path, [row["text"] for row in rows]))
     targets = torch.tensor([[float(name in row["label"]) for name in "ab"] for row in rows])
@@ -52,7 +57,14 @@ def test_with_several_labels_balanced_weights_are_torchs_pos_weight(tmp_path):
 
 def test_class_weights_apply_to_each_word(tmp_path):
     rows = [{"tokens": list("abcd"[:n]), "tags": ["O", "B-X", "I-X", "O"][:n]} for n in (2, 3, 4)]
-    tasks.run("tag", tasks.workplace("tag", tmp_path) | STILL, data=rows, eval_data=rows, class_weights="O=0.1")
+    tasks.run(
+        "tag",
+        tasks.workplace("tag", tmp_path) | STILL,
+        data=rows,
+        eval_data=rows,
+        allow_overlap=True,
+        class_weights="O=0.1",
+    )
     found = logits_of("tag", tmp_path, [" ".join(row["tokens"]) for row in rows])
     logits = torch.cat([one[[1, 2, 4, 6][: len(row["tags"])]] for one, row in zip(found, rows, strict=True)])
     targets = torch.tensor([["B-X", "I-X", "O"].index(tag) for row in rows for tag in row["tags"]])
@@ -161,7 +173,9 @@ def test_an_answer_pattern_scores_what_it_picks_out(name, tmp_path):
     rows = [{source: "ka", target: "x = 7"}] * 4
     scored = [{source: "ka", target: text} for text in ("so y = 7.", "7", "x = 8", "x = 77")]
     values = tasks.workplace(name, tmp_path) | {"data": rows, "eval_data": scored, "dropout": 0, "steps": 40}
-    assert tasks.run(name, values, answer_pattern="=", learning_rate=0.03)["eval_exact_match"] == 0.5
+    assert (
+        tasks.run(name, values, answer_pattern="=", learning_rate=0.03, allow_overlap=True)["eval_exact_match"] == 0.5
+    )
     assert [line["true_answer"] for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl")] == [
         "7",
         "7",
@@ -178,5 +192,6 @@ def test_a_pattern_that_would_make_every_answer_right_is_refused(tmp_path):
             tasks.workplace("finetune", tmp_path),
             data=rows,
             eval_data=rows,
+            allow_overlap=True,
             answer_pattern="[Tt]he answer is",
         )

@@ -46,7 +46,7 @@ def test_classes_come_by_name_in_the_inputs_order_with_its_other_columns(lora_ra
 @pytest.mark.parametrize("label", [lambda n: ["a", "b", "c"][: n % 3 + 1], lambda n: n / 7])
 def test_several_labels_and_numbers_are_predicted_as_they_were_scored(label, tmp_path):
     rows = [row | {"label": label(n)} for n, row in enumerate(tasks.records("classify", 12))]
-    values = trained("classify", tmp_path, data=rows, eval_data=rows)
+    values = trained("classify", tmp_path, data=rows, eval_data=rows, allow_overlap=True)
     scored = tasks.read_jsonl(tmp_path / "run/predictions.jsonl")
     for line, expected in zip(predicted("classify", values, rows), scored, strict=True):
         assert line["prediction"] == pytest.approx(expected["prediction"], abs=1e-5)
@@ -178,7 +178,9 @@ def test_the_file_is_the_same_on_any_number_of_processes(name, shard, tmp_path):
 
 def test_the_columns_that_were_trained_on_are_the_ones_read(tmp_path):
     rows = [row | {"title": row["text"][::-1]} for row in tasks.records("classify", 9)]
-    values = trained("classify", tmp_path, data=rows, eval_data=rows, text_column="title")
+    values = trained(
+        "classify", tmp_path, data=rows, eval_data=rows, allow_overlap=True, text_column="title", ignore_columns="*"
+    )
     expected = [line["probability"] for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl")]
     for data in (rows, [{"text": row["title"]} for row in rows]):
         found = [max(line["probabilities"].values()) for line in predicted("classify", values, data)]
@@ -189,6 +191,6 @@ def test_the_columns_that_were_trained_on_are_the_ones_read(tmp_path):
 
 def test_a_model_of_pairs_refuses_single_texts(tmp_path):
     rows = [row | {"text_pair": "ka"} for row in tasks.records("classify", 9)]
-    values = trained("classify", tmp_path, data=rows, eval_data=rows)
+    values = trained("classify", tmp_path, data=rows, eval_data=rows, allow_overlap=True)
     with pytest.raises(tk.ToolkitError, match="trained on pairs"):
         predicted("classify", values, [{"text": "ka"}])

@@ -215,9 +215,7 @@ def test_a_run_that_began_with_stock_weights_goes_on_so_by_the_same_command_or_i
     with tarfile.open(ROOT / "tests/release/bfa5a4a/files.tar.xz") as archive:
         archive.extractall(tmp_path / "release", filter="data")
     released = runpy.run_path(str(tmp_path / "release/recipes/pretrain.py"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("toolkit.checkpoint.rules.NEWEST", 1)
-        released["main"](tk.parse_settings(released["Settings"], flags(corpus, tmp_path / "run", "--stop-after", 3)))
+    released["main"](tk.parse_settings(released["Settings"], flags(corpus, tmp_path / "run", "--stop-after", 3)))
     config = json.loads((tmp_path / "run/config.json").read_text())
     added = ("decay_share", "embedding_lr_ratio", "muon_momentum")
     older = {name: value for name, value in config.items() if name not in added}

@@ -136,8 +136,10 @@ def test_a_trained_model_without_checkpoints_is_not_trained_over(tmp_path):
 
 def test_scoring_never_writes_over_a_runs_results(tmp_path):
     train(tmp_path, steps=1)
-    with pytest.raises(tk.ToolkitError, match="holds a training run"):
-        tk.score_model(models.llama(), VALID, tk.CausalLM(), settings(tmp_path))
+    before = contents(tmp_path)
+    scores = tk.score_model(models.llama(), VALID, tk.CausalLM(), settings(tmp_path, overwrite=True))
+    assert json.loads((tmp_path / "eval/results.json").read_text())["eval_loss"] == scores["eval_loss"]
+    assert before.items() <= contents(tmp_path).items()
 
 
 def test_the_advice_after_a_stop_does_not_lead_to_overwriting_the_work(tmp_path, capsys):
@@ -156,7 +158,7 @@ def test_overwrite_never_deletes_what_the_run_starts_from_and_is_not_advised_the
     with pytest.raises(tk.ToolkitError, match=f"--overwrite would delete --{next(iter(source))}"):
         start(overwrite=True)
     with pytest.raises(tk.ToolkitError, match="another --output-dir") as refusal:
-        start()
+        start(seed=1)
     assert "--overwrite" not in str(refusal.value)
     assert contents(tmp_path) == before
 

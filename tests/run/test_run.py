@@ -172,10 +172,10 @@ def test_a_scalers_back_off_is_counted_but_does_not_stop_the_run(tmp_path):
 def test_a_batch_without_targets_is_reported_once_and_changes_nothing(tmp_path, capsys):
     """L6."""
     model, rows = models.llama(), [row | {"labels": [-100] * len(row["input_ids"])} for row in TRAIN]
-    results = tk.Run(model, rows, LM, settings(tmp_path, steps=3)).fit()
+    with pytest.raises(tk.ToolkitError, match=r"3 were skipped \(no targets\)"):
+        tk.Run(model, rows, LM, settings(tmp_path, steps=3)).fit()
     plain.assert_identical(plain.weights(model), plain.weights(models.llama()))
     assert plain.logged(tmp_path, "skipped") == dict.fromkeys([1, 2, 3], "no targets")
-    assert results["skipped_steps"] == 3
     assert capsys.readouterr().err.count("had no targets") == 1
 
 

@@ -173,7 +173,9 @@ def encode(kind, tokenizer, data, known=None, **changes):
     """The encoder, and the examples that it makes of `data`: a file, or a list of records."""
     classes = {tk.ReplyEncoder: tk.ReplySettings, tk.PreferenceEncoder: tk.PreferenceSettings}
     classes |= {tk.ClassificationEncoder: tk.ClassifySettings, tk.TaggingEncoder: tk.TagSettings}
-    settings = classes.get(kind, tk.Seq2SeqSettings)(**{"data": data, "max_length": 512} | changes)
+    settings = classes.get(kind, tk.Seq2SeqSettings)(
+        **{"data": data, "max_length": 512, "allow_overlap": True} | changes
+    )
     made = kind(tokenizer, settings, *([known] if known else []))
     if not settings.eval_data:
         settings.data, settings.eval_data, settings.preview = [], settings.data, True  # holds nothing out

@@ -27,7 +27,7 @@ def saved_embedder(folder, pooling="mean", include_prompt=True, more=()):
 
 
 def examples_of(data, **changes):
-    settings = tk.EmbedSettings(data=data, eval_data=data, max_length=64, **changes)
+    settings = tk.EmbedSettings(data=data, eval_data=data, allow_overlap=True, max_length=64, **changes)
     encoder = tk.EmbeddingEncoder(tasks.tokenizer("<s> $A </s>"), settings, tk.Embedder())
     return list(tk.load_examples(encoder)[0])
 
@@ -70,7 +70,13 @@ def test_loss_and_gradient_equal_the_librarys_on_one_whole_batch(tmp_path, pooli
 def test_the_export_loads_in_the_library_and_gets_our_scores_there(tmp_path, changes):
     before = saved_embedder(tmp_path, "cls", more=[modules.Normalize()]).encode("a")
     rows = [*TRIPLETS, {**TRIPLETS[0], "positive": "a second answer"}]
-    values = {"model": tmp_path / "embedder", "data": rows, "eval_data": rows, "output_dir": tmp_path / "run"}
+    values = {
+        "model": tmp_path / "embedder",
+        "data": rows,
+        "eval_data": rows,
+        "allow_overlap": True,
+        "output_dir": tmp_path / "run",
+    }
     results = tasks.run("embed", values, steps=3, learning_rate=3e-3, batch_size=4, precision="fp32", **changes)
 
     model = SentenceTransformer(str(tmp_path / "run/model"), device="cpu")

@@ -7,31 +7,49 @@ The settings of those releases have no `held_out_by`. Their checkpoints number t
 3. Pretraining has `--init`, which is in the settings from then on.
 """
 
+import re
 from collections.abc import Container
 from typing import Any
 
+Values = dict[str, Any]
 
-def migrate_config(config: dict[str, Any], known: Container[str]) -> dict[str, Any]:
-    """Return the entries of a `--config` file in today's terms. They may start a new run, which gets today's rules."""
-    is_whole_pretraining_config = {"objective", "shuffle_buffer", "max_skipped"} <= config.keys()
-    return {"init": "stock"} | config if is_whole_pretraining_config and "init" in known else config
+# What an earlier run needs so that it reads the same examples and takes the same steps.
+IMPLIED = {
+    "allow_overlap": True,
+    "ignore_columns": ["*"],
+    "keeps_towers": False,
+    "standardize": False,
+    "strict_labels": False,
+    "label_folder": "outer",
+    "drop_reasoning": True,
+    "last_reply": "drop",
+    "reward_timeout": 0,
+    "allow_unknown_tokens": True,
+}
 
 
-def migrate_run(saved: dict[str, Any], command: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings under which a saved run goes on as it began. `command` comes from its checkpoint."""
+def migrate_config(config: Values, known: Container[str]) -> Values:
+    """Return the entries of a `--config` file in today's terms. A new run that they start gets today's rules."""
+    config = dict(config)
+    if {"objective", "shuffle_buffer"} <= config.keys() and "max_skipped" in config and "init" in known:
+        config.setdefault("init", "stock")
+    verdict = None if "verdict_column" in known else config.pop("verdict_column", None)
+    return config | ({"where": [f"{verdict}=true"]} if verdict else {})
+
+
+def migrate_run(saved: Values, command: Values, about: Values) -> Values:
+    """Return the settings under which a saved run goes on as it began.
+
+    `command` comes from the run's checkpoint, and `about` from its `about.json`.
+    """
+    is_pretraining = "shuffle_buffer" in saved
+    saved = {"init": "stock"} | saved if is_pretraining else saved
     if "held_out_by" in saved:
         return saved
-    is_pretraining = "shuffle_buffer" in saved
     is_first = command.get("rules", 1) == 1
-    implied = {
-        "held_out_by": "text" if is_first else "words",
-        "trains_stop_tokens": not is_first,
-        "folders_have_splits": not is_pretraining,
-        "keeps_towers": False,
-        "ignore_columns": ["*"],
-        "allow_overlap": True,
-        "standardize": False,
-        "strict_labels": False,
-        "label_folder": "outer",
-    }
-    return implied | ({"init": "stock"} if is_pretraining else {}) | saved
+    implied = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
+    implied["folders_have_splits"] = not is_pretraining
+    verdict = re.search(r"records left out since '(.+?)' marks them as bad", str(about.get("events")))
+    if verdict:
+        implied["where"] = [f"{verdict[1]}=true"]
+    return IMPLIED | implied | saved

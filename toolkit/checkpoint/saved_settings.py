@@ -28,13 +28,15 @@ OF_THE_LAUNCH = {"output_dir", "cache_dir", "time_limit", "shard", "shard_group_
 OF_THE_LAUNCH |= {"micro_batch_size", "compile"}
 # These describe particular files, so they do not carry over to other data.
 OF_THE_FILES = {"data", "weights", "eval_data", "encoding", "delimiter", "header", "quoting", "where"}
-OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits"}
+OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits", "strict_labels"}
 # An export keeps the next two kinds, and the names of columns. None of them is a path or can name code to run.
 OF_THE_MODEL = {"max_length", "max_target_length", "as_chat", "prefix", "source_language", "target_language"}
 OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}
 OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
 OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
 OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder"}
+# A command that gives one setting of such a group takes none of the others from a run.
+ALTERNATIVES = [{"steps", "epochs"}, {"messages_column", "prompt_column", "source_column", "text_column"}]
 
 
 def complete_settings(settings: S, *, fixed: Collection[str] = ()) -> S:
@@ -54,30 +56,31 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     model = as_json(values.get("model"))
     trains = not (values.get("eval_only") or values.get("predict"))
     saved = {} if trains and values["overwrite"] else read_run(folder)
-    is_same_data = "data" not in given or _paths(given["data"]) == _paths(saved.get("data"))
+    source: Path | str = folder
     changes: Values = {}
-    if not trains and saved and ("model" not in given or _paths(model) in _models_of(folder, saved)):
-        source = folder
-        saved |= {
-            name: value for name, value in read_export(str(folder / "model"), None).items() if name in OF_THE_MODEL
-        }
-        changes = {"scores_held_out": is_same_data} | ({} if has_model else _use_export(folder, saved, model))
-    elif trains and saved and (is_same_data or not (values.get("preview") or values.get("prepare_only"))):
-        source, is_same_data = folder, True  # the files may have moved, and the run compares their content
+    if saved and not trains and ("model" not in given or _paths(model) in _models_of(folder, saved)):
+        saved |= _only(OF_THE_MODEL, read_export(str(folder / "model"), None))
+        has_same_files = not values.get("predict") and _names_same_files(given, saved)
+        changes = {"scores_held_out": has_same_files} | ({} if has_model else _use_export(folder, saved, model))
+    elif saved and trains:
+        is_a_look = values.get("preview") or values.get("prepare_only")
+        has_same_files = not is_a_look or _names_same_files(given, saved)  # a resume compares their content
+        saved = saved if has_same_files else {}
     elif trains and values["from_checkpoint"]:
         source = Path(values["from_checkpoint"]).expanduser()
         saved = read_run(source.parent.parent, source)
-        is_same_data = "data" not in given or _paths(given["data"]) == _paths(saved.get("data"))
+        has_same_files = _names_same_files(given | {"eval_data": saved.get("eval_data")}, saved)
     else:
-        source, saved = model, read_export(model, values.get("revision"))
+        source, saved, has_same_files = model, read_export(model, values.get("revision")), False
         if trains or not saved.keys() <= values.keys():  # the rest would mean something else to another recipe
-            saved = {name: saved[name] for name in saved.keys() & OF_THE_MODEL}
-    skipped = OF_THE_LAUNCH - ({"threads"} if saved.get("deterministic") else set())
-    if not is_same_data or values.get("predict"):
-        skipped |= OF_THE_FILES
-    if given.get("steps") is not None or given.get("epochs") is not None:
-        skipped |= {"steps", "epochs"}
-    taken = {name: saved[name] for name in values if name in saved and name not in {*given, *skipped, *changes}}
+            saved = _only(OF_THE_MODEL, saved)
+    skipped = OF_THE_LAUNCH - {"threads"} if saved.get("deterministic") else set(OF_THE_LAUNCH)
+    skipped |= {*given, *changes, *cls.UNUSED}
+    skipped |= set() if has_same_files else OF_THE_FILES
+    for alternatives in ALTERNATIVES:
+        if any(given.get(name) is not None for name in alternatives):
+            skipped |= alternatives
+    taken = {name: saved[name] for name in values if name in saved and name not in skipped}
     changes = {name: value for name, value in changes.items() if name in values and value != as_json(values[name])}
     shown = [name for name in with_flags(cls) if name in taken and taken[name] != as_json(values[name])]
     if shown:
@@ -97,7 +100,7 @@ def read_run(folder: Path, checkpoint: Path | None = None) -> Values:
         return {}
     config = read_object(folder / "config.json") if (folder / MARKER).exists() else {}
     saved = command.get("identity", {}) | command.get("schedule", {}) | command.get("free", {}) | config
-    return migrate_run(saved, command)
+    return migrate_run(saved, command, read_object(folder / "about.json"))
 
 
 def read_export(model: str | None, revision: str | None) -> Values:
@@ -166,6 +169,14 @@ def read_object(path: Path) -> Values:
     except ValueError as error:
         raise ToolkitError(f"{path} is not valid JSON ({error}). Fix the file, or move it away.") from error
     return values if isinstance(values, dict) else {}
+
+
+def _names_same_files(given: Values, saved: Values) -> bool:
+    return all(name not in given or _paths(given[name]) == _paths(saved.get(name)) for name in ("data", "eval_data"))
+
+
+def _only(names: Collection[str], values: Values) -> Values:
+    return {name: value for name, value in values.items() if name in names}
 
 
 def _paths(names: Any) -> list[Path]:

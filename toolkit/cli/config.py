@@ -50,6 +50,7 @@ def read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
             raise ToolkitError(f"--config {path} sets {name} twice. Remove one.")
         values[name] = value
     known = describe(cls)
+    values.pop("_defaults", None)  # which `dataclasses.asdict` includes
     values = migrate_config(values, known)
     for name in values:
         if name not in known:

@@ -1,6 +1,7 @@
 """The one way to read a saved model: to train it, score it, predict with it, or use it as a teacher or a reference."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -124,9 +125,13 @@ class SavedModel:
         if tokenizer is not None:
             with seeded(0):
                 extend_embeddings(base, tokenizer)
-        with loading("--model", settings.model) as source:
-            options: dict[str, Any] = {"is_trainable": True, "strict_adapter_check": "error"}
-            model = peft.PeftModel.from_pretrained(base, source, revision=settings.revision, **options)
+        with loading("--model", settings.model) as source, warnings.catch_warnings():
+            if private.file_if_any(source, "generation_config.json", settings.revision):
+                base.generation_config = transformers.GenerationConfig.from_pretrained(
+                    source, revision=settings.revision
+                )
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            model = peft.PeftModel.from_pretrained(base, source, is_trainable=True, revision=settings.revision)
         if keep:
             return model
         merged = merge_adapter(model).requires_grad_()

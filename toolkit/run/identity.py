@@ -127,8 +127,8 @@ def check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings, 
         raise ToolkitError(f"{refusal}: {changes}. Change it back, {way_out}.")
     if then["data"] != now["data"]:
         raise ToolkitError(
-            f"{refusal}: the training data (--data), its --weights or its --tokenizer has changed. "
-            f"Restore it, {way_out}."
+            f"{refusal}: the training data (--data), its --weights or its --tokenizer has changed, or the rows that "
+            f"--where selects or --eval-data excludes. Restore it, {way_out}."
         )
     _check_same_model(then, now, refusal, f"Change it back, {way_out}.")
     if then.get("weights") and now.get("weights") not in (None, then["weights"]) and not settings.allow_change:

@@ -83,18 +83,19 @@ def test_a_parts_text_is_found_under_any_usual_key():
         (tk.PreferenceEncoder, "prompt_column", {"chosen_column": "answer"}),
     ],
 )
-def test_several_columns_make_one_input_and_a_note_says_so(kind, setting, more, capsys):
+def test_several_columns_make_one_input(kind, setting, more):
     rows = pd.read_csv(INPUTS / "context-question-answer.csv").assign(rejected="never")
-    tasks.encode(kind, tasks.chat_tokenizer(), rows, **more, **{setting: "question"})
-    assert f"give --{setting.replace('_', '-')} context,question" in capsys.readouterr().err
+    with pytest.raises(tk.ToolkitError, match=f"--{setting.replace('_', '-')} context,question"):
+        tasks.encode(kind, tasks.chat_tokenizer(), rows, **more, **{setting: "question"})
     encoder, examples = tasks.encode(kind, tasks.chat_tokenizer(), rows, **more, **{setting: "context,question"})
     assert "The ferry leaves at nine.\n\nWhen does the ferry leave?" in encoder.show(examples[0])
-    assert "does not see" not in capsys.readouterr().err
     with pytest.raises(tk.ToolkitError, match="there is no column 'contxt,question'"):
         tasks.encode(kind, tasks.chat_tokenizer(), rows, **more, **{setting: "contxt,question"})
 
 
 def test_several_columns_make_one_document():
     file = INPUTS / "context-question-answer.csv"
-    corpus, _ = tk.load_corpora(tk.RecipeSettings(data=file, eval_data=file, text_column="question,answer"))
+    corpus, _ = tk.load_corpora(
+        tk.RecipeSettings(data=file, eval_only=True, text_column="question,answer", ignore_columns="*")
+    )
     assert next(corpus.read({})).content == "When does the ferry leave?\n\nat nine"

@@ -47,6 +47,10 @@ class WithReference:
     def events(self) -> dict[str, int]:
         return getattr(self.pairs, "events", {})
 
+    @property
+    def dropped(self) -> int:
+        return getattr(self.pairs, "dropped", 0)
+
     def __len__(self) -> int:
         return len(self.pairs)
 
