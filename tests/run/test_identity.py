@@ -1,5 +1,6 @@
 """Running a command on a folder that is in use: resuming, changing, branching and starting again."""
 
+import json
 import copy
 import shutil
 

@@ -20,7 +20,6 @@ IMPLIED = {
     "keeps_towers": False,
     "standardize": False,
     "strict_labels": False,
-    "label_folder": "outer",
     "drop_reasoning": True,
     "last_reply": "drop",
     "reward_timeout": 0,
@@ -49,7 +48,9 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     is_first = command.get("rules", 1) == 1
     implied = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
     implied["folders_have_splits"] = not is_pretraining
+    if "image_column" in saved:
+        implied["label_folder"] = "outer"
     verdict = re.search(r"records left out since '(.+?)' marks them as bad", str(about.get("events")))
     if verdict:
         implied["where"] = [f"{verdict[1]}=true"]
-    return IMPLIED | implied | saved
+    return IMPLIED | implied | {name: value for name, value in saved.items() if name != "verdict_column"}
