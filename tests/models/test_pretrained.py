@@ -39,11 +39,11 @@ def test_a_head_of_several_layers_and_a_new_pooler_reach_the_adapter(family, tmp
     assert tasks.run("classify", values, **again)["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-6)
 
 
-def test_a_users_adapter_that_leaves_the_head_frozen_is_pointed_out(tmp_path, capsys):
+def test_a_users_adapter_that_leaves_the_head_frozen_is_refused(tmp_path):
     values = tasks.workplace("classify", tmp_path)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(values["model"], num_labels=3)
-    run_on("classify", peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_lin"])), values)
-    assert "leaves pre_classifier, classifier frozen" in capsys.readouterr().err
+    with pytest.raises(tk.ToolkitError, match="leaves pre_classifier, classifier frozen"):
+        run_on("classify", peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_lin"])), values)
 
 
 def test_new_tokens_leave_an_untied_t5_head_as_it_was(tmp_path):

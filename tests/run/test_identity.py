@@ -1,7 +1,7 @@
 """Running a command on a folder that is in use: resuming, changing, branching and starting again."""
 
-import json
 import copy
+import json
 import shutil
 
 import datasets

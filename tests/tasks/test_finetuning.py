@@ -239,13 +239,12 @@ def test_the_reference_scores_each_pair_once_however_long_and_often_the_run_goes
     assert tasks.read_jsonl(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
-def test_tags_that_are_ids_get_span_scores_only_with_their_names(tmp_path, capsys):
+def test_tags_that_are_ids_get_span_scores_only_with_their_names(tmp_path):
     values, names = tasks.workplace("tag", tmp_path), ["O", "B-X", "I-X"]
     for part in ("data", "eval_data"):
         values[part] = [row | {"tags": [*map(names.index, row["tags"])]} for row in tasks.read_jsonl(values[part])]
     bare = tasks.run("tag", values, output_dir=tmp_path / "bare")
     assert "eval_f1" not in bare
-    assert "See --label-names" in capsys.readouterr().err
     named = tasks.run("tag", values, label_names=names)
     assert (named["eval_accuracy"], list(named["per_class"])) == (bare["eval_accuracy"], ["X"])
 

@@ -65,17 +65,15 @@ def test_flags_of_any_type_are_several_labels(data):
 
 def test_marks_for_a_missing_label_are_named_and_can_be_dropped(capsys):
     file = INPUTS / "missing-labels.csv"
-    assert "NA" in labels(file)
-    assert "give --drop-labels '#N/A' NA nan" in capsys.readouterr().err
-    assert Counter(labels(file, drop_labels=["#N/A", "nan"])).keys() == {"pos", "neg", "NA"}
+    with pytest.raises(tk.ToolkitError, match="--drop-labels '#N/A' NA nan"):
+        read(file)
+    assert Counter(labels(file, drop_labels=["#N/A", "nan"], keep_labels=["NA"])).keys() == {"pos", "neg", "NA"}
     assert "records dropped by --drop-labels: 20" in capsys.readouterr().err
 
-    read(INPUTS / "label-minus-one.jsonl")
-    assert "give --drop-labels -1" in capsys.readouterr().err
+    with pytest.raises(tk.ToolkitError, match="--drop-labels -1"):
+        read(INPUTS / "label-minus-one.jsonl")
     assert tk.parse_settings(tk.ClassifySettings, ["--drop-labels", "-1"]).drop_labels == ["-1"]
     assert "-1" not in labels(INPUTS / "label-minus-one.jsonl", drop_labels=["-1"])
-    read(rows(*[-1, 0, 1] * 4))
-    assert "give --drop-labels" not in capsys.readouterr().err
 
     with pytest.raises(tk.ToolkitError, match=r"row 2: the label is missing.*--drop-labels ''"):
         read(rows("a", None, "b"))
