@@ -69,21 +69,44 @@ def test_any_format_is_read_and_a_blank_row_keeps_its_place(file, content, tmp_p
     assert [line.get("probabilities") for line in found] == [line.get("probabilities") for line in expected]
 
 
-def test_in_csv_a_formula_stays_text_and_an_edited_file_is_not_replaced(tmp_path):
+def test_in_csv_a_formula_stays_text(tmp_path):
     values = trained("classify", tmp_path) | {"predict_format": "csv"}
     rows = [{"text": text, "@note": note} for text, note in zip(TEXTS, ["-5", "+cmd", 'a,"b"\nc', -2, ""], strict=True)]
     lines = predicted("classify", values, rows)
-    predicted("classify", values, rows)
     with (tmp_path / "out/predictions.csv").open(encoding="utf-8-sig", newline="") as file:
         table = list(csv.DictReader(file))
     assert [row["text"] for row in table] == [*TEXTS[:3], "'=1+1", TEXTS[4]]
     assert [row["'@note"] for row in table] == ["-5", "'+cmd", 'a,"b"\nc', "-2", ""]
     assert [float(row["probabilities.yes"]) for row in table] == [line["probabilities"]["yes"] for line in lines]
-    (tmp_path / "out/predictions.csv").write_text("my corrections")
-    with pytest.raises(tk.ToolkitError, match="is not as --predict left it"):
-        predicted("classify", values, rows)
-    predicted("classify", values, rows, predict_format="jsonl")
-    assert (tmp_path / "out/predictions.csv").read_text() == "my corrections"
+
+
+def test_earlier_predictions_are_kept_unless_they_are_the_same_or_overwritten(tmp_path):
+    values = trained("classify", tmp_path) | {"predict_format": "csv"}
+    out = tmp_path / "out"
+    first, second = (tasks.write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}]) for name in ("may", "june"))
+
+    def names():
+        return sorted(path.name for path in out.glob("*predictions*"))
+
+    of_may = predicted("classify", values, first)
+    predicted("classify", values, first)
+    assert names() == ["predictions.csv", "predictions.jsonl"]
+    (out / "predictions.csv").write_text("my corrections")
+    of_june = predicted("classify", values, second, predict_format="jsonl")
+    assert names() == ["may-predictions.csv", "may-predictions.jsonl", "predictions.jsonl"]
+    assert tasks.read_jsonl(out / "may-predictions.jsonl") == of_may
+    assert (out / "may-predictions.csv").read_text() == "my corrections"
+
+    (tmp_path / "other").mkdir()
+    other = trained("classify", tmp_path / "other", seed=1)["model"]
+    assert predicted("classify", values, second, model=other) != of_june
+    assert tasks.read_jsonl(out / "june-predictions.jsonl") == of_june
+
+    (out / "predictions.jsonl").write_text("my corrections")
+    before = names()
+    assert predicted("classify", values, first, overwrite=True) == of_may
+    assert names() == sorted([*before, "edited-predictions.jsonl"])
+    assert (out / "edited-predictions.jsonl").read_text() == "my corrections"
 
 
 def test_a_runs_own_predictions_and_the_input_are_never_replaced(tmp_path):

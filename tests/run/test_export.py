@@ -1,12 +1,17 @@
-"""The model card, and uploads to a server that answers as the Hub does."""
+"""Exports load in the first call that a user would try, and upload to a server that answers as the Hub does."""
 
 import base64
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
+import peft
 import pytest
+import torch
+import transformers
 import yaml
 from markdown_it import MarkdownIt
 
@@ -16,7 +21,8 @@ from tests.support import models, runs, tasks
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
+        files = self.server.files.items()
+        self.answer([{"type": "file", "path": n, "size": 1, "oid": hashlib.sha1(b).hexdigest()} for n, b in files])
 
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
@@ -63,12 +69,138 @@ def new_run(folder, **changes):
     return tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), settings, valid=runs.VALID)
 
 
+def chat_model(**options):
+    """It stops at the end of a turn already, so LoRA leaves its embeddings and generation config alone."""
+    return tasks.decoder(eos_token_id=[tasks.EOS, 261], **options)
+
+
+def assert_same_logits(loaded, trained, name="finetune"):
+    torch.testing.assert_close(tasks.logits(name, loaded), tasks.logits(name, trained), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "column"),
+    [
+        ("classify", "text-classification", "text"),
+        ("images", "image-classification", "image"),
+        ("tag", "token-classification", "tokens"),
+    ],
+)
+def test_an_adapter_with_a_new_head_predicts_in_a_pipeline_as_in_its_run(name, task, column, tmp_path):
+    tasks.run(name, tasks.workplace(name, tmp_path), lora_rank=2)
+    predict = transformers.pipeline(task, str(tmp_path / "run/model"), device="cpu")
+    if name == "tag":
+        assert_same_logits(predict.model, tasks.load(name, tmp_path / "run/adapter"), name)
+        assert {token["entity"] for token in predict("ka lo mi", ignore_labels=[])} <= {"O", "B-X", "I-X"}
+        return
+    for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl"):
+        expected = {"label": line["prediction"], "score": pytest.approx(line["probability"], abs=1e-5)}
+        assert predict(str(tmp_path / "valid" / line[column]) if name == "images" else line[column])[0] == expected
+    assert (tmp_path / "run/adapter/adapter_model.safetensors").exists()
+
+
+TIED = {"tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("build", "changes", "is_merged"),
+    [
+        (chat_model, {}, False),
+        (chat_model, {"add_tokens": ["ka"]}, True),
+        (tasks.decoder, {}, True),  # it has to learn a stop token
+        (tasks.decoder, {"lora_targets": ["lm_head"]}, True),  # only its generation config changes
+        (lambda: chat_model(**TIED), {"lora_targets": ["embed_tokens"]}, True),
+        (lambda: chat_model(**TIED), {"lora_targets": ["lm_head"], "add_tokens": ["ka"]}, True),
+        (chat_model, {"lora_targets": ["lm_head"], "add_tokens": ["ka"]}, True),
+        (lambda: chat_model(hidden_size=64, intermediate_size=128), {"quantize": "nf4"}, True),
+    ],
+)
+def test_a_language_model_with_lora_loads_as_it_was_trained(build, changes, is_merged, tmp_path, monkeypatch):
+    values = tasks.workplace("finetune", tmp_path) | {"steps": 3, "samples": 0, "lora_rank": 2, "learning_rate": 0.02}
+    tasks.save_model("finetune", tmp_path / "base", build())
+    trained, export = [], tk.Run.export
+    monkeypatch.setattr(tk.Run, "export", lambda run, **options: trained.append(run.model) or export(run, **options))
+    tasks.run("finetune", values | changes)
+    loaded = transformers.pipeline("text-generation", str(tmp_path / "run/model"), device="cpu").model
+    assert_same_logits(loaded, trained[0])
+    assert {*loaded.generation_config.eos_token_id} == {tasks.EOS, 261}
+    assert (tmp_path / "run/adapter").exists() == (tmp_path / "run/model/config.json").exists() == is_merged
+
+
+def added(model, config, name="default"):
+    model.add_adapter(config, name)
+    return model
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    "adapt",
+    [
+        added,
+        lambda model, config: added(model, config, "mine"),
+        lambda model, config: peft.inject_adapter_in_model(config, model),
+        lambda model, config: peft.get_peft_model(model, config, "mine"),
+    ],
+)
+def test_an_adapter_is_exported_however_it_was_added(adapt, merge, tmp_path):
+    models.llama().save_pretrained(tmp_path / "base")
+    model = adapt(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), peft.LoraConfig(r=2))
+    run = tk.Run(model, runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path / "run", steps=3, learning_rate=0.05))
+    run.fit()
+    run.export(merge=merge)
+    assert (tmp_path / "run" / ("adapter" if merge else "model") / "adapter_model.safetensors").exists()
+    for folder in ["model", *["adapter"] * merge]:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / folder)
+        torch.testing.assert_close(loaded(IDS).logits, model.eval()(IDS).logits)
+
+
+IDS = torch.tensor([[3, 4, 5]])
+
+
+def test_weights_that_were_unfrozen_under_an_adapter_are_in_both_forms(tmp_path):
+    models.llama().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    run = tk.Run(model, runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path / "run", steps=4, learning_rate=0.05))
+    for batch in run:
+        base.model.layers[0].requires_grad_(run.steps_done == 2)  # frozen again before the export
+        run.step(batch)
+    run.export()
+    for kind, folder in ((transformers.AutoModelForCausalLM, "model"), (peft.AutoPeftModelForCausalLM, "adapter")):
+        loaded = kind.from_pretrained(tmp_path / "run" / folder)
+        torch.testing.assert_close(loaded(IDS).logits, model.eval()(IDS).logits)
+
+
+def test_a_merge_that_cannot_fit_in_memory_is_refused_before_training(tmp_path, monkeypatch):
+    values = tasks.workplace("classify", tmp_path) | {"steps": 1, "lora_rank": 2}
+    monkeypatch.setattr(transformers.PreTrainedModel, "num_parameters", lambda *_, **__: 10**15)
+    with pytest.raises(tk.ToolkitError, match="--adapter-only"):
+        tasks.run("classify", values)
+    assert not (tmp_path / "run").exists()
+    tasks.run("classify", values, adapter_only=True)
+    assert [path.name for path in (tmp_path / "run").rglob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+def test_a_multimodal_models_export_has_its_processor(tmp_path):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**shape, image_size=16, patch_size=8)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=chat_model().config, image_token_index=260)
+    models.build(transformers.LlavaForConditionalGeneration, config).save_pretrained(tmp_path / "base")
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    transformers.LlavaProcessor(images, tasks.chat_tokenizer(), patch_size=8).save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    settings = runs.settings(tmp_path / "run", steps=1)
+    tk.Run(model, runs.TRAIN, tk.CausalLM(), settings, tokenizer=tasks.chat_tokenizer()).fit()
+    processor = transformers.pipeline("image-text-to-text", str(tmp_path / "run/model"), device="cpu").processor
+    assert (processor.patch_size, processor.image_processor.size.shortest_edge) == (8, 16)
+
+
 def test_the_card_has_the_scores_data_and_settings_as_text_and_no_local_folder(tmp_path):
     prefix = "```\n# <script>x</script> | [a](b)"
     folder = tmp_path / "`<b>run`"
     results = tasks.run("seq2seq", tasks.workplace("seq2seq", tmp_path), prefix=prefix, lora_rank=2, output_dir=folder)
     card = huggingface_hub.ModelCard.load(folder / "model/README.md")
-    assert card.data.to_dict() == {"library_name": "peft", "tags": ["accelerate-toolkit"]}
+    assert card.data.to_dict() == {"library_name": "transformers", "tags": ["accelerate-toolkit"]}
     assert f"| `eval_bleu` | {results['eval_bleu']:.5g} |" in card.text
     assert str(tmp_path) not in card.content
 
@@ -102,10 +234,7 @@ def test_a_card_is_renewed_until_it_is_edited_and_then_outlives_everything(tmp_p
 
 @pytest.mark.parametrize(("given", "name"), [(True, (None, "run")), ("team/mine", ("team", "mine"))])
 def test_a_failed_upload_loses_nothing_and_the_same_command_then_uploads_the_export(given, name, hub, tmp_path):
-    hub.files, hub.is_full = (
-        {"adapter_config.json": b"of an earlier export", "models/v1/model.safetensors": b"theirs"},
-        True,
-    )
+    hub.files, hub.is_full = {"models/v1/model.safetensors": b"theirs"}, True
     with pytest.raises(tk.ToolkitError, match=r"Could not upload .*The storage is full.*The model is whole"):
         new_run(tmp_path / "run", push_to_hub=given).fit()
     exported = {path.name: path.read_bytes() for path in (tmp_path / "run/model").iterdir()}
@@ -118,6 +247,47 @@ def test_a_failed_upload_loses_nothing_and_the_same_command_then_uploads_the_exp
     assert hub.files == exported | {"models/v1/model.safetensors": b"theirs"}
     assert (hub.created["organization"], hub.created["name"], hub.created["visibility"]) == (*name, "private")
     assert "push_to_hub" not in (tmp_path / "run/config.json").read_text()  # or a branch would replace the upload
+
+
+def test_an_upload_has_only_the_exports_files_and_deletes_only_earlier_uploads(hub, tmp_path):
+    values = tasks.workplace("finetune", tmp_path) | {"steps": 1, "samples": 0, "lora_rank": 2}
+    tasks.save_model("finetune", tmp_path / "base", chat_model())
+    tasks.run("finetune", values)
+    export = tmp_path / "run/model"
+    (export / "private.csv").write_text("secret")
+    (export / "README.md").write_text("My card.")
+    hub.files = {"config.json": b"theirs", "model-00001-of-00002.safetensors": b"theirs"}
+    with pytest.raises(tk.ToolkitError, match=r"holds a config\.json that this run did not upload"):
+        tasks.run("finetune", values, push_to_hub="me/run")
+    assert len(hub.files) == 2
+    del hub.files["config.json"]
+    tasks.run("finetune", values, push_to_hub="me/run")
+    assert "private.csv" not in hub.files
+    assert hub.files["README.md"] == b"My card."
+    assert hub.files["adapter_model.safetensors"] == (export / "adapter_model.safetensors").read_bytes()
+
+    hub.files["adapter_model.safetensors"] = b"replaced by someone else"
+    tasks.run("finetune", values, push_to_hub="me/run", merge_adapter=True)
+    theirs = {"adapter_model.safetensors", "model-00001-of-00002.safetensors"}
+    assert hub.files.keys() == {path.name for path in export.iterdir()} - {"private.csv"} | theirs
+
+
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_no_local_path_is_uploaded_and_the_local_adapter_still_loads(is_relative, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = (Path() if is_relative else tmp_path) / "our clients/acme"
+    folder.mkdir(parents=True)
+    values = tasks.workplace("grpo", folder) | {"steps": 2, "samples": 0, "lora_rank": 2, "push_to_hub": "me/run"}
+    model = tasks.writer(eos_token_id=[tasks.EOS, 261])
+    model.config.made_from = {"_name_or_path": "/home/acme/encoder"}
+    tasks.save_model("grpo", folder / "base", model)
+    more = tasks.write_jsonl(folder / "more.jsonl", tasks.records("grpo", 9, seed=2))
+    tasks.run("grpo", values, data=[values["data"], more], weights=[1, 1], tokenizer=folder / "base")
+    assert [name for name, content in hub.files.items() if b"acme" in content or b"clients" in content] == []
+    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] is None
+    export = (folder / "run/model").resolve()
+    monkeypatch.chdir("/")
+    assert transformers.AutoModelForCausalLM.from_pretrained(export).peft_config
 
 
 @pytest.mark.parametrize(("name", "message"), [("a/b/c", "a name such as user/model"), ("me/fine", "needs a token")])

@@ -101,17 +101,33 @@ def test_repeating_a_finished_command_leaves_the_export_as_the_user_made_it(tmp_
     assert (model / "link").is_symlink()
 
 
-def test_an_export_of_version_1_keeps_its_edits_too(tmp_path):
+@pytest.mark.parametrize("changes", [{"overwrite": True}, {"steps": 5, "allow_change": True}])
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_edited_outputs_outlive_more_training_and_no_others_do(has_digests, changes, tmp_path):
     new_run(tmp_path).fit()
-    (tmp_path / ".toolkit-run.json").write_text(json.dumps({"exported": os.listdir(tmp_path / "model")}))
-    (tmp_path / "model/config.json").write_text("{}")
-    new_run(tmp_path).fit()
-    assert (tmp_path / "model/config.json").read_text() == "{}"
+    if not has_digests:  # the marker of release bfa5a4a
+        (tmp_path / ".toolkit-run.json").write_text(json.dumps({"exported": os.listdir(tmp_path / "model")}))
+    edited = [tmp_path / name for name in ("model/config.json", "results.json", "report.html")]
+    for path in edited:
+        path.write_text(path.read_text() + " ")
+        os.utime(path, (path.stat().st_mtime + 60,) * 2)
+    texts = {path.with_name(f"edited-{path.name}"): path.read_text() for path in edited}
+    new_run(tmp_path, **changes).fit()
+    assert {path: path.read_text() for path in tmp_path.rglob("edited-*")} == texts
+
+
+def test_scoring_another_file_keeps_the_earlier_scores(tmp_path):
+    values = tasks.workplace("classify", tmp_path) | {"eval_only": True}
+    first = tasks.run("classify", values)
+    tasks.run("classify", values, eval_data=values["data"], data=[])
+    assert json.loads((tmp_path / "run/valid-results.json").read_text())["eval_loss"] == first["eval_loss"]
+    assert len(tasks.read_jsonl(tmp_path / "run/valid-predictions.jsonl")) == 7
+    assert len(tasks.read_jsonl(tmp_path / "run/predictions.jsonl")) == 17
 
 
 def test_merging_keeps_the_adapter_and_can_keep_the_bases_dtype(tmp_path):
     values = tasks.workplace("finetune", tmp_path) | {"steps": 2, "samples": 0, "lora_rank": 2}
-    tasks.save_model("finetune", tmp_path / "base", tasks.decoder().bfloat16())
+    tasks.save_model("finetune", tmp_path / "base", tasks.decoder(eos_token_id=[tasks.EOS, 261]).bfloat16())
     run = tmp_path / "run"
     tasks.run("finetune", values)
     adapter = (run / "model/adapter_model.safetensors").read_bytes()
@@ -120,7 +136,7 @@ def test_merging_keeps_the_adapter_and_can_keep_the_bases_dtype(tmp_path):
     assert not any((run / "model").glob("adapter*"))
     merged = safetensors.torch.load_file(run / "model/model.safetensors")
     assert {weight.dtype for weight in merged.values()} == {torch.bfloat16}
-    tasks.run("finetune", values)
+    tasks.run("finetune", values, merge_adapter=False)
     assert (run / "model/adapter_model.safetensors").read_bytes() == adapter
     assert safetensors.torch.load_file(run / "merged/model.safetensors").keys() == merged.keys()
 

@@ -1,84 +1,199 @@
-"""What is saved of a peft model. Importing this does not import peft, which is slow to load."""
+"""Saving and merging an adapter, whether peft wraps the model or the adapter was injected into it.
+
+Importing this module does not import peft, which is slow to load.
+"""
 
 import copy
-import json
+import os
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
+from toolkit.base.private import HAS_ADAPTER
+from toolkit.base.seeds import seeded
 from toolkit.models.quantization import dequantized_copy, layers_in_4_bits
 
 CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
+PREFIX = "base_model.model."  # of the names in an adapter's file
+
+
+def base_of(model: Any) -> Any:
+    """Return the model inside peft's wrapper, or `model` if it has no wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _adapted(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if hasattr(type(layer), "get_base_layer")]
+
+
+def active_adapters(model: Any) -> list[str]:
+    names = (layer.active_adapters for layer in _adapted(model))
+    return next(names, list(model.peft_config) if base_of(model) is not model else [])
+
+
+def can_merge(model: Any) -> bool:
+    """Return whether a merge gives the model that was trained. Most quantisations would round the adapter away."""
+    is_quantized = getattr(model, "is_quantized", False) and not layers_in_4_bits(model)
+    return not is_quantized and (base_of(model) is model or hasattr(model, "merge_and_unload"))
 
 
 def require_mergeable(model: Any) -> None:
-    """Refuse a merge that would not give the model that was trained."""
-    if not hasattr(model, "merge_and_unload"):
+    if not active_adapters(model):
         raise ToolkitError("--merge-adapter has no adapter to merge. Add --lora-rank.")
-    if getattr(model, "is_quantized", False) and not layers_in_4_bits(model):
-        raise ToolkitError(
-            "Merging into quantised weights would round the adapter away. Export the adapter, and merge it into an "
-            "unquantised copy of the base."
-        )
-    if _adapted_and_tied(model):
-        raise ToolkitError(
-            "The embeddings and the head share their weights, so an adapter on one cannot be merged. Export the "
-            "adapter, or leave them out of --lora-targets."
-        )
+    if not can_merge(model):
+        raise ToolkitError("Merging would round the adapter away, or its kind has no merge. Leave out --merge-adapter.")
+
+
+def trained_base(model: Any, unfrozen: Collection[torch.Tensor] = ()) -> list[str]:
+    """Return the names of the tensors outside the adapter that training may have changed."""
+    base = base_of(model)
+    moving = {*unfrozen, *(weight for weight in base.parameters() if weight.requires_grad)}
+    moving |= {item for part in base.modules() if getattr(part, "track_running_stats", 0) for item in part.buffers()}
+    names = (name for name, item in base.state_dict(keep_vars=True).items() if torch.is_tensor(item) and item in moving)
+    return [name for name in names if model.peft_config.keys().isdisjoint(name.split("."))]
+
+
+def reason_to_merge(model: Any, trained: list[str]) -> str | None:
+    """Return why `from_pretrained` would not give the trained model from the adapter alone, or None if it would.
+
+    That call takes the config, the generation config and all other weights from the base.
+    """
+    base = base_of(model)
+    name, *others = active_adapters(model)
+    config = model.peft_config[name]
+    if getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None) or trained:
+        return "a head, token embeddings or other weights were trained beside the adapter"
+    if others or _adapted_and_tied(model):
+        return "several adapters are active" if others else "the adapter is on tied embeddings"
+    if not getattr(base, "name_or_path", ""):
+        return None  # the script builds the base, and so it can load the adapter too
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+    where = {"revision": config.revision, "local_files_only": True}
+    try:
+        saved = type(base.config).from_pretrained(base.name_or_path, **where)
+    except (OSError, ValueError):
+        saved = None
+    if saved is None or not saved.architectures:
+        return "the base is not in a folder or in the Hub's cache"
+    try:
+        generation = GenerationConfig.from_pretrained(base.name_or_path, **where)
+    except OSError:
+        generation = GenerationConfig.from_model_config(saved)
+    sizes = {getattr(own.get_text_config(), "vocab_size", None) for own in (saved, base.config)}
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(saved), type(base)) if saved.sub_configs else type(base)
+    differences = {
+        "class for text generation": text_only is not type(base),  # whose layers have other names
+        "head": base.base_model is not base and type(base).__name__ not in saved.architectures,
+        "labels": saved.id2label != base.config.id2label,
+        "vocabulary": len(sizes) > 1,
+        "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),
+        "generation config": base.can_generate() and _entries(generation) != _entries(base.generation_config),
+    }
+    return next((f"the base differs in its {part}" for part, differs in differences.items() if differs), None)
+
+
+def _entries(generation: Any) -> dict[str, Any]:
+    """Return the entries of a generation config that change what is generated."""
+    entries = generation.to_diff_dict() | dict.fromkeys(["transformers_version", "pad_token_id", "use_cache"])
+    stops = generation.eos_token_id
+    entries["eos_token_id"] = set(stops) if isinstance(stops, list) else {stops}
+    return {name: value for name, value in entries.items() if not name.startswith("_")}
 
 
 def _adapted_and_tied(model: Any) -> list[nn.Module]:
-    """The adapted layers whose weight is another layer's too."""
+    """Return the adapted layers that share their weight with another layer."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    wrappers = (layer for layer in model.modules() if "base_layer" in dict(layer.named_children()))
-    bases = [layer.base_layer for layer in wrappers if not hasattr(layer, "trainable_tokens_delta")]
-    owners = (layer for base in bases for layer in base.modules() if not list(layer.children()))  # under trained rows
+    owners = (layer.get_base_layer() for layer in _adapted(model))
     return [layer for layer in owners if uses[id(getattr(layer, "weight", None))] > 1]
 
 
 def merge_adapter(model: Any) -> Any:
-    """A whole model that computes the same. An adapted layer that shared its weight gets one of its own."""
-    tied = _adapted_and_tied(model)
-    for layer in tied:
+    """Return a whole model that computes the same. An adapted layer that shared its weight gets its own copy."""
+    for parent in list(model.modules()):  # peft would drop trained token rows that lie under an adapted layer
+        for name, rows in parent.named_children():
+            if "token_adapter" in dict(rows.named_children()):
+                setattr(parent, name, rows.unload_and_optionally_merge_module(True, False, None))
+    for layer in _adapted_and_tied(model):
         layer.weight = copy.deepcopy(layer.weight)
-    if tied:
-        note("the adapter is on tied embeddings, so merging it gives the embeddings and the head a weight each.")
-        model.config.tie_word_embeddings = False
+        if hasattr(model, "config"):
+            model.config.tie_word_embeddings = False
     return model.merge_and_unload()
 
 
 def merged_copy(model: Any, dtype: torch.dtype) -> Any:
-    """On the CPU, since training may go on. The sum is taken in fp32, and rounded to `dtype` once."""
+    """Merge a copy on the CPU, since training may go on. The sum is taken in fp32, and rounded to `dtype` once."""
     require_mergeable(model)
-    merged = (dequantized_copy if layers_in_4_bits(model) else _copy_in_fp32)(model).merge_and_unload()
+    is_injected = base_of(model) is model
+    model = _wrapped(_copy_in_fp32(model)) if is_injected else model
+    if layers_in_4_bits(model):
+        model = dequantized_copy(model)
+    elif not is_injected:
+        model = _copy_in_fp32(model)
+    merged = merge_adapter(model)
+    vars(merged).pop(HAS_ADAPTER, None)
     return merged if dtype == torch.float32 else merged.to(dtype)
+
+
+def _wrapped(model: Any) -> Any:
+    """Put peft's wrapper, which can merge, around injected adapters. It insists on adding one, which is deleted."""
+    import peft
+
+    active = active_adapters(model)
+    spare = copy.deepcopy(model.peft_config[active[0]])
+    spare.init_lora_weights = True  # some other initialisations change the base
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        wrapped = peft.PeftModel(model, spare, "spare")
+        wrapped.set_adapter(active[0])
+        wrapped.base_model.set_adapter(active)
+        wrapped.delete_adapter("spare")
+    return wrapped
 
 
 def _copy_in_fp32(model: Any) -> Any:
     plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point())
     copies = {id(w): nn.Parameter(w.detach().to("cpu", torch.float32, copy=True), w.requires_grad) for w in plain}
-    return copy.deepcopy(model, copies)
+    unused: dict[int, Any] = {id(layer.kwargs): {} for layer in _adapted(model) if "kwargs" in vars(layer)}
+    return copy.deepcopy(model, copies | unused)  # the kwargs of a tied layer hold views, which cannot be copied
 
 
-def export_adapter(model: Any, folder: Path) -> None:
-    """The adapter, and the model's config, which has the label names."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-        model.save_pretrained(folder)
-    for path in folder.rglob("adapter_config.json"):  # peft writes sets, in an order that changes at each launch
-        entries = json.loads(path.read_text(encoding="utf-8"))
-        for name in ("target_modules", "exclude_modules", "modules_to_save"):
-            if isinstance(entries.get(name), list):
-                entries[name].sort()
-        path.write_text(json.dumps(entries, indent=2), encoding="utf-8")
-    base = model.get_base_model()
+def export_adapter(model: Any, folder: Path, trained: list[str]) -> None:
+    """Write the adapter in peft's format, with the `trained` tensors of the base, and the config, which has the labels.
+
+    The active adapter goes in `folder`, and any other in a subfolder of its name.
+    """
+    import peft
+
+    base = base_of(model)
+    source = getattr(base, "name_or_path", "")
+    for name, own in model.peft_config.items():
+        config = copy.deepcopy(own)
+        vars(config).update({key: sorted(value) for key, value in vars(own).items() if isinstance(value, set)})
+        config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source or None
+        config.inference_mode = True
+        place = folder if name == active_adapters(model)[0] else folder / name
+        kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(place, auto_mapping_dict=None if config.task_type else kind)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
+        tensors = {PREFIX * (base is model) + key: value for key, value in tensors.items()}
+        tensors |= {PREFIX + key: value for key, value in base.state_dict().items() if key in trained}
+        save_tensors(tensors, place / "adapter_model.safetensors", {"format": "pt"})
     if hasattr(getattr(base, "config", None), "save_pretrained"):
         config = copy.deepcopy(base.config)
         config.architectures = [type(base).__name__]
         config.save_pretrained(folder / CONFIG_FOLDER)
+
+
+def save_tensors(tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Save copies, because safetensors refuses tied tensors, and strict loading wants both of their names."""
+    copies = {name: item.to("cpu", copy=True).contiguous() for name, item in tensors.items() if torch.is_tensor(item)}
+    safetensors.torch.save_file(copies, path, metadata)

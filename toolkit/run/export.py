@@ -1,122 +1,156 @@
-"""A model in the form that loads without this toolkit."""
+"""Exporting a model in the form that `from_pretrained` and `pipeline` load without this toolkit."""
 
 import copy
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import psutil
 import torch
 from torch import nn
 
-from toolkit.base import atomic
-from toolkit.base.console import note, say
+from toolkit.base import atomic, private
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.run_files import EXPORTS
 from toolkit.base.wrappers import uncompiled
 from toolkit.distributed.gathering import whole_on_main
 from toolkit.distributed.ranks import on_main
-from toolkit.models.adapters import export_adapter, merged_copy
+from toolkit.models import adapters
 from toolkit.precision import DTYPES
 from toolkit.reporting.model_card import write_card
 from toolkit.reporting.saved_run import SavedRun
 from toolkit.run.folder import RunFolder
 from toolkit.run.hub import upload
 from toolkit.run.objective import Objective
+from toolkit.run.outputs import Output
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 EXTRA_FILES = "_toolkit_extra_files"  # of a model: more JSON files for its export, by name
 
 
 def export(
-    folder: RunFolder, model: nn.Module, objective: Objective, tokenizer: Any, step: int, *, merge: bool
+    folder: RunFolder,
+    model: nn.Module,
+    objective: Objective,
+    tokenizer: Any,
+    step: int,
+    *,
+    merge: bool,
+    unfrozen: Collection[torch.Tensor] = (),
 ) -> Path:
-    """Put the weights of `step` in the run's `model/`, and only then upload it. Every rank calls this.
+    """Put the weights of `step` in the run's `model/`, and then upload that. Every rank calls this.
 
-    Of an adapter that has been merged, now or earlier, the other form is kept beside that.
+    An adapter is merged if `merge` says so, or if it would not load as the trained model. Once it has been merged,
+    the run keeps both forms. `unfrozen` has the frozen weights that were trained for a part of the run.
     """
-    accelerator = folder.accelerator
     settings = folder.settings
-    whole = whole_on_main(accelerator, model)
-    dtype = DTYPES.get(getattr(settings, "merge_dtype", "fp32"), torch.float32)
+    with uncompiled(model) as plain:
+        has_adapter = _has_adapter(plain)
+        trained = adapters.trained_base(plain, unfrozen) if has_adapter else []
+    whole = whole_on_main(folder.accelerator, model)
+    outputs = {name: Output(folder.path, name) for name in EXPORTS}
 
-    def write(merged: bool, draft: Path) -> None:
-        with objective.exporting(whole):
-            export_model(whole, tokenizer, draft, merge_as=dtype if merged else None)
+    def write(plain: Any, merged: bool, draft: Path) -> None:
+        if merged:
+            dtype = DTYPES.get(getattr(settings, "merge_dtype", "fp32"), torch.float32)
+            plain = adapters.merged_copy(plain, dtype)
+        with _saving(plain, tokenizer, settings, draft):
+            if has_adapter and not merged:
+                adapters.export_adapter(plain, draft, trained)
+            elif hasattr(plain, "save_pretrained"):
+                plain.save_pretrained(draft)
+            else:
+                adapters.save_tensors(plain.state_dict(), draft / "model.safetensors")
         for name, content in vars(model).get(EXTRA_FILES, {}).items():
             (draft / name).parent.mkdir(exist_ok=True)
             atomic.write_json(draft / name, content)
         write_card(draft, SavedRun(folder.path), step)
 
     def write_all() -> Path:
-        exports = folder.exports
-        was_merged = exports["adapter"].is_written()
-        if hasattr(whole, "get_base_model") and (merge or was_merged):
-            say(f"Exported the adapter to {exports['adapter'].write(partial(write, False))}")
-            if not merge or exports["merged"].is_written():
-                say(f"Exported the merged model to {exports['merged'].write(partial(write, True))}")
-        return exports["model"].write(partial(write, merge))
+        with objective.exporting(whole), uncompiled(whole) as plain:
+            reason = _reason_to_merge(plain, settings, trained)
+            merged = has_adapter and bool(merge or reason)
+            if reason and not merge:
+                say(f"Merging the adapter, since {reason}.")
+            if merged or (has_adapter and outputs["adapter"].is_written()):
+                say(f"Exported the adapter to {outputs['adapter'].publish(partial(write, plain, False))}")
+                if not merged or outputs["merged"].is_written():
+                    say(f"Exported the merged model to {outputs['merged'].publish(partial(write, plain, True))}")
+            return outputs["model"].publish(partial(write, plain, merged))
 
     with folder.locked():
-        path = on_main(accelerator, write_all)
+        path = on_main(folder.accelerator, write_all)
         say(f"Exported the model to {path}")
         if settings.push_to_hub:
-            say(f"Uploaded it to {on_main(accelerator, lambda: upload(path, settings, step))}")
+            say(f"Uploaded it to {on_main(folder.accelerator, lambda: upload(outputs['model'], settings, step))}")
     return path
 
 
 def rehearse_export(model: Any, tokenizer: Any, settings: Settings) -> None:
-    """Write all but the weights, to find what would fail after the training. A recipe, which exports, is refused."""
+    """Write all but the weights, to refuse now what would fail after the training. Only a recipe is sure to export."""
+    if not isinstance(settings, RecipeSettings):
+        return
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            if hasattr(model, "save_pretrained"):
-                with _own_generation_config(model, Path(folder)):
-                    if hasattr(getattr(model, "config", None), "save_pretrained"):
-                        copy.deepcopy(model.config).save_pretrained(folder)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
+        with tempfile.TemporaryDirectory() as folder, _saving(model, tokenizer, settings, Path(folder)):
+            if hasattr(getattr(model, "config", None), "save_pretrained"):
+                copy.deepcopy(model.config).save_pretrained(folder)
     except Exception as error:  # validation and serialising raise many kinds
-        problem = f"model's config or tokenizer cannot be saved, so the export would fail: {first_line(error)}"
-        if isinstance(settings, RecipeSettings):
-            raise ToolkitError(f"The {problem}") from error
-        note(f"the {problem}")
+        problem = f"The model's config or tokenizer cannot be saved, so the export would fail: {first_line(error)}"
+        raise ToolkitError(problem) from error
+    size = 4 * model.num_parameters() if hasattr(model, "num_parameters") else 0
+    reason = _reason_to_merge(model, settings, [])
+    if reason and size > psutil.virtual_memory().total:
+        raise ToolkitError(
+            f"The export would merge the adapter, since {reason}. That takes {size / 2**30:,.0f} GiB, which is more "
+            "memory than this machine has. Pass --adapter-only, and load the adapter with peft."
+        )
 
 
-def export_model(model: nn.Module, tokenizer: Any, folder: Path, *, merge_as: torch.dtype | None = None) -> None:
-    """`save_pretrained` where the model has it; otherwise `model.safetensors`, for `load_state_dict`."""
-    with uncompiled(model) as plain:
-        if hasattr(plain, "save_pretrained"):
-            from toolkit.models.loading import quiet_transformers  # a plain module's run never imports transformers
+def _has_adapter(model: Any) -> bool:
+    """A plain module with an injected adapter does not count, because only its whole `state_dict` can be loaded."""
+    is_adapted = hasattr(model, "save_pretrained") and bool(adapters.active_adapters(model))
+    if is_adapted and not hasattr(model, "peft_config") and type(model).__module__.startswith("transformers."):
+        raise ToolkitError("A part of the model has an adapter, which no export could load. Adapt the whole model.")
+    return is_adapted and hasattr(model, "peft_config")
 
-            saved: Any = merged_copy(plain, merge_as) if merge_as and hasattr(plain, "get_base_model") else plain
-            with quiet_transformers(), _own_generation_config(saved, folder):
-                if hasattr(saved, "get_base_model"):
-                    export_adapter(saved, folder)
-                else:
-                    saved.save_pretrained(folder)
-        else:
-            # Copies, because safetensors refuses tied tensors, and strict loading wants both of their names.
-            tensors = {name: value for name, value in plain.state_dict().items() if torch.is_tensor(value)}
-            copies = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-            safetensors.torch.save_file(copies, folder / "model.safetensors")
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+
+def _reason_to_merge(model: Any, settings: Settings, trained: list[str]) -> str | None:
+    may_merge = _has_adapter(model) and adapters.can_merge(model) and not getattr(settings, "adapter_only", False)
+    return adapters.reason_to_merge(model, trained) if may_merge else None
 
 
 @contextmanager
-def _own_generation_config(model: Any, folder: Path) -> Iterator[None]:
-    """transformers loads generation configs that it refuses to save. So it saves a blank one, which is replaced."""
-    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    generation = getattr(owner, "generation_config", None)
-    if generation is None:
+def _saving(model: Any, tokenizer: Any, settings: Settings, folder: Path) -> Iterator[None]:
+    """Write the files that go beside the weights, which the caller writes inside this context."""
+    base = adapters.base_of(model)
+    generation = getattr(base, "generation_config", None) if hasattr(base, "save_pretrained") else None
+    with ExitStack() as undo:
+        if hasattr(model, "save_pretrained"):
+            from toolkit.models.loading import quiet_transformers  # a plain module's run never imports transformers
+
+            undo.enter_context(quiet_transformers())
+        if generation is not None:  # transformers loads some that it refuses to save, so it gets a blank
+            undo.callback(setattr, base, "generation_config", generation)
+            base.generation_config = type(generation)()
         yield
-        return
-    owner.generation_config = type(generation)()
-    try:
-        yield
-    finally:
-        owner.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"])
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"])
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if getattr(getattr(base, "config", None), "sub_configs", None) and not any(folder.glob("*processor_config.json")):
+        source = getattr(base, "name_or_path", "")  # of a multimodal model, whose processor is needed to load it whole
+        revision = getattr(settings, "revision", None) if getattr(settings, "model", "") == source else None
+        names = PROCESSOR_FILES + ("chat_template.json",) * (not (folder / "chat_template.jinja").exists())
+        paths = {}
+        with suppress(OSError, ValueError):  # a model that was built from a config has no source
+            paths = {name: private.file_if_any(source, name, revision) for name in names}
+        for name, path in paths.items():
+            if path:
+                shutil.copyfile(path, folder / name)

@@ -1,11 +1,15 @@
-"""What a model makes of unlabelled records, written as they are read."""
+"""Predictions for unlabelled records, written as the records are read."""
 
+import csv
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,20 +17,18 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, note, say
-from toolkit.base.errors import ToolkitError
-from toolkit.base.fingerprint import file_fingerprint
+from toolkit.base.console import ProgressBar, say
 from toolkit.base.modes import evaluation_mode
 from toolkit.data.order import cut
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.precision import precision_of
-from toolkit.reporting.spreadsheet import write_csv
 from toolkit.run.batches import EVALUATION_CHUNK
 from toolkit.run.folder import RunFolder
 from toolkit.run.memory import explained
 from toolkit.run.objective import Objective
+from toolkit.run.outputs import Output
 from toolkit.run.prepared import accelerator_for, place
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import named_sets
@@ -34,6 +36,8 @@ from toolkit.settings.finetuning import FinetuneSettings
 
 LINES = "predictions.jsonl"
 TABLE = "predictions.csv"
+FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+NUMBER = re.compile(r"-\d+([.,]\d+)?", re.ASCII)
 
 
 def predict(
@@ -54,14 +58,19 @@ def predict(
     total = sum(map(len, sets.values()))
     folder = _folder(accelerator, settings)
     path = folder.path / LINES
-    draft = atomic.draft_of(path)
+    output = Output(folder.path, LINES)
     fix_threads(settings)
     place(accelerator, model, settings, ())
     size = settings.micro_batch_size or settings.batch_size
 
     def append(lines: Iterator[dict[str, Any]]) -> None:
-        with draft.open("a", encoding="utf-8") as file:
+        with (output.draft / LINES).open("a", encoding="utf-8") as file:
             file.writelines(atomic.strict_json(line) + "\n" for line in lines)
+
+    def finish(draft: Path) -> None:
+        (draft / LINES).touch()
+        if settings.predict_format == "csv":
+            _write_csv(draft / LINES, draft / TABLE)
 
     with (
         folder.locked(create=True),
@@ -73,34 +82,25 @@ def predict(
         accelerator.autocast(),
     ):
         on_main(accelerator, folder.open)
-        on_main(accelerator, lambda: draft.write_bytes(b""))
+        on_main(accelerator, output.start)
         for name, examples in sets.items():
             rest = iter(examples)
             while chunk := list(islice(rest, max(EVALUATION_CHUNK, size * 64))):
                 found = _predict_chunk(accelerator, model, objective, [example["input"] for example in chunk], size)
                 on_main(accelerator, partial(append, map(partial(_line, name), chunk, found)))
                 progress.advance(len(chunk))
-        on_main(accelerator, lambda: _publish(folder, as_table=settings.predict_format == "csv"))
+        on_main(accelerator, lambda: output.publish(finish, source=[*settings.predict, "earlier"][0], is_started=True))
     say(f"Wrote {total:,} predictions to {path}" + f", and to {TABLE} beside it" * (settings.predict_format == "csv"))
     return {"path": str(path), "records": total}
 
 
 def _folder(accelerator: Accelerator, settings: FinetuneSettings) -> RunFolder:
-    """A run's own predictions, of its evaluation, stay as they are."""
+    """Return the folder to write to. If `output_dir` holds a run, that is its subfolder `predict`."""
     folder = RunFolder(accelerator, settings)
     if on_main(accelerator, lambda: folder.holds_training() or (folder.path / "results.json").exists()):
-        note(f"{folder.path} holds a run, so the predictions go to its folder predict.")
         return _folder(accelerator, replace(settings, output_dir=os.path.join(settings.output_dir, "predict")))
-
-    def inspect() -> None:
-        folder.inspect(settings)
-        if folder.holds_predictions() and not settings.overwrite:
-            note(f"the earlier predictions in {folder.path} will be replaced, with any table of them.")
-        if settings.predict_format == "csv" and (folder.path / TABLE).exists() and not _is_ours(folder):
-            raise ToolkitError(f"{folder.path / TABLE} is not as --predict left it. Move it, or see --output-dir.")
-
     with folder.locked():
-        on_main(accelerator, inspect)
+        on_main(accelerator, lambda: folder.inspect(settings))
     return folder
 
 
@@ -133,18 +133,26 @@ def _line(set_name: str, example: dict[str, Any], predicted: dict[str, Any]) -> 
     return ({"set": set_name} if set_name else {}) | {"index": example["index"]} | record | predicted
 
 
-def _publish(folder: RunFolder, *, as_table: bool) -> None:
-    table = folder.path / TABLE
-    if _is_ours(folder):
-        table.unlink()
-    atomic.move(atomic.draft_of(folder.path / LINES), folder.path / LINES)
-    if as_table:
-        write_csv(folder.path / LINES, atomic.draft_of(table))
-        folder.marker.update(table=file_fingerprint(atomic.draft_of(table)))
-        atomic.move(atomic.draft_of(table), table)
+def _write_csv(source: Path, path: Path) -> None:
+    """Write a table that is safe to open in a spreadsheet. Each probability gets a column, and lists become JSON."""
+    columns: dict[str, None] = {}
+    for row in _rows(source):
+        columns |= dict.fromkeys(row)
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark to take it for UTF-8
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(name)) for name in columns] for row in _rows(source))
 
 
-def _is_ours(folder: RunFolder) -> bool:
-    """Whether there is a table, which has not been edited."""
-    table = folder.path / TABLE
-    return table.is_file() and folder.marker.read().get("table") == file_fingerprint(table)
+def _rows(source: Path) -> Iterator[dict[str, Any]]:
+    with source.open("rb") as lines:
+        for row in map(json.loads, lines):
+            by_class = row.pop("probabilities") if isinstance(row.get("probabilities"), dict) else {}
+            yield row | {f"probabilities.{name}": value for name, value in by_class.items()}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    would_run = isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value)
+    return f"'{value}" if would_run else value
