@@ -76,7 +76,7 @@ def main(settings: Settings) -> dict[str, Any]:
             )
         if tokenizer is None:
             size = settings.vocab_size or (tk.find_preset(settings.model) or tk.PRESETS["15m"]).vocab_size
-            tokenizer = tk.train_bpe(corpus, size, masked=masked)
+            tokenizer = tk.tokenizer_for_model(tk.train_bpe(corpus, size, masked=masked), settings)
         elif settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
             raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
         objective = tk.MaskedLM(tokenizer, settings.mask_probability) if masked else tk.CausalLM()

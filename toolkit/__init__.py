@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from toolkit.models.loading import default_max_length, load_tokenizer
     from toolkit.models.preset_defaults import pretraining_defaults
     from toolkit.models.pretrained import Pretrained
-    from toolkit.models.pretraining import load_model
+    from toolkit.models.pretraining import load_model, tokenizer_for_model
     from toolkit.models.sharding import build_once
     from toolkit.precision import full_precision, upcast_weights
     from toolkit.reporting.saved_run import history
@@ -99,7 +99,7 @@ _MODULES = {
     "loaders": ["windows"],
     "loss": ["Loss", "Scores"],
     "models.loading": ["default_max_length", "load_tokenizer"],
-    "models.pretraining": ["load_model"],
+    "models.pretraining": ["load_model", "tokenizer_for_model"],
     "models.preset_defaults": ["pretraining_defaults"],
     "models.pretrained": ["Pretrained"],
     "models.sharding": ["build_once"],
@@ -226,6 +226,7 @@ __all__ = [
     "setting",
     "stop_generation_at",
     "tokenize",
+    "tokenizer_for_model",
     "train_bpe",
     "upcast_weights",
     "update",

@@ -189,15 +189,18 @@ def test_a_preset_or_bare_config_has_no_tokenizer_and_none_is_made_up(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "replaced"), [("qwen2", True), ("llama", False)])
-def test_a_tokenizer_that_transformers_would_replace_is_told_of_and_read_back_as_saved(
-    tmp_path, capsys, kind, replaced
-):
-    text, tokenizer = "e\u0301 777 " + prose(50), tk.train_bpe(corpus_of([prose(300)], tmp_path), 300)
+def test_training_splits_text_as_the_export_will(tmp_path, kind, replaced):
+    text, own = "e\u0301 777 " + prose(50), tk.train_bpe(corpus_of([prose(300)], tmp_path), 300)
     config = transformers.AutoConfig.for_model(kind, **models.SHAPE, num_key_value_heads=2)
-    export = saved(tmp_path / "export", load(saved(tmp_path / "config", config), tokenizer), tokenizer)
-    assert (transformers.AutoTokenizer.from_pretrained(export).encode(text) != tokenizer.encode(text)) == replaced
-    assert ("PreTrainedTokenizerFast" in capsys.readouterr().err) == replaced
-    assert tk.load_tokenizer(tk.RecipeSettings(model=export)).encode(text) == tokenizer.encode(text)
+    folder = saved(tmp_path / "config", config)
+    tokenizer = tk.tokenizer_for_model(own, tk.RecipeSettings(model=folder))
+    assert (tokenizer is not own) == replaced
+    export = saved(tmp_path / "export", load(folder, tokenizer), tokenizer)
+    assert transformers.AutoTokenizer.from_pretrained(export).encode(text) == tokenizer.encode(text)
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True).endswith(text[2:])
+    if replaced:
+        with pytest.raises(tk.ToolkitError, match="--tokenizer"):
+            load(folder, own)
 
 
 def test_no_progress_bar_reaches_a_log_and_the_users_own_calls_keep_theirs(tmp_path, capsys):

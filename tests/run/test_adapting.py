@@ -2,9 +2,7 @@
 
 import json
 import random
-from contextlib import redirect_stderr
 from functools import partial
-from io import StringIO
 
 import pytest
 import torch
@@ -111,15 +109,13 @@ def devices_of_held_modules(folder):
             return self.projection(model(batch))[:, 0]
 
     objective = Featurised()
-    with redirect_stderr(StringIO()) as notes:
+    with pytest.raises(tk.ToolkitError, match="Linear would never be trained"):
         tk.Run(nn.Linear(2, 3), [torch.ones(1)] * 2, objective, runs.settings(folder, steps=2)).fit()
-    return objective.features.weight.device.type, objective.projection.weight.device.type, notes.getvalue()
+    return objective.features.weight.device.type, objective.projection.weight.device.type
 
 
-def test_a_module_that_collates_stays_on_the_host_and_one_that_nothing_trains_is_told(tmp_path):
-    ((*devices, notes),) = cuda.launch(1, devices_of_held_modules, tmp_path)
-    assert devices == ["cpu", "cuda"]
-    assert notes.count("the objective's Linear gets gradients, but is in no optimizer") == 1
+def test_a_module_that_collates_stays_on_the_host_and_one_that_nothing_trains_is_refused(tmp_path):
+    assert cuda.launch(1, devices_of_held_modules, tmp_path) == [("cpu", "cuda")]
 
 
 def test_an_objective_that_hands_on_to_masked_lm_gets_its_scores(tmp_path):
@@ -296,17 +292,18 @@ def test_scores_know_their_direction():
     assert is_higher_better("rmse", True)
 
 
-@pytest.mark.parametrize(("name", "best", "is_told"), [("rmse", 3, False), ("drift", 1, True), ("loss_iou", 3, True)])
-def test_the_best_checkpoint_follows_the_direction_and_an_unknown_one_is_announced(
-    tmp_path, name, best, is_told, capsys
-):
+@pytest.mark.parametrize(("name", "best", "higher"), [("rmse", 3, None), ("drift", 1, True), ("loss_iou", 3, False)])
+def test_the_best_checkpoint_follows_the_direction_and_an_unknown_one_is_refused(tmp_path, name, best, higher):
     def falling(model, batch):
         return tk.Loss(model(batch)[:, 0], terms={name: model(batch)[:, 0]})
 
     data = [torch.ones(1)] * 2
     settings = runs.settings(tmp_path, steps=3, eval_every=1, best_metric=name)
+    if higher is not None:
+        with pytest.raises(tk.ToolkitError, match="--higher-is-better"):
+            tk.Run(nn.Linear(1, 1), data, falling, settings, valid=data)
+        settings.higher_is_better = higher
     assert tk.Run(nn.Linear(1, 1), data, falling, settings, valid=data).fit()["best_step"] == best
-    assert (f"{name} is taken as better" in capsys.readouterr().err) == is_told
 
 
 @pytest.mark.parametrize(("eval_every", "is_told"), [(500, True), (0, True), (7, True), (6, False)])

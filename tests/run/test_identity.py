@@ -213,9 +213,30 @@ def test_a_scheduler_without_a_length_lets_the_run_grow(tmp_path):
     assert with_own_optimizer(tmp_path, "stairs", steps=6, allow_change=True)["steps_trained"] == 6
 
 
-def test_optimizer_options_that_a_resume_sets_back_are_told(tmp_path, capsys):
-    for stop_after in (1, 2):
-        with_own_optimizer(tmp_path, "one cycle", stop_after=stop_after)
-    assert not capsys.readouterr().err
-    with_own_optimizer(tmp_path, "one cycle", decay=0.5)
-    assert "the optimizer goes on with its saved weight_decay," in capsys.readouterr().err
+def test_a_resume_takes_the_options_that_the_user_changed_and_keeps_those_that_the_loop_did(tmp_path):
+    def start(decay):
+        model = models.llama()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=decay)
+        return tk.Run(model, TRAIN, tk.CausalLM(), settings(tmp_path, stop_after=1), optimizer=optimizer)
+
+    run = start(0.0)
+    for batch in run:
+        run.step(batch)
+        run.optimizer.param_groups[0]["eps"] = 1e-3
+    (group,) = start(0.5).optimizer.param_groups
+    assert (group["weight_decay"], group["eps"]) == (0.5, 1e-3)
+
+
+def test_a_resume_refuses_other_options_for_a_scheduler(tmp_path):
+    with_own_optimizer(tmp_path, "stairs", stop_after=1)
+    model = models.llama()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    with pytest.raises(tk.ToolkitError, match="saved step_size"):
+        tk.Run(
+            model,
+            TRAIN,
+            tk.CausalLM(),
+            settings(tmp_path, steps=4),
+            optimizer=optimizer,
+            scheduler=lr_scheduler.StepLR(optimizer, 3),
+        )

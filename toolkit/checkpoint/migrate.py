@@ -18,6 +18,7 @@ IMPLIED = {
     "allow_overlap": True,
     "ignore_columns": ["*"],
     "keeps_towers": False,
+    "splits_as_exported": False,
     "standardize": False,
     "strict_labels": False,
     "drop_reasoning": True,

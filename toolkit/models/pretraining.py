@@ -11,7 +11,6 @@ from huggingface_hub.errors import (
     StrictDataclassFieldValidationError,
 )
 
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings
@@ -44,8 +43,11 @@ def load_model(settings: RecipeSettings, tokenizer: Any, *, masked: bool = False
     saved = SavedModel(settings, "masked" if masked else "causal")
     config = saved.config()
     saved.auto_class(config)
-    if tokenizer.name_or_path != config.name_or_path:
-        _tell_if_replaced(tokenizer, config)
+    if tokenizer.name_or_path != config.name_or_path and tokenizer_for_model(tokenizer, settings) is not tokenizer:
+        raise ToolkitError(
+            f"transformers would change how this tokenizer splits text when it loads it beside a {config.model_type} "
+            "model. Give a --tokenizer of that family, or pass yours through toolkit.tokenizer_for_model first."
+        )
     if not pretrained:
         _require_choice(settings)
         return _with_fresh_weights(config, settings, tokenizer, masked)
@@ -116,14 +118,16 @@ def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
             config.vocab_size = spare + 1
 
 
-def _tell_if_replaced(tokenizer: Any, config: Any) -> None:
-    """Try what loading the export will do."""
+def tokenizer_for_model(tokenizer: Any, settings: RecipeSettings) -> Any:
+    """Return the tokenizer as `AutoTokenizer` will load it from the export, so that training splits text the same way.
+
+    Beside a few architectures, such as Qwen2, transformers replaces a saved tokenizer's splitting rules with its own.
+    """
+    if find_preset(settings.model) or not settings.splits_as_exported:
+        return tokenizer
+    config = SavedModel(settings, "causal").config()
     with tempfile.TemporaryDirectory() as folder, loading("--tokenizer", folder):
         tokenizer.save_pretrained(folder)
         reloaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    if type(reloaded) is not type(tokenizer) and splitting_rules(reloaded) != splitting_rules(tokenizer):
-        note(
-            f"beside a {config.model_type} model, AutoTokenizer and pipeline load any tokenizer as a "
-            f"{type(reloaded).__name__}, which splits text differently from this one. Load the exported one with "
-            "PreTrainedTokenizerFast.from_pretrained, and pass it to pipeline as tokenizer=."
-        )
+    is_same = type(reloaded) is type(tokenizer) or splitting_rules(reloaded) == splitting_rules(tokenizer)
+    return tokenizer if is_same else reloaded

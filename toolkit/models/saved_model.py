@@ -16,6 +16,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
 from toolkit.models.adapters import CONFIG_FOLDER, merge_adapter
 from toolkit.models.loading import extend_embeddings, loading, read_tokenizer, set_dropout
+from toolkit.settings.finetuning import FinetuneSettings
 from toolkit.settings.recipe import RecipeSettings
 
 Head = Literal["causal", "masked", "seq2seq", "classification", "tagging", "encoder", "images"]
@@ -67,10 +68,9 @@ class SavedModel:
     def auto_class(self, config: Any) -> Any:
         auto = getattr(transformers, f"AutoModel{SUFFIXES[self.head]}")
         if not private.auto_class_takes(auto, config):
-            other = (
-                {"causal": "mlm", "masked": "causal"}.get(self.head) if hasattr(self.settings, "objective") else None
-            )
-            advice = f"Give --objective {other}, or another --model." if other else "Give another --model."
+            other = {"causal": "mlm", "masked": "causal"}.get(self.head)
+            is_pretraining = other and not isinstance(self.settings, FinetuneSettings)
+            advice = f"Give --objective {other}, or another --model." if is_pretraining else "Give another --model."
             raise ToolkitError(
                 f"{self.settings.model} is a {config.model_type}, which has no {self.head} head. {advice}"
             )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolkit.base.console import note
+from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.checkpoint.best import Best
 from toolkit.reporting.reporter import Reporter
@@ -56,9 +57,12 @@ class Evaluator:
         if self.sets and settings.best_metric != Settings.best_metric:
             with self.prepared.trial():
                 best_metric_of(self._score(self.sets, limit=64).scores, settings)
-            if settings.higher_is_better is None and not is_direction_known(settings.best_metric):
-                taken, other = ("higher", "--no-") if is_higher_better(settings.best_metric, None) else ("lower", "--")
-                note(f"a {taken} {settings.best_metric} is taken as better. If not, add {other}higher-is-better.")
+            is_unknown = settings.higher_is_better is None and not is_direction_known(settings.best_metric)
+            if is_unknown and not self.position.resumes:
+                raise ToolkitError(
+                    f"Its name does not tell whether a higher {settings.best_metric} is better. Add "
+                    "--higher-is-better or --no-higher-is-better."
+                )
         total = self.position.total_steps
         before_the_end = (total - 1) // self.position.steps_in(settings.eval_every) if settings.eval_every else 0
         if settings.patience and before_the_end <= settings.patience:

@@ -59,6 +59,9 @@ class Optimizers:
     def peak_rates(self) -> list[float]:
         return [rate for item in self.all for rate in item.peak_rates()]
 
+    def options(self) -> dict[str, list[dict[str, str]]]:
+        return {item.name: item.options() for item in self.all}
+
     def state(self) -> dict[str, Any]:
         """By their names in checkpoints."""
         objects = {item.optimizer_key: item.optimizer for item in self.all}
@@ -69,15 +72,12 @@ class Optimizers:
         """Whether the settings' schedule sets any rate."""
         return any(item.scheduler is None for item in self.all)
 
-    def note_untrained(self) -> None:
-        """After a backward pass: tell of a module in the objective, such as a projection, that nothing trains."""
+    def require_all_trained(self) -> None:
+        """After a backward pass, refuse a module in the objective, such as a projection, that nothing trains."""
         for module in self._held:
             with_gradients = {weight for weight in module.parameters() if weight.grad is not None}
-            if with_gradients and with_gradients - {*self.weights(), *self.model.parameters()}:
-                note_once(
-                    f"the objective's {type(module).__name__} gets gradients, but is in no optimizer. Make it part of "
-                    "the model, add it to an optimizer= of your own, or freeze it with requires_grad_(False)."
-                )
+            if with_gradients - {*self.weights(), *self.model.parameters()}:
+                raise _never_trained(type(module).__name__)
 
     def adopt_unfrozen(self, *, exports_best: bool) -> None:
         """Have the weights that the loop has unfrozen trained too, in fp32."""
@@ -108,7 +108,11 @@ def _require_trained(objective: Objective, known: set[Tensor]) -> None:
     for part in (objective, vars(objective).get("_loss_fn")):
         for name, weight in part.named_parameters() if isinstance(part, nn.Module) else ():
             if weight.requires_grad and weight not in known:
-                raise ToolkitError(
-                    f"The objective's weight {name!r} would never be trained. Make it part of the model, add it to an "
-                    "optimizer= of your own, or freeze it with requires_grad_(False)."
-                )
+                raise _never_trained(f"weight {name!r}")
+
+
+def _never_trained(what: str) -> ToolkitError:
+    return ToolkitError(
+        f"The objective's {what} would never be trained. Make it part of the model, add it to an optimizer= of your "
+        "own, or freeze it with requires_grad_(False)."
+    )

@@ -116,7 +116,8 @@ class Position:
         with ExitStack() as loading:
             for item in optimizers.all:
                 rates_changed = then["rates"] != now["rates"]
-                loading.enter_context(item.loading(rates_changed=rates_changed, length_changed=length_changed))
+                options = then.get("options", {}).get(item.name, [])
+                loading.enter_context(item.loading(options, rates_changed=rates_changed, length_changed=length_changed))
             self.checkpoint.restore(accelerator, state, tuple(optional))
 
     def announce(self) -> None:

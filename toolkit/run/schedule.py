@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor
@@ -66,6 +67,11 @@ class ScheduledOptimizer:
     def peak_rates(self) -> list[float]:
         return [float(group.setdefault("initial_lr", group["lr"])) for group in self.optimizer.param_groups]
 
+    def options(self) -> list[dict[str, str]]:
+        """Return a digest of each group's options, by which a resume tells those that the user has changed."""
+        names = self.optimizer.defaults.keys() - {"lr"}
+        return [{name: fingerprint(group.get(name)) for name in names} for group in self.optimizer.param_groups]
+
     def set_lr_factor(self, factor: float) -> None:
         """Set each group's learning rate to that share of its peak, unless a scheduler sets it."""
         if self.scheduler is None:
@@ -91,7 +97,9 @@ class ScheduledOptimizer:
             self.scheduler.step(score)
 
     @contextmanager
-    def loading(self, *, rates_changed: bool, length_changed: bool) -> Iterator[None]:
+    def loading(
+        self, first_options: list[dict[str, str]], *, rates_changed: bool, length_changed: bool
+    ) -> Iterator[None]:
         """Around loading a checkpoint, which would put the saved hyperparameters over the settings' own."""
         if rates_changed and self.scheduler is not None:
             raise ToolkitError(
@@ -99,10 +107,17 @@ class ScheduledOptimizer:
                 "back, or leave out scheduler= and use --schedule."
             )
         given = [dict(group) for group in self.optimizer.param_groups]
+        changed = [
+            [name for name in then if then[name] != now.get(name)]
+            for then, now in zip(first_options, self.options(), strict=False)
+        ]
         schedule = None if self.scheduler is None else deepcopy(self.scheduler.state_dict())
         yield
         if self._new_groups is None:
-            self._keep_peaks(given)
+            for group, wanted, names in zip(
+                self.optimizer.param_groups, given, chain(changed, repeat([])), strict=False
+            ):
+                group.update({name: wanted[name] for name in ("initial_lr", *names) if name in wanted})
         else:
             self._keep_settings(self._new_groups, given)
         if schedule is not None:
@@ -117,28 +132,16 @@ class ScheduledOptimizer:
                 (options,) = new_groups(set(group["params"]))
                 group.update(self.optimizer.defaults | options, initial_lr=options.get("lr", given[0]["initial_lr"]))
 
-    def _keep_peaks(self, given: list[dict[str, Any]]) -> None:
-        groups = self.optimizer.param_groups[: len(given)]
-        for group, wanted in zip(groups, given, strict=True):
-            group["initial_lr"] = wanted["initial_lr"]
-        scheduled = {"lr"} if self.scheduler is None else {"lr", "momentum", "betas"}  # some cycle the momentum
-        options = [{key: group.get(key) for key in self.optimizer.defaults.keys() - scheduled} for group in given]
-        reverted = _reverted(options, groups)
-        if reverted:
-            note(
-                f"the optimizer goes on with its saved {', '.join(reverted)}, not with what was passed. To change "
-                "that, set it in run.optimizer.param_groups after creating the Run."
-            )
-
     def _check_scheduler(self, given: dict[str, Any], length_changed: bool) -> None:
         reverted = ", ".join(_reverted(given, self.scheduler.state_dict()))
-        if reverted and length_changed:
+        # In a user's own class or function, options and state look alike.
+        is_torchs = type(self.scheduler).__module__.startswith("torch.") and "lr_lambdas" not in str(given)
+        if reverted and (length_changed or is_torchs):
+            what = "run's length" if length_changed else "scheduler's options"
             raise ToolkitError(
-                f"The run's length cannot change here: the scheduler would go on with its saved {reverted}. "
+                f"The {what} cannot change here: the scheduler would go on with its saved {reverted}. "
                 "Change it back, or leave out scheduler= and use --schedule."
             )
-        if reverted and type(self.scheduler).__module__.startswith("torch."):  # in others, options and state look alike
-            note(f"the scheduler goes on with its saved {reverted}, not with what was passed.")
 
 
 def _reverted(given: Any, loaded: Any, name: str = "state") -> list[str]:

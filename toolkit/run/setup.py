@@ -81,6 +81,7 @@ def set_up(
 
     data = identity.agreed_fingerprint(accelerator, train, "training data")
     command = identity.describe_run(settings, model, data, tokenizer, optimizers.peak_rates())
+    command["options"] = optimizers.options()
     command["weights"] = on_main(accelerator, lambda: weights_key(settings))
     position = find_position(accelerator, settings, command, newest, len(sample), reuse)
     if isinstance(settings, RecipeSettings) and not isinstance(settings, FinetuneSettings) and tokenizer is not None:

@@ -66,7 +66,7 @@ class Step:
         self._window = window
         position.awaits_update = is_first
         if position.step == position.first_step:
-            self.optimizers.note_untrained()
+            self.optimizers.require_all_trained()
         return scores
 
     def update(self, scores: Scores, name: str | None) -> Update:

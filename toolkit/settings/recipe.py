@@ -44,6 +44,9 @@ class RecipeSettings(Settings):
     folders_have_splits: bool = setting(
         True, "Whether a folder's file names tell what to train on.", kind="identity", has_flag=False
     )
+    splits_as_exported: bool = setting(
+        True, "Whether text is split as AutoTokenizer will split it for the export.", kind="identity", has_flag=False
+    )
     keeps_towers: bool = setting(True, "Whether a multimodal model is loaded whole.", kind="identity", has_flag=False)
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
