@@ -1,6 +1,8 @@
 """The embedding recipe, against sentence-transformers."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +20,8 @@ TRIPLETS = [
 ]
 
 
-def saved_embedder(folder, pooling="mean", include_prompt=True, more=()):
-    base = tasks.save_model("embed", folder / "base", tasks.encoder(dropout=0.0, attention_dropout=0.0))
+def saved_embedder(folder, pooling="mean", include_prompt=True, more=(), model=None):
+    base = tasks.save_model("embed", folder / "base", model or tasks.encoder(dropout=0.0, attention_dropout=0.0))
     parts = [modules.Transformer(str(base)), modules.Pooling(16, pooling, include_prompt), *more]
     model = SentenceTransformer(modules=parts, prompts=PROMPTS, device="cpu")
     model.save(str(folder / "embedder"), create_model_card=False)
@@ -117,7 +119,7 @@ def test_equal_texts_are_no_negatives_of_each_other():
     ],
 )
 def test_columns_are_found_by_their_usual_names(record, expected):
-    assert [[chr(ids[1]) for ids in example["ids"]] for example in examples_of([record])] == expected
+    assert letters([record]) == list(map("".join, expected))
 
 
 def test_negatives_are_read_though_the_first_record_has_none(tmp_path):
@@ -140,5 +142,88 @@ def test_columns_that_cannot_be_told_are_refused_with_the_flag():
 def test_a_plain_encoder_takes_the_mean_and_a_dense_layer_is_refused(tmp_path):
     saved_embedder(tmp_path, more=[modules.Dense(16, 8)])
     assert tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "base")) == tk.Embedder(pooling=["mean"])
-    with pytest.raises(tk.ToolkitError, match="a Dense module"):
+    with pytest.raises(tk.ToolkitError, match="Dense"):
         tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "embedder"))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("kind", ["old layout", "long", "t5"])
+def test_vectors_equal_the_librarys_before_and_after_training(tmp_path, kind):
+    made = {"long": tasks.encoder(max_position_embeddings=1100), "t5": tasks.encoder_decoder()}.get(kind)
+    saved_embedder(tmp_path, ("max", "mean"), False, [modules.Normalize()], made)
+    folder = tmp_path / "embedder"
+    if kind == "old layout":
+        (folder / "sentence_bert_config.json").unlink()
+        (folder / "sentence_roberta_config.json").write_text('{"max_seq_length": 24, "do_lower_case": true}')
+        edit(folder / "config_sentence_transformers.json", truncate_dim=20, prompts={"document": "Tell: "})
+    texts = [" ΟΔΟΣ <S> Up ", "a </s> b", "word " * (250 if kind == "long" else 9)]
+    values = {"model": folder, "data": TRIPLETS, "eval_data": TRIPLETS, "precision": "fp32", "batch_size": 4}
+    tasks.run("embed", values, steps=1, output_dir=tmp_path / "run")
+    for number, model in enumerate([folder, tmp_path / "run/model"]):
+        library = SentenceTransformer(str(model), device="cpu")
+        for column, expected in {"query": library.encode_query(texts), "text": library.encode_document(texts)}.items():
+            changes = {"predict": [{column: text} for text in texts], "output_dir": tmp_path / f"{column}{number}"}
+            lines = tasks.read_jsonl(Path(tasks.run("embed", changes, model=model, precision="fp32")["path"]))
+            found = torch.tensor([line["prediction"] for line in lines])
+            assert found.shape[1] == (20 if kind == "old layout" else 32)
+            torch.testing.assert_close(found, torch.tensor(expected), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message", "flags"),
+    [
+        ("sentence_bert_config.json", {"tokenizer_args": {"truncation_side": "left"}}, "tokenizer_args", None),
+        ("sentence_bert_config.json", {"query_length": 8}, "query_length", None),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task", None),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "median", None),
+        ("config_sentence_transformers.json", {"not_invented_yet": 1}, "not_invented_yet", None),
+        ("config_sentence_transformers.json", {"similarity_fn_name": "dot"}, "--cosine", {"cosine": True}),
+        ("config_sentence_transformers.json", {"prompts": {"passage": "p"}}, "--document", {"document_prompt": "p"}),
+        (
+            "config_sentence_transformers.json",
+            {"prompts": {"sort": "s", "document": "p"}, "default_prompt_name": "sort"},
+            "--query-prompt",
+            {"query_prompt": ""},
+        ),
+    ],
+)
+def test_a_setting_that_would_not_be_followed_is_refused(tmp_path, file, changes, message, flags):
+    saved_embedder(tmp_path)
+    edit(tmp_path / "embedder" / file, **changes)
+    with pytest.raises(tk.ToolkitError, match=message):
+        tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "embedder"))
+    if flags:
+        embedder = tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "embedder", **flags))
+        assert embedder.prompt("document") == (PROMPTS["document"] if "cosine" in flags else "p")
+
+
+def letters(data, **changes):
+    return ["".join(chr(ids[1]) for ids in example["ids"]) for example in examples_of(data, **changes)]
+
+
+def test_a_list_of_scored_answers_is_refused_until_its_matches_are_named():
+    file = tasks.INPUTS / "mined-lists-with-scores.jsonl"
+    with pytest.raises(tk.ToolkitError, match=r"line 1: .*--matches first"):
+        examples_of(file)
+    found = [[bytes(ids[1:-1]).decode() for ids in example["ids"]] for example in examples_of(file, matches="first")]
+    assert found == [[row["query"], *row["answer"]] for row in tasks.read_jsonl(file)]
+
+    rows = [{"query": "a", "answer": "['b', 'c', 'd']", "labels": "[0, 1, 0]"}]
+    with pytest.raises(tk.ToolkitError, match="--matches labels"):
+        examples_of(rows)
+    assert letters(rows, matches="labels") == ["acbd"]
+    assert letters(rows, matches="all") == ["ab", "ac", "ad"]
+    with pytest.raises(tk.ToolkitError, match="a 1 or a 0 for each"):
+        examples_of(file, matches="scores")
+
+
+@pytest.mark.parametrize("negatives", [["c"] * 101, ["c" * 62] * 65])
+def test_a_long_list_of_negatives_is_refused_until_it_is_cut(negatives):
+    rows = [{"anchor": "a", "positive": "b", "negatives": negatives}]
+    with pytest.raises(tk.ToolkitError, match="--max-negatives"):
+        examples_of(rows)
+    assert letters(rows, max_negatives=2) == ["abcc"]
+    assert letters(rows, max_negatives=200) == ["ab" + "c" * len(negatives)]

@@ -1,12 +1,16 @@
 """An anchor, a text that matches it, and any that do not."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tokenizers import normalizers
+
+from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.data.columns import Columns, Row, as_structure, as_text
-from toolkit.data.encoder import Encoded, Encoder, Tell, decode, special_edges
+from toolkit.data.encoder import Encoded, Encoder, Tell, decode
 from toolkit.data.long_texts import enough_of
 from toolkit.tasks.embedding.embedder import Embedder
 from toolkit.tasks.embedding.settings import EmbedSettings
@@ -23,6 +27,8 @@ NEGATIVE_NAME = re.compile(
     r"(hard[ _-]?)?neg(ative)?s?([ _-]?(passage|doc|document|text|sentence)s?)?([ _-]?\d+)?", re.IGNORECASE
 )
 VERDICT_NAMES = "label score labels is_duplicate similarity relevance"
+MOST_NEGATIVES = 100  # of a record, unless --max-negatives is given
+MOST_NEGATIVE_TOKENS = 4096
 
 
 class EmbeddingEncoder(Encoder):
@@ -36,11 +42,16 @@ class EmbeddingEncoder(Encoder):
 
     def __init__(self, tokenizer: Any, settings: EmbedSettings, embedder: Embedder) -> None:
         super().__init__(tokenizer, settings)
-        self.lowercases = embedder.lowercases
+        if any(tokenizer("a").get("token_type_ids", [])) or (embedder.lowercases and not tokenizer.is_fast):
+            raise ToolkitError("The model needs token types, or lower case from a slow tokenizer. Use another --model.")
+        if embedder.lowercases:  # as the library does it, which leaves special tokens as they are
+            self.tokenizer = copy.deepcopy(tokenizer)
+            backend = self.tokenizer.backend_tokenizer
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         self.prompts = [embedder.prompt("query"), embedder.prompt("document")]
-        closing = len(special_edges(tokenizer)[1])
-        pooled = embedder.pools_prompt
-        self.skipped = [0 if pooled or not text else len(self._ids(text)) - closing for text in self.prompts]
+        alone = [self._ids(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
+        self.skipped = [len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0 for ids in alone]
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
@@ -55,29 +66,61 @@ class EmbeddingEncoder(Encoder):
         beside = [positive, *negatives, *verdicts] if positive else []
         anchor = anchor or columns.require("--anchor-column", None, beside=beside)
         positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
-        verdicts = [name for name in verdicts if name not in (anchor, positive)]
-        if verdicts:
-            columns.advice.append(f"every pair is taken to match, whatever its {verdicts[0]!r}. Leave out any others.")
-        return {"anchor": anchor, "positive": positive} | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
+        matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
+        parts = {
+            "anchor": anchor,
+            "positive": positive,
+            "matches": matches or _scores_of(positive, columns.first.values),
+        }
+        return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        """A list of positives gives an example for each."""
+        """Yield an example for each of the record's positives."""
         row.require("anchor")
-        row.require("positive")
         anchor = row.text("anchor")
-        positives = _texts(row, "positive")
         # In JSON, the first record may lack some.
         parts = self.settings.negative_columns or _negative_columns(row.record.values)
-        negatives = [text for part in parts for text in _texts(row, part)]
+        positives, negatives = self._matches(row, bool(parts))
+        negatives += [text for part in parts for text in _texts(row, part) if text.strip()]
         if not anchor.strip() or not positives:
             tell("records dropped because their anchor or positive is empty")
             return
+        most = self.settings.max_negatives
+        if most is not None and len(negatives) > most:
+            tell(f"lists of negatives cut to --max-negatives {most}")
+        negative_ids = [self._cut(1, text, tell) for text in negatives[: MOST_NEGATIVES if most is None else most]]
+        if most is None and (len(negatives) > MOST_NEGATIVES or sum(map(len, negative_ids)) > MOST_NEGATIVE_TOKENS):
+            raise row.error(
+                f"{len(negatives):,} negatives, but the limit is {MOST_NEGATIVES} with {MOST_NEGATIVE_TOKENS:,} tokens "
+                "in all, since they share one pass. Pass --max-negatives N to keep the first N, whatever their length."
+            )
+        anchor_ids = self._cut(0, anchor, tell)
         for positive in positives:
-            texts = [anchor, positive, *negatives]
-            roles = [0] + [1] * (len(texts) - 1)
-            ids = [self._cut(self.prompts[role] + text, tell) for role, text in zip(roles, texts, strict=True)]
+            texts = [anchor, positive, *negatives[:most]]
+            ids = [anchor_ids, self._cut(1, positive, tell), *negative_ids]
             example = {"ids": ids, "keys": [derive_seed(text.strip()) or 1 for text in texts], "texts": texts[:2]}
-            yield Encoded(example | {"skipped": [self.skipped[role] for role in roles]}, anchor)
+            yield Encoded(example | {"skipped": self.skipped + self.skipped[1:] * len(negative_ids)}, anchor)
+
+    def _matches(self, row: Row, has_negatives: bool) -> tuple[list[str], list[str]]:
+        """Split the texts of the positive column into those that match and those that do not."""
+        row.require("positive")
+        texts = _texts(row, "positive")
+        column = row.columns["positive"]
+        chosen = self.settings.matches
+        marks = [1] + [int(chosen != "first")] * (len(texts) - 1)
+        if chosen is None and len(texts) > 1 and not has_negatives and not column.lower().startswith("pos"):
+            scores = _scores_of(column, row.record.values)
+            if scores:
+                raise row.error(
+                    f"{scores!r} scores each text in {column!r}, so some may not match. Pass --matches first if only "
+                    f"the first does, --matches {scores} if that marks them with 1 and 0, or --matches all."
+                )
+        elif chosen not in (None, "all", "first"):
+            marks = as_structure(row.get("matches"))
+            if not isinstance(marks, list) or len(marks) != len(texts) or any(mark not in (0, 1) for mark in marks):
+                raise row.error(f"{chosen!r} should have a 1 or a 0 for each text in {column!r}. See --matches.")
+        marked = [(text, mark) for text, mark in zip(texts, marks, strict=False) if text.strip()]
+        return [text for text, mark in marked if mark], [text for text, mark in marked if not mark]
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         """An anchor is embedded as a query, and any other text as a document."""
@@ -94,10 +137,10 @@ class EmbeddingEncoder(Encoder):
         if not row.text(part).strip():
             tell("records left out because they have no text")
             return None
-        return {"ids": [self._cut(self.prompts[role] + row.text(part), tell)], "skipped": [self.skipped[role]]}
+        return {"ids": [self._cut(role, row.text(part), tell)], "skipped": [self.skipped[role]]}
 
-    def _cut(self, text: str, tell: Tell) -> list[int]:
-        text = enough_of(text, self.tokenizer, self.max_length)
+    def _cut(self, role: int, text: str, tell: Tell) -> list[int]:
+        text = enough_of(self.prompts[role] + text, self.tokenizer, self.max_length)
         ids = self._ids(text)
         if len(ids) <= self.max_length:
             return ids
@@ -105,7 +148,7 @@ class EmbeddingEncoder(Encoder):
         return self._ids(text, truncation=True, max_length=self.max_length)
 
     def _ids(self, text: str, **options: Any) -> list[int]:
-        return self.tokenizer(text.lower() if self.lowercases else text, verbose=False, **options)["input_ids"]
+        return self.tokenizer(text, verbose=False, **options)["input_ids"]
 
     def length(self, example: Mapping[str, Any]) -> int:
         return sum(map(len, example["ids"]))
@@ -119,8 +162,19 @@ def _negative_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if NEGATIVE_NAME.fullmatch(name.strip())]
 
 
+def _scores_of(column: str, values: Mapping[str, Any]) -> str | None:
+    """Return the name of a list that has a number for each text in `column`."""
+    texts = as_structure(values.get(column))
+    for name, cell in values.items() if isinstance(texts, list) else ():
+        cell = as_structure(cell)
+        is_numbers = isinstance(cell, list) and all(isinstance(item, int | float) for item in cell)
+        if is_numbers and len(cell) == len(texts) and not re.search(r"(ids?|start|end)$", name, re.IGNORECASE):
+            return name
+    return None
+
+
 def _texts(row: Row, part: str) -> list[str]:
-    """The cell's text, or each of its list's. Empty ones are left out."""
+    """Return the cell's text, or each text of its list."""
     cell = as_structure(row.get(part))
     is_list = isinstance(cell, list) and all(item is None or isinstance(item, str) for item in cell)
-    return [text for text in (map(as_text, cell) if is_list else [row.text(part)]) if text.strip()]
+    return list(map(as_text, cell)) if is_list else [row.text(part)]

@@ -1,5 +1,6 @@
 """Contrastive training with in-batch negatives (Henderson et al., 2017)."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -14,10 +15,11 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.fast.paths import FastPaths
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.embedding.embedder import Embedder
-from toolkit.tasks.embedding.metrics import retrieval_scores
 from toolkit.tasks.scorer import Scorer
 
 ABSENT = 0  # the key where an example has fewer texts than another
+DEPTH = 10
+QUERIES_AT_ONCE = 256
 
 
 class InBatchNegatives(BuiltInObjective):
@@ -53,10 +55,11 @@ class InBatchNegatives(BuiltInObjective):
         return self.embedder.pool(output.last_hidden_state, batch["pooled"] & batch["attention_mask"].bool())
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
-        """The vectors that the export gives, which are of length 1 if it normalises."""
+        """Return the vectors that the export gives in `SentenceTransformer`."""
         batch = batch_to_device(self._texts(examples), model.device)
         vectors = self._pool(batch, self.model_output(model, batch))
-        return [{"prediction": row} for row in (F.normalize(vectors) if self.embedder.normalizes else vectors).tolist()]
+        vectors = F.normalize(vectors) if self.embedder.normalizes else vectors
+        return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
 
     def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
         return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options)
@@ -67,7 +70,8 @@ class InBatchNegatives(BuiltInObjective):
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         keys = batch["keys"]
-        vectors = F.normalize(self._pool(batch, output))[batch["rows"]] * (keys != ABSENT)[..., None]
+        pooled = self._pool(batch, output)[:, : self.embedder.truncate_dim]
+        vectors = F.normalize(pooled)[batch["rows"]] * (keys != ABSENT)[..., None]
         return Loss(self.whole_batch(self.ranking_loss, vectors, keys), predictions={"vectors": vectors, "keys": keys})
 
     def ranking_loss(self, vectors: Tensor, keys: Tensor) -> Tensor:
@@ -104,3 +108,30 @@ class InBatchNegatives(BuiltInObjective):
     def check(self, model: nn.Module, data: Any) -> None:
         self._paths_to_try(model).try_unpadding()
         self.scorer.rehearse([1, 1])
+
+
+def retrieval_scores(
+    queries: Mapping[int, Tensor], documents: Mapping[int, Tensor], relevant: Mapping[int, set[int]]
+) -> list[dict[str, float]]:
+    """Score each query. Vectors and relevant documents are given by key. A query is not its own wrong answer."""
+    keys = list(documents)
+    corpus = torch.stack(list(documents.values()))
+    nearest = []
+    for block in torch.stack(list(queries.values())).split(QUERIES_AT_ONCE):
+        nearest += (block @ corpus.T).topk(min(DEPTH + 1, len(keys))).indices.tolist()
+    scores = []
+    for query, places in zip(queries, nearest, strict=True):
+        wanted = relevant[query]
+        ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:DEPTH]
+        scores.append(_of_one([rank for rank, key in enumerate(ranking, 1) if key in wanted], len(wanted)))
+    return scores
+
+
+def _of_one(ranks: list[int], relevant: int) -> dict[str, float]:
+    """`ranks`, from 1, are where relevant documents were found."""
+    ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(relevant, DEPTH) + 1))
+    return {
+        **{f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / relevant for depth in (1, 5, DEPTH)},
+        f"mrr_at_{DEPTH}": 1 / ranks[0] if ranks else 0.0,
+        f"ndcg_at_{DEPTH}": sum(1 / math.log2(rank + 1) for rank in ranks) / ideal,
+    }
