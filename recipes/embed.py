@@ -23,6 +23,7 @@ class Settings(tk.EmbedSettings):
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
+    settings = tk.complete_settings(settings, fixed=["model"] if model else [])
     accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
 
     with tk.main_first(accelerator):  # the other processes then find everything in the cache

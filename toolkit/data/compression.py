@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,21 +59,21 @@ def _open_member(path: Path) -> Any:
         raise ToolkitError(f"Could not read {path}: it is encrypted, or packed in a rare way. Unpack it.") from error
 
 
-def open_bytes(path: Path) -> Any:
-    return OPENERS.get(path.suffix.lower(), open)(path, "rb")
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open the file, unpacked. An error in opening or reading it becomes a `ToolkitError`."""
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+    except UNREADABLE as error:
+        raise ToolkitError(f"Could not read {path}: {error}.") from error
 
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[Any]:
     """For formats that are read from their end: a compressed file is unpacked into a temporary one."""
-    if path.suffix.lower() not in OPENERS:
-        with path.open("rb") as file:
-            yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        try:
-            with open_bytes(path) as packed:
-                shutil.copyfileobj(packed, copy)
-        except UNREADABLE as error:
-            raise ToolkitError(f"Could not read {path}: {error}.") from error
-        yield copy
+    is_packed = path.suffix.lower() in OPENERS
+    with open_bytes(path) as file, tempfile.TemporaryFile() if is_packed else nullcontext(file) as seekable:
+        if is_packed:
+            shutil.copyfileobj(file, seekable)
+        yield seekable

@@ -1,6 +1,5 @@
 """Sources cut into numbered pieces, each of which can be read without those before it."""
 
-import codecs
 import io
 import math
 import re
@@ -8,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,11 +17,11 @@ import numpy as np
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.fingerprint import fingerprint
-from toolkit.data.compression import OPENERS
-from toolkit.data.decoding import encoding_of
+from toolkit.data.compression import OPENERS, open_bytes
+from toolkit.data.decoding import encoding_of, read_lines
 from toolkit.data.documents import Document, Reader
-from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, parquet_rows, row_groups, stream_rows
-from toolkit.data.formats.json_values import DECODER, LONGEST_VALUE, is_one_record_line
+from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, open_parquet, parquet_rows, stream_rows
+from toolkit.data.formats.json_values import DECODER, LONGEST_VALUE, opens_long_value
 from toolkit.data.formats.rows import JSON_SUFFIXES, RECORD_SUFFIXES
 from toolkit.data.records import Row
 from toolkit.data.sources import Named, source_key
@@ -61,85 +61,66 @@ def _pieces_of(named: Named, reader: Reader, cache: Path) -> Pieces:
     spec, source = named
     choose = reader.columns_to_read
 
-    def of_rows(number: int, key: object, rows: Callable[[int, Counter[str]], Any]) -> Pieces:
-        return Pieces(number, fingerprint(key), lambda piece, events: reader.read_rows(rows(piece, events), events))
+    def of_rows(number: int, key: object, rows: Callable[[int], Any]) -> Pieces:
+        return Pieces(number, fingerprint(key), lambda piece, events: reader.read_rows(rows(piece), events))
 
-    def uncut(key: object) -> Pieces:
-        return Pieces(1, fingerprint(key), lambda _, events: reader.read(source, spec, events))
-
-    def stretch(piece: int, _: Counter[str]) -> Any:
-        return _stretch_rows(source, piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES, reader.encoding)
-
-    def selection(piece: int, events: Counter[str]) -> Any:
+    def selection(piece: int) -> Any:
         places = range(len(source))[piece * PIECE_ROWS : (piece + 1) * PIECE_ROWS]
-        return dataset_rows(source.select(places), spec, events, choose, places.start)
+        return dataset_rows(source.select(places), spec, choose, places.start)
 
     if is_stream(source):
-        shards = of_rows(source.num_shards, None, lambda piece, _: stream_rows(source, spec, piece))
+        shards = of_rows(source.num_shards, None, partial(stream_rows, source, spec))
         first, _ = next(read_with_retries(shards.read, 0), (None, None))
         return Pieces(shards.count, fingerprint(first and first.content), shards.read)
+    key = _ends_fingerprint(source) if isinstance(source, Path) else source_key(cache, named)
     if is_dataset(source):
-        return of_rows(math.ceil(len(source) / PIECE_ROWS), source_key(cache, named), selection)
-    if not isinstance(source, Path):
-        return uncut(source_key(cache, named))
-    key = _ends_fingerprint(source)
-    size = source.stat().st_size
-    if source.suffix.lower() == ".parquet":
-        return of_rows(row_groups(source), key, lambda piece, _: parquet_rows(source, choose, piece))
-    if source.suffix.lower() not in OPENERS and size > PIECE_BYTES and _can_be_cut(source, reader.encoding):
-        return of_rows(math.ceil(size / PIECE_BYTES), key, stretch)
-    return uncut(key)
+        return of_rows(math.ceil(len(source) / PIECE_ROWS), key, selection)
+    if isinstance(source, Path) and source.suffix.lower() == ".parquet":
+        with open_parquet(source) as file:
+            return of_rows(file.num_row_groups, key, partial(parquet_rows, source, choose))
+    if isinstance(source, Path) and source.stat().st_size > PIECE_BYTES and _can_be_cut(source, reader.encoding):
+        stretch = partial(_stretch_rows, source, encoding_of(source, reader.encoding))
+        return of_rows(math.ceil(source.stat().st_size / PIECE_BYTES), key, stretch)
+    return Pieces(1, fingerprint(key), lambda _, events: reader.read(source, spec, events))
 
 
 def _ends_fingerprint(path: Path) -> str:
-    """Of the size and both ends: enough to tell files apart, at no cost for a large one."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(PEEK_BYTES)
-            size = file.seek(0, io.SEEK_END)
-            file.seek(max(0, size - PEEK_BYTES))
-            return fingerprint(size, head, file.read())
-    except OSError as error:
-        raise ToolkitError(f"Could not read {path}: {error.strerror}.") from error
+    """Return a digest of the size and both ends: enough to tell files apart, at no cost for a large one."""
+    with path.open("rb") as file:
+        head = file.read(PEEK_BYTES)
+        size = file.seek(0, io.SEEK_END)
+        file.seek(max(0, size - PEEK_BYTES))
+        return fingerprint(size, head, file.read())
 
 
 def _can_be_cut(path: Path, encoding: str | None) -> bool:
-    """Not a table, whose cells may hold line ends; one JSON value; or text with characters of two bytes or more."""
+    """Return whether the file is uncompressed text or JSON lines, in which any line can be read by itself."""
     suffix = path.suffix.lower()
     is_table = suffix in RECORD_SUFFIXES and suffix not in JSON_SUFFIXES
-    if is_table or not encoding_of(path, encoding).startswith(SEEKABLE_ENCODINGS):
+    if suffix in OPENERS or is_table or not encoding_of(path, encoding).startswith(SEEKABLE_ENCODINGS):
         return False
-    with path.open("rb") as file:
-        lines = iter(lambda: file.readline(LONGEST_VALUE), b"")
-        lines = (line for line in lines if line.removeprefix(codecs.BOM_UTF8).strip())
-        return suffix not in JSON_SUFFIXES or (
-            is_one_record_line(next(lines, b"").decode("utf-8-sig", "replace")) and bool(next(lines, None))
-        )
+    lines = filter(None, map(str.strip, read_lines(path, encoding, LONGEST_VALUE, Counter(), newline="\n")))
+    return suffix not in JSON_SUFFIXES or (not opens_long_value(next(lines, ""), path) and any(lines))
 
 
-def _stretch_rows(path: Path, start: int, end: int, encoding: str | None) -> Iterator[Row]:
-    """The records that begin between two bytes or, of plain text, one document. Adjoining stretches miss nothing."""
+def _stretch_rows(path: Path, encoding: str, piece: int) -> Iterator[Row]:
+    """Yield the records that begin in a piece or, of plain text, one document. Adjoining pieces miss nothing."""
     is_json = path.suffix.lower() in JSON_SUFFIXES
-    try:
-        with path.open("rb") as file:
-            start = _edge(file, start, is_json)
-            end = _edge(file, end, is_json)
-            file.seek(start)
-            data = file.read(end - start)
-    except OSError as error:
-        raise ToolkitError(f"Could not read {path}: {error}.") from error
-    chosen = encoding_of(path, encoding)
+    with open_bytes(path) as file:
+        start, end = (_edge(file, number * PIECE_BYTES, is_json) for number in (piece, piece + 1))
+        file.seek(start)
+        data = file.read(end - start)
     for line in io.BytesIO(data) if is_json else [data]:
         where = f"{path}, from byte {start:,}"
         start = start + len(line)
         try:
-            text = line.decode(chosen).removeprefix("\ufeff")
+            text = line.decode(encoding).removeprefix("\ufeff")
             if not is_json:
                 yield where, re.sub("\r\n?", "\n", text)
             elif text.strip():
                 yield where, DECODER.decode(text)
         except UnicodeError as error:
-            raise ToolkitError(f"{where}: not valid {chosen}. Fix the file, or pass --encoding.") from error
+            raise ToolkitError(f"{where}: not valid {encoding}. Fix the file, or pass --encoding.") from error
         except (ValueError, RecursionError) as error:
             raise ToolkitError(f"{where}: not valid JSON ({first_line(error)}). Fix or remove that line.") from error
 

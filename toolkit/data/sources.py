@@ -19,14 +19,7 @@ from toolkit.data.cache import content_key
 from toolkit.data.compression import DESCRIPTIONS, OPENERS, format_suffix, zip_members
 from toolkit.data.decoding import is_binary
 from toolkit.data.formats.arrow import is_dataset, is_stream
-from toolkit.data.formats.rows import (
-    CONLL_SUFFIXES,
-    RECORD_SUFFIXES,
-    TABLE_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    memory_rows,
-    read_rows,
-)
+from toolkit.data.formats.rows import CONLL_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES, is_spreadsheet, read_rows
 from toolkit.data.formats.workbook import Sheet, sheets_with_data
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
@@ -69,8 +62,7 @@ def locate(
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
     if path.is_file():
-        problem = _why_unreadable(path)
-        if problem:
+        if problem := _why_unreadable(path):
             raise ToolkitError(f"{path} is {problem}.")
         return [path]
     if path.is_dir():
@@ -90,9 +82,8 @@ def locate(
 
     parts = HUB_NAME.fullmatch(spec)
     name = parts["name"] if parts else spec
-    if not os.path.isdir(os.path.expanduser(name)) and (
-        Path(name).suffix.lower() in FILE_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    ):
+    is_hub_id = Path(name).suffix.lower() not in FILE_SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if not is_hub_id and not os.path.isdir(os.path.expanduser(name)):
         raise ToolkitError(f"There is no file or folder {spec}.{similar_path(spec)}")
     return _load_dataset(spec, streaming)
 
@@ -107,7 +98,7 @@ def source_key(cache: Path, named: Named) -> object:
     if is_dataset(source):
         return private.dataset_fingerprint(source)
     digest = xxhash.xxh3_128()
-    for _, row in memory_rows(source, spec, Counter()):
+    for _, row in read_rows(source, spec, None, None, Counter()):
         digest.update(ascii(row).encode())
     return digest.hexdigest()
 
@@ -144,15 +135,12 @@ def some_names(names: list[str]) -> str:
 
 def _given(spec: InMemory, streaming: bool) -> list[Source] | dict[str, Source]:
     rows = spec.rows
-    if isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values()))):
-        found: list[Source] | dict[str, Source] = dict(rows)
-    else:
-        found = [rows]
-    for part in found.values() if isinstance(found, dict) else found:
+    has_splits = isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values())))
+    for part in rows.values() if has_splits else [rows]:
         if not hasattr(part, "__len__") and not (streaming and is_stream(part)):
             way_out = "To pretrain on it, set streaming." if is_stream(part) else "Give a Dataset or a list."
             raise ToolkitError(f"{spec} is a stream, and the data is read more than once. {way_out}")
-    return found
+    return dict(rows) if has_splits else [rows]
 
 
 def walk(folder: Path) -> list[Path]:
@@ -180,7 +168,7 @@ def _why_unreadable(path: Path) -> str | None:
         return f"an archive of {some_names(members)}. Unpack it" if members else "an empty or broken zip archive"
     if suffix in OTHER_SPREADSHEETS:
         return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
-    if suffix not in (".parquet", *WORKBOOK_SUFFIXES) and is_binary(path):
+    if suffix != ".parquet" and not is_spreadsheet(path) and is_binary(path):
         return "not a text file: it holds NUL bytes, or is a PDF. Save it as text, or give it the suffix of its format"
     return None
 
@@ -225,9 +213,8 @@ def _has_text_column(table: Path) -> bool:
 
 
 def _saved_to_disk(path: Path) -> bool:
-    return (path / "dataset_dict.json").exists() or all(
-        (path / n).exists() for n in ("state.json", "dataset_info.json")
-    )
+    has_one_split = (path / "state.json").exists() and (path / "dataset_info.json").exists()
+    return has_one_split or (path / "dataset_dict.json").exists()
 
 
 def _load_dataset(spec: str, streaming: bool = False) -> list[Source] | dict[str, Source]:
@@ -256,8 +243,6 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Source] | dict[str
         if split and _saved_to_disk(path):
             raise ToolkitError(f"{name} was saved without splits. Leave out @{split}.")
         return [loaded]
-    if not split:
-        return dict(loaded)
-    if split in loaded:
-        return [loaded[split]]
+    if not split or split in loaded:
+        return [loaded[split]] if split else dict(loaded)
     raise ToolkitError(f"{spec} has the splits {', '.join(loaded)}. Name one, as in {name}@{next(iter(loaded))}.")

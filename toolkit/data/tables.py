@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +16,6 @@ from toolkit.data.formats.header import Layout
 from toolkit.data.formats.json_values import holds_json, json_rows
 from toolkit.data.formats.rows import CONLL_SUFFIXES, DELIMITED_SUFFIXES, RECORD_SUFFIXES, read_rows
 from toolkit.data.formats.text import has_tabs, line_rows, paired_rows, text_rows
-from toolkit.data.formats.workbook import Sheet, several_sheets, sheets_with_data
 from toolkit.data.records import Record, Row, as_record
 from toolkit.data.sources import Named, Source, short_names, source_key
 from toolkit.data.splits import find_splits, source_name
@@ -46,24 +44,14 @@ def load_tables(settings: RecipeSettings, plain: Plain) -> tuple[list[Table], di
     supplies its own evaluation split, if it has one.
     """
     train, scored = find_splits(settings, settings.data, tables=True)
-    for spec, source in chain.from_iterable(scored if getattr(settings, "predict", None) else []):
-        if isinstance(source, Sheet) and f"{source.path.name}@" not in spec:  # it was chosen for scoring
-            raise several_sheets(source.path, [sheet.title for sheet in sheets_with_data(source.path)])
     maker = _Maker(settings, plain)
     tables = maker.tables(train)
-    sets: list[tuple[str, list[Table]]] = []
-    waiting: list[Named] = []
+    sets: list[list[Named]] = []
     for found in scored:  # the two files of a pair come as two values of --eval-data
-        if len(scored) > 1 and len(found) == 1 and maker.is_side(found[0][1]):
-            waiting += found
-            if len(waiting) < 2:
-                continue
-            found = waiting
-            waiting = []
-        sets.append((found[0][0], maker.tables(found)))
-    if waiting:
-        sets.append((waiting[0][0], maker.tables(waiting)))
-    return tables, dict(zip(short_names([spec for spec, _ in sets]), (found for _, found in sets), strict=True))
+        if sets and len(sets[-1] + found) == 2 and all(maker.is_side(source) for _, source in sets[-1] + found):
+            found = sets.pop() + found
+        sets.append(found)
+    return tables, dict(zip(short_names([found[0][0] for found in sets]), map(maker.tables, sets), strict=True))
 
 
 class _Maker:
@@ -126,9 +114,7 @@ class _Maker:
     def _pair(self, source: Path, target: Path) -> Table:
         direction = format_suffix(source), format_suffix(target)
         if direction[0] != direction[1] and direction[::-1] in self.directions:
-            raise ToolkitError(
-                f"{source} and {target} are in the other order than an earlier pair. Put the source first."
-            )
+            raise ToolkitError(f"{source} and {target} are in the other order than an earlier pair. Swap one pair.")
         self.directions.add(direction)
 
         def read(events: Counter[str]) -> Iterator[Record]:
@@ -140,14 +126,13 @@ class _Maker:
 
 def _as_pairs(name: str, rows: Iterator[Row]) -> Iterator[Row]:
     """A lone text file is more often one side of a pair than a table."""
-    way_out = "For aligned files, name the source file and then the target file."
     try:
         for where, row in rows:
             if len(row) < 2:
                 raise ToolkitError(f"{name} has one text on each line, so it is not a table.")
             yield where, row
     except ToolkitError as error:
-        raise ToolkitError(f"{error} {way_out}") from error
+        raise ToolkitError(f"{error} For aligned files, name the source file and then the target file.") from error
 
 
 def _in_pairs(sides: list[Named]) -> list[tuple[Path, Path]]:
@@ -156,21 +141,16 @@ def _in_pairs(sides: list[Named]) -> list[tuple[Path, Path]]:
     if len(files) % 2:
         raise ToolkitError(f"{len(files)} text files cannot be paired. Name each source file and then its target file.")
     several = [spec for spec, count in Counter(spec for spec, _ in sides).items() if count > 1]
-    if several:
-        files.sort()
-        if any(SIDES.get(format_suffix(a)) != format_suffix(b) or _stem(a) != _stem(b) for a, b in _twos(files)):
-            raise ToolkitError(
-                f"{several[0]} does not tell which file is the source and which the target. Name them in that order, as"
-                f" in {files[0]} {files[1]}."
-            )
-    alike = {format_suffix(a) for a, b in _twos(files) if format_suffix(a) == format_suffix(b) and _stem(a) != _stem(b)}
-    if len(alike) > 1:
+    files = sorted(files) if several else files
+    pairs = list(zip(files[::2], files[1::2], strict=True))
+    if several and any(SIDES.get(format_suffix(a)) != format_suffix(b) or _stem(a) != _stem(b) for a, b in pairs):
+        raise ToolkitError(
+            f"{several[0]} does not tell which file is the source and which the target. Name them in that order, as"
+            f" in {files[0]} {files[1]}."
+        )
+    if len({format_suffix(a) for a, b in pairs if format_suffix(a) == format_suffix(b) and _stem(a) != _stem(b)}) > 1:
         raise ToolkitError(f"{files[0]} and {files[1]} are not a pair. Name each source file and then its target file.")
-    return _twos(files)
-
-
-def _twos(files: list[Path]) -> list[tuple[Path, Path]]:
-    return list(zip(files[::2], files[1::2], strict=True))
+    return pairs
 
 
 def _stem(path: Path) -> Path:

@@ -80,6 +80,7 @@ def test_a_late_accent_in_another_encoding_is_read_right_or_refused(read, monkey
         "My reviews\n" + CLEAN,
         "My reviews,\n,\n" + CLEAN,
         "Reviews; all of them\nExported,2031-01-02\n\n" + CLEAN,
+        "Details,Values\n" + CLEAN,
         '"Best" reviews, 5" wide\n\n' + CLEAN,
         CLEAN.replace("text,label", " text , label "),
         ',text,label\n0,"Café, then\nhome",yes\n1,"A ""big"" one",no\n2,plain,yes',
@@ -204,7 +205,7 @@ def test_excels_unicode_text_is_a_table(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'text,label\n"a\nb",x\nc, d,x\ne,x\n', "line 4: 3 fields, but the header has 2. Quote .* comma"),
+        ("a.csv", 'text,label\n"a\nb",x\nc, d,x\ne,x\n', "line 4: 3 fields, but expected 2. Quote .* comma"),
         ("a.csv", "text,label\na,b,c\nd,e,f\n", "line 2: 3 fields"),
         ("a.csv", "satz,art\na,b,c\nd,e,f\n", "line 2: 3 fields"),
         ("a.csv", "satz,art\na,b\nwo,denn,question\n", "line 3: 3 fields"),

@@ -12,15 +12,7 @@ from pathlib import Path
 from toolkit.base.errors import ToolkitError
 from toolkit.data.compression import format_suffix
 from toolkit.data.decoding import whole_lines
-from toolkit.data.formats.header import (
-    SAMPLED_ROWS,
-    Layout,
-    find_start,
-    has_known_name,
-    has_text,
-    name_columns,
-    table_rows,
-)
+from toolkit.data.formats import header
 from toolkit.data.records import LONGEST_TEXT, Row, check_width
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
@@ -73,7 +65,7 @@ class _File:
         rows = []
         size = 0
         try:
-            for row in islice(self.rows(strict=False), SAMPLED_ROWS):
+            for row in islice(self.rows(strict=False), header.SAMPLED_ROWS):
                 rows.append(row)
                 size = size + sum(map(len, row[1])) + 50 * len(row[1])  # a cell costs memory even if it is short
                 if size > LONGEST_TEXT:
@@ -85,17 +77,17 @@ class _File:
 
 
 def delimited_rows(
-    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: Layout
+    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: header.Layout
 ) -> Iterator[Row]:
     quoted = layout.quoting is not False
     file = _with_delimiter(_File(path, encoding, quoted=quoted), delimiter, layout)
     if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
         file = replace(file, quoted=False)
     sample = file.sample()
-    at = find_start([cells for _, cells in sample], layout)
+    at = header.find_start([cells for _, cells in sample], layout)
     if at is None:
-        if any(has_text(cells) for _, cells in file.rows()):
-            raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
+        if any(header.has_text(cells) for _, cells in file.rows()):
+            raise ToolkitError(f"{path} has no header in its first {header.SAMPLED_ROWS} lines. Remove the blank ones.")
         return
     check_width(len(sample[at][1]), path)
     file = replace(file, skipped=sample[at][0] - 1, quoted=quoted)
@@ -104,14 +96,10 @@ def delimited_rows(
         file = replace(file, quoted=False)
     file, trimmed = _with_padding(file)
     first = [cells for _, cells in sample[:at] + file.sample()]
-    columns, has_header = name_columns(first, at, f"{path}, line {file.skipped + 1}", layout, events)
-    width = max(columns.values(), default=0) + 1
     body = first[at + 1 :]
     name = str(path)
 
     def checked(line: int, cells: list[str]) -> tuple[str, list[str]]:
-        if _is_misfit(cells, width):
-            raise ToolkitError(f"{path}, line {line}: {_misfit(cells, width, file.delimiter)}")
         if layout.quoting is None and _holds_rows(cells, body, file.delimiter):
             raise ToolkitError(
                 f"{path}, line {line}: a quote opens a field that holds what look like whole rows. If quote marks "
@@ -120,11 +108,7 @@ def delimited_rows(
         return f"{name}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
 
     rows = starmap(checked, file.rows(events))
-    yield from table_rows(rows, columns, next(rows)[1] if has_header else None, events)
-
-
-def _is_misfit(cells: list[str], width: int) -> bool:
-    return len(cells) != width and has_text(cells[width:] or cells)
+    yield from header.table_rows(first, at, rows, layout, events, DELIMITERS.get(file.delimiter, "delimiter"))
 
 
 def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bool:
@@ -142,14 +126,7 @@ def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bo
     return False
 
 
-def _misfit(cells: list[str], width: int, delimiter: str) -> str:
-    problem = f"{len(cells)} field{'s' * (len(cells) > 1)}, but the header has {width}."
-    if len(cells) < width:
-        return f"{problem} Add what is missing, or quote text that holds a line break."
-    return f"{problem} Quote text that holds a {DELIMITERS.get(delimiter, repr(delimiter))}."
-
-
-def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
+def _with_delimiter(file: _File, given: str | None, layout: header.Layout) -> _File:
     """The delimiter that is given, or that Excel's `sep=` line names, or that splits the header and the rows alike."""
     named = re.fullmatch(r'"?sep=([^"\n])"?[,;\t ]*\n?', next(file.lines(), ""), re.IGNORECASE)
     if named:
@@ -166,16 +143,16 @@ def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
     return replace(file, delimiter=usual if usual in best else best[0]) if best else file
 
 
-def _fit(file: _File, layout: Layout) -> tuple[float, ...] | None:
+def _fit(file: _File, layout: header.Layout) -> tuple[float, ...] | None:
     """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
     fits = []
     for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
         rows = [cells for _, cells in way.sample()]
-        at = find_start(rows, layout)
+        at = header.find_start(rows, layout)
         if at is not None and len(rows[at]) > 1:
-            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if has_text(row)] or [True]
+            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if header.has_text(row)] or [True]
             share = sum(agree) / len(agree)
-            usual = has_known_name(rows[at], layout)
+            usual = header.has_known_name(rows[at], layout)
             if share >= 0.5 or at == 0 or usual:
                 needs_no_title = at == 0 and (usual or share == 1)
                 fits.append((needs_no_title, share >= 0.5, usual, -at, share))
@@ -198,7 +175,7 @@ def _first_broken_line(file: _File) -> float:
     try:
         for line, cells in file.rows():
             width = width or len(cells)
-            if _is_misfit(cells, width):
+            if header.is_misfit(cells, width):
                 return line
     except ToolkitError:
         return line + 1
@@ -225,7 +202,7 @@ def _was_quoted(bare: _File) -> bool:
 
 def _with_padding(file: _File) -> tuple[_File, bool]:
     """Spaces belong to the delimiter if the header and the first rows all have them. Also: do some come before it?"""
-    rows = [cells for _, cells in file.sample() if has_text(cells)]
+    rows = [cells for _, cells in file.sample() if header.has_text(cells)]
     rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
     if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
         return file, False

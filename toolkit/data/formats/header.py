@@ -4,10 +4,11 @@ import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from toolkit.base.errors import ToolkitError
+from toolkit.data.columns import match
 from toolkit.data.records import Row
 from toolkit.settings.recipe import RecipeSettings
 
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
     @staticmethod
     def of(settings: RecipeSettings) -> "Layout":
         given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
-        names = {_plain(name) for value in given for name in (value, *value.split(",")) if not name.isdigit()}
+        names = {name for value in given for name in (value, *value.split(",")) if not name.isdigit()}
         return Layout(settings.header, settings.quoting, frozenset(names))
 
     @property
@@ -47,14 +48,10 @@ class Layout(NamedTuple):
         return () if self.header is None and self.quoting is None else (self.header, self.quoting)
 
     def knows(self, cell: str) -> bool:
-        return bool(USUAL_NAME.fullmatch(cell)) or _plain(cell) in self.names
+        return bool(USUAL_NAME.fullmatch(cell)) or match(cell, self.names) is not None
 
 
 DETECTED = Layout()
-
-
-def _plain(name: str) -> str:
-    return re.sub("[ -]", "_", name.strip().lower())
 
 
 def cell_text(cell: Any) -> str:
@@ -69,32 +66,31 @@ def has_text(row: Cells) -> bool:
     return any(map(cell_text, row))
 
 
+def is_misfit(row: Cells, width: int) -> bool:
+    return len(row) != width and has_text(row[width:] or row)
+
+
 def has_known_name(row: Cells, layout: Layout) -> bool:
     return any(map(layout.knows, filled(row)))
 
 
-def _looks_like_names(row: Cells) -> bool:
-    return all(len(name) <= 60 and name[-1] not in ".!?" and not name[0].isdigit() for name in filled(row))
+def _looks_like_names(names: list[str], endings: str) -> bool:
+    return all(len(name) <= 60 and name[-1] not in endings and not name[0].isdigit() for name in names)
 
 
 def find_start(rows: Sequence[Cells], layout: Layout) -> int | None:
     """Return the index of the first row that is not blank or, if that row starts a title, of the header below it."""
     used = [index for index, row in enumerate(rows) if has_text(row)][: MOST_TITLE_ROWS + 1]
-    if not used or layout.header is False or has_known_name(rows[used[0]], layout):
-        return next(iter(used), None)
-    for count, index in enumerate(used[1:], 1):
-        row = rows[index]
-        widest = max(len(filled(rows[earlier])) for earlier in used[:count])
-        narrower = widest < len(filled(row))
-        set_apart = index - used[count - 1] > 1 and used[count - 1] - used[0] == count - 1
-        if has_known_name(row, layout):
-            double_spaced = index + 1 not in used
-            is_title = (narrower and (count == 1 or widest == 1 or set_apart)) or (set_apart and not double_spaced)
-        else:
-            is_title = narrower and (widest == 1 or set_apart)
-        if is_title and _looks_like_names([cell for cell in filled(row) if not cell.endswith("?")]):
-            return index
-    return used[0]
+    if used and layout.header is not False and not has_known_name(rows[used[0]], layout):
+        for count, index in enumerate(used[1:], 1):
+            names = filled(rows[index])
+            known = sum(map(layout.knows, names))
+            widest = max(len(filled(rows[above])) for above in used[:count])
+            is_set_apart = index - 1 not in used and index + 1 in used
+            is_wider = widest < len(names) and (widest == 1 or is_set_apart or (known and count == 1))
+            if (is_wider or (known and is_set_apart) or 1 < known == len(names)) and _looks_like_names(names, ".!"):
+                return index
+    return next(iter(used), None)
 
 
 def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
@@ -109,33 +105,39 @@ def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
     if len(rest) < len(first) or sentences or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in rest):
         return None if any(text.replace("_", "").isalpha() and text.isascii() for text in rest) else False
     # If these are not names, the recipe will find none of its columns. It does take a lone column of any name.
-    return True if len(first) > 1 and _looks_like_names(rest) else None
+    return True if len(first) > 1 and _looks_like_names(rest, ".!?") else None
 
 
-def name_columns(
-    sample: Sequence[Cells], at: int, where: str, layout: Layout, events: Counter[str]
-) -> tuple[dict[str, int], bool]:
-    """Return each column's name and index for the table that starts at `sample[at]`, and whether it has a header.
+def table_rows(
+    sample: Sequence[Cells], at: int, rows: Iterator[Row], layout: Layout, events: Counter[str], delimiter: str = ""
+) -> Iterator[Row]:
+    """Yield the records of the table that starts at `sample[at]`, which is also the first of `rows`.
 
-    Row numbers and empty columns are left out. With no header, the names are 1, 2 and so on.
+    The rows of a file with a `delimiter`, which is given by name, must have as many fields as the header.
     """
+    where, first = next(rows)
     titles = sum(map(has_text, sample[:at]))
     has_header = _is_header(sample[at:], layout) if layout.header is None else layout.header
     if has_header is None or (titles and not has_header):
         raise ToolkitError(
-            f"{where}: cannot tell whether {', '.join(filled(sample[at]))[:80]!r} names the columns or is data. "
+            f"{where}: cannot tell whether {', '.join(filled(first))[:80]!r} names the columns or is data. "
             "Pass --header or --no-header."
         )
-    if not has_header:
-        return {str(index + 1): index for index in range(len(sample[at]))}, False
     if titles:
         events["title lines skipped above the header"] += titles
-    names = [cell_text(cell) for cell in sample[at]]
+    if has_header:
+        return _records(rows, _columns(sample[at:]), first, events, delimiter)
+    return _records(chain([(where, first)], rows), {str(n + 1): n for n in range(len(first))}, (), events, delimiter)
+
+
+def _columns(sample: Sequence[Cells]) -> dict[str, int]:
+    """Return the index of each column of the header `sample[0]`, without row numbers and empty columns."""
+    names = [cell_text(cell) for cell in sample[0]]
     while not names[-1]:
         names.pop()
 
     def values(index: int) -> list[str]:
-        return [cell_text(row[index]) if index < len(row) else "" for row in sample[at + 1 :]]
+        return [cell_text(row[index]) if index < len(row) else "" for row in sample[1:]]
 
     places = defaultdict(list)
     for index, name in enumerate(names):
@@ -153,16 +155,17 @@ def name_columns(
             # Where the columns differ, none keeps the plain name, so that none is chosen by accident.
             name = f"{name} ({bisect(places[name], index)})"
         columns[name] = index
-    return columns, True
+    return columns
 
 
-def table_rows(
-    rows: Iterable[tuple[str, Cells]], columns: dict[str, int], header: Cells | None, events: Counter[str]
+def _records(
+    rows: Iterable[Row], columns: dict[str, int], header: Cells, events: Counter[str], delimiter: str
 ) -> Iterator[Row]:
     """Yield the `rows` below the header as records, without blank rows, repeats of the header and final totals."""
     indices = set(columns.values())
     first = min(indices, default=0)
-    names = set(header or ())
+    width = max(indices, default=0) + 1
+    names = set(header)
     usual: set[tuple[int, str]] = set()  # the first rows' short cells, among which are the labels
     totals: list[Row] = []
     inner_total = None
@@ -175,9 +178,12 @@ def table_rows(
                 raise ToolkitError(f"{where}: the header comes again in another order. Split the table there.")
             events["repeats of the header skipped"] += 1
             continue
+        if delimiter and is_misfit(cells, width):
+            advice = f"Quote text that holds a {delimiter}" if len(cells) > width else "Add what is missing"
+            raise ToolkitError(f"{where}: {len(cells)} field{'s' * (len(cells) > 1)}, but expected {width}. {advice}.")
         if len(cells) > len(indices) and has_text([c for i, c in enumerate(cells) if i > first and i not in indices]):
             events["rows with a value in a column that has no name, which is left out"] += 1
-        row = {column: cells[index] if index < len(cells) else None for column, index in columns.items()}
+        row = {column: cells[index] for column, index in columns.items()}
         if _is_total(list(row.values()), usual):
             totals.append((where, row))
             continue

@@ -49,7 +49,7 @@ def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
     for number, line in lines:
         if not line.strip():
             continue
-        if first and _opens_long_value(line.strip(), path):
+        if first and opens_long_value(line.strip(), path):
             yield from _long_values(path, _joined(path, chain(["\n" * (number - 1), line], (r for _, r in lines))))
             return
         first = False
@@ -61,14 +61,7 @@ def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
             raise _invalid(path, number, error) from error
 
 
-def is_one_record_line(line: str) -> bool:
-    try:
-        return not isinstance(DECODER.decode(line), list) or _is_one_record(line.strip(), 0)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _opens_long_value(line: str, path: Path) -> bool:
+def opens_long_value(line: str, path: Path) -> bool:
     """In a file named as JSON lines, a first record that breaks off is a broken one."""
     if line.startswith("["):
         return not (line.endswith("]") and _is_one_record(line, 0))

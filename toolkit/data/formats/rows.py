@@ -39,7 +39,7 @@ def read_rows(
     """
     source, part = (source.path, source.title) if isinstance(source, Sheet) else (source, None)
     if not isinstance(source, Path):
-        return dataset_rows(source, name, events, choose) if is_dataset(source) else memory_rows(source, name, events)
+        return dataset_rows(source, name, choose) if is_dataset(source) else _memory_rows(source, name, events)
     suffix = format_suffix(source)
     if suffix in WORKBOOK_SUFFIXES:
         return workbook_rows(source, part, events, layout)
@@ -55,7 +55,7 @@ def is_spreadsheet(source: Any) -> bool:
     return isinstance(path, Path) and format_suffix(path) in WORKBOOK_SUFFIXES
 
 
-def memory_rows(source: Any, name: str, events: Counter[str]) -> Iterator[Row]:
+def _memory_rows(source: Any, name: str, events: Counter[str]) -> Iterator[Row]:
     """Yield the rows of a DataFrame, a dict of columns or a list."""
     rows: Iterable[Any] = source
     if hasattr(source, "itertuples"):

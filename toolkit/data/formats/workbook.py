@@ -4,26 +4,15 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.data.compression import open_seekable
-from toolkit.data.formats.header import (
-    DETECTED,
-    SAMPLED_ROWS,
-    Layout,
-    filled,
-    find_start,
-    has_known_name,
-    has_text,
-    name_columns,
-    table_rows,
-)
+from toolkit.data.formats.header import SAMPLED_ROWS, Layout, filled, find_start, has_known_name, has_text, table_rows
 from toolkit.data.records import Row, check_width, to_python
 from toolkit.data.split_names import split_of
 
@@ -47,17 +36,13 @@ def workbook_rows(path: Path, title: str | None, events: Counter[str], layout: L
         sheet = next((sheet for sheet in sheets if sheet.title.strip().casefold() == chosen.strip().casefold()), None)
         if sheet is None:
             raise ToolkitError(f"{path} has no sheet {title!r} with rows. It has {[other.title for other in sheets]}.")
-        if not title and len(sheets) > 1:
-            events[f"sheets left out, since only {sheet.title!r} is read"] += len(sheets) - 1
         name = f"{path}@{title}" if title else str(path)
         width = max(map(len, sheets[sheet]))
         sample = [_cells(row, width) for row in sheets[sheet]]
         at = find_start(sample, layout) or 0
-        columns, has_header = name_columns(sample, at, f"{name}, row {at + 1}", layout, events)
-        start = at + 1 + has_header
-        numbered = enumerate(sheet.iter_rows(min_row=start, values_only=True), start)
+        numbered = enumerate(sheet.iter_rows(min_row=at + 1, values_only=True), at + 1)
         rows = ((f"{name}, row {number}", _cells(row, width)) for number, row in numbered)
-        for where, row in table_rows(rows, columns, sample[at] if has_header else None, events):
+        for where, row in table_rows(sample, at, rows, layout, events):
             yield where, to_python(row, where, events)
 
 
@@ -66,25 +51,18 @@ def sheets_with_data(path: Path) -> list[Sheet]:
         return [Sheet(path, title) for title in _with_data(sheets)]
 
 
-def sheet_to_score(path: Path) -> Path | Sheet:
-    """Return the workbook if only one sheet has data, and otherwise the sheet for validation or testing."""
+def sheet_to_score(path: Path, predicts: bool = False) -> Path | Sheet:
+    """Return the workbook if one sheet has data, and otherwise the sheet for validation or testing."""
     titles = [sheet.title for sheet in sheets_with_data(path)]
-    if len(titles) < 2:
-        return path
-    title = _choose(path, titles, "validation" if "validation" in map(split_of, titles) else "test")
-    note(f"{path}: scoring on the sheet {title!r}.")
-    return Sheet(path, title)
+    split = "validation" if "validation" in map(split_of, titles) else "test"
+    return path if len(titles) < 2 else Sheet(path, _choose(path, titles, None if predicts else split))
 
 
-def several_sheets(path: Path, titles: list[str]) -> ToolkitError:
-    return ToolkitError(f"{path} has the sheets {titles}. Name one as '{path}@{titles[0]}', or all as '{path}@*'.")
-
-
-def _choose(path: Path, titles: list[str], split: str) -> str:
+def _choose(path: Path, titles: list[str], split: str | None) -> str:
     """Return the only title or, if every title names a split, the one that names `split`."""
-    found = [title for title in titles if len(titles) == 1 or split_of(title) in (split, None)]
-    if len(found) != 1 or (len(titles) > 1 and not split_of(found[0])):
-        raise several_sheets(path, titles)
+    found = titles if len(titles) == 1 else [t for t in titles if split_of(t) == split and all(map(split_of, titles))]
+    if len(found) != 1:
+        raise ToolkitError(f"{path} has the sheets {titles}. Name one as '{path}@{titles[0]}', or all as '{path}@*'.")
     return found[0]
 
 
@@ -95,7 +73,7 @@ def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
 
     def describes(sheet: Any) -> bool:
         is_prose = widths[sheet] == 1 < max(widths.values()) and not split_of(sheet.title)
-        has_names = has_known_name(visible[sheet][find_start(visible[sheet], DETECTED) or 0], DETECTED)
+        has_names = has_known_name(visible[sheet][find_start(visible[sheet], Layout()) or 0], Layout())
         return not has_names and (is_prose or bool(DESCRIPTION.fullmatch(sheet.title.strip())))
 
     return [sheet.title for sheet in visible if not describes(sheet)] or [sheet.title for sheet in visible]
@@ -106,24 +84,21 @@ def _opened(path: Path) -> Iterator[dict[Any, list[Any]]]:
     """Open the workbook, and give each sheet that has any rows, with its first rows."""
     import openpyxl  # slow to import
 
-    try:
-        with open_seekable(path) as stream:
+    with open_seekable(path) as stream:
+        try:
             with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            with closing(book):
-                samples: dict[Any, list[Any]] = {}
-                for sheet in book.worksheets:
-                    sheet.reset_dimensions()  # some programs write a wrong size, which would cut the rows short
-                    for row in islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS):
-                        check_width(len(row), path)
-                        samples.setdefault(sheet, []).append(row)
-                    if not any(map(has_text, samples.get(sheet, []))):
-                        samples.pop(sheet, None)
-                yield samples
-    except ToolkitError:
-        raise
-    except Exception as error:  # the zip, XML and cell readers raise many kinds
-        raise ToolkitError(f"{path} is not a readable workbook ({first_line(error)}). Save it again.") from error
+            samples: dict[Any, list[Any]] = {}
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs write a wrong size, which would cut the rows short
+                for row in islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS):
+                    check_width(len(row), path)
+                    samples.setdefault(sheet, []).append(row)
+            yield {sheet: sample for sheet, sample in samples.items() if any(map(has_text, sample))}
+        except ToolkitError:
+            raise
+        except Exception as error:  # the zip, XML and cell readers raise many kinds
+            raise ToolkitError(f"{path} is not a readable workbook ({first_line(error)}). Save it again.") from error
 
 
 def _cells(row: Any, width: int) -> list[Any]:

@@ -67,11 +67,8 @@ class EmbeddingEncoder(Encoder):
         anchor = anchor or columns.require("--anchor-column", None, beside=beside)
         positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
         matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
-        parts = {
-            "anchor": anchor,
-            "positive": positive,
-            "matches": matches or _scores_of(positive, columns.first.values),
-        }
+        matches = matches or _scores_of(positive, columns.first.values)
+        parts = {"anchor": anchor, "positive": positive, "matches": matches}
         return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:

@@ -123,15 +123,10 @@ def retrieval_scores(
     for query, places in zip(queries, nearest, strict=True):
         wanted = relevant[query]
         ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:DEPTH]
-        scores.append(_of_one([rank for rank, key in enumerate(ranking, 1) if key in wanted], len(wanted)))
+        ranks = [rank for rank, key in enumerate(ranking, 1) if key in wanted]
+        ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), DEPTH) + 1))
+        found = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, DEPTH)}
+        found[f"mrr_at_{DEPTH}"] = 1 / ranks[0] if ranks else 0.0
+        found[f"ndcg_at_{DEPTH}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
+        scores.append(found)
     return scores
-
-
-def _of_one(ranks: list[int], relevant: int) -> dict[str, float]:
-    """`ranks`, from 1, are where relevant documents were found."""
-    ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(relevant, DEPTH) + 1))
-    return {
-        **{f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / relevant for depth in (1, 5, DEPTH)},
-        f"mrr_at_{DEPTH}": 1 / ranks[0] if ranks else 0.0,
-        f"ndcg_at_{DEPTH}": sum(1 / math.log2(rank + 1) for rank in ranks) / ideal,
-    }
