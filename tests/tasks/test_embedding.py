@@ -113,6 +113,7 @@ def test_equal_texts_are_no_negatives_of_each_other():
         ({"query": "a", "pos": ["b", "c"], "neg": ["d", "e"]}, [["a", "b", "d", "e"], ["a", "c", "d", "e"]]),
         ({"anchor": "a", "positive": "b", "negative_1": "c", "negative_2": ""}, [["a", "b", "c"]]),
         ({"query": "a", "pos_doc": "b", "negative_passage": "c", "neg_scores": [0.5]}, [["a", "b", "c"]]),
+        ({"query": "a", "pos": ["b"], "neg": ["c"], "pos_scores": [0.9], "neg_scores": [0.1]}, [["a", "b", "c"]]),
         ({"sent0": "a", "sent1": "b", "hard_neg": "c"}, [["a", "b", "c"]]),
         ({"question_id": "z", "question": "a", "answers": ["b"]}, [["a", "b"]]),
         ({"negative": "c", "sentence2": "b", "sentence1": "a"}, [["a", "b", "c"]]),
@@ -161,7 +162,7 @@ def test_vectors_equal_the_librarys_before_and_after_training(tmp_path, kind):
         edit(folder / "config_sentence_transformers.json", truncate_dim=20, prompts={"document": "Tell: "})
     texts = [" ΟΔΟΣ <S> Up ", "a </s> b", "word " * (250 if kind == "long" else 9)]
     values = {"model": folder, "data": TRIPLETS, "eval_data": TRIPLETS, "precision": "fp32", "batch_size": 4}
-    tasks.run("embed", values, steps=1, output_dir=tmp_path / "run")
+    tasks.run("embed", values, steps=1, allow_overlap=True, output_dir=tmp_path / "run")
     for number, model in enumerate([folder, tmp_path / "run/model"]):
         library = SentenceTransformer(str(model), device="cpu")
         for column, expected in {"query": library.encode_query(texts), "text": library.encode_document(texts)}.items():
@@ -211,13 +212,21 @@ def test_a_list_of_scored_answers_is_refused_until_its_matches_are_named():
     found = [[bytes(ids[1:-1]).decode() for ids in example["ids"]] for example in examples_of(file, matches="first")]
     assert found == [[row["query"], *row["answer"]] for row in tasks.read_jsonl(file)]
 
-    rows = [{"query": "a", "answer": "['b', 'c', 'd']", "labels": "[0, 1, 0]"}]
+    rows = [{"query": "a", "answer": "['b', 'c', 'd']", "labels": "[0, 1, 0]", "negative": "e"}]
     with pytest.raises(tk.ToolkitError, match="--matches labels"):
         examples_of(rows)
-    assert letters(rows, matches="labels") == ["acbd"]
-    assert letters(rows, matches="all") == ["ab", "ac", "ad"]
+    assert letters(rows, matches="labels") == ["acbde"]
+    assert letters(rows, matches="all") == ["abe", "ace", "ade"]
     with pytest.raises(tk.ToolkitError, match="a 1 or a 0 for each"):
         examples_of(file, matches="scores")
+
+
+@pytest.mark.parametrize(("column", "marks"), [("is_duplicate", [1, 0]), ("label", ["entailment", "contradiction"])])
+def test_pairs_that_do_not_match_are_not_learnt_as_matches(column, marks):
+    rows = [{"sentence1": a, "sentence2": b, column: mark} for a, b, mark in zip("ac", "bd", marks, strict=True)]
+    with pytest.raises(tk.ToolkitError, match="--where"):
+        examples_of(rows)
+    assert letters(rows, where=[f"{column}={marks[0]}"]) == ["ab"]
 
 
 @pytest.mark.parametrize("negatives", [["c"] * 101, ["c" * 62] * 65])

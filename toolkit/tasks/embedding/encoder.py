@@ -67,8 +67,10 @@ class EmbeddingEncoder(Encoder):
         anchor = anchor or columns.require("--anchor-column", None, beside=beside)
         positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
         matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
-        matches = matches or _scores_of(positive, columns.first.values)
         parts = {"anchor": anchor, "positive": positive, "matches": matches}
+        if negatives or isinstance(as_structure(columns.first.values.get(positive)), list):
+            # These are a teacher's scores, which are not needed, or marks, which `_matches` asks about.
+            parts |= {f"scores {n}": name for n, name in enumerate(_score_lists(columns.first.values), 1)}
         return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
@@ -77,7 +79,7 @@ class EmbeddingEncoder(Encoder):
         anchor = row.text("anchor")
         # In JSON, the first record may lack some.
         parts = self.settings.negative_columns or _negative_columns(row.record.values)
-        positives, negatives = self._matches(row, bool(parts))
+        positives, negatives = self._matches(row)
         negatives += [text for part in parts for text in _texts(row, part) if text.strip()]
         if not anchor.strip() or not positives:
             tell("records dropped because their anchor or positive is empty")
@@ -98,20 +100,20 @@ class EmbeddingEncoder(Encoder):
             example = {"ids": ids, "keys": [derive_seed(text.strip()) or 1 for text in texts], "texts": texts[:2]}
             yield Encoded(example | {"skipped": self.skipped + self.skipped[1:] * len(negative_ids)}, anchor)
 
-    def _matches(self, row: Row, has_negatives: bool) -> tuple[list[str], list[str]]:
+    def _matches(self, row: Row) -> tuple[list[str], list[str]]:
         """Split the texts of the positive column into those that match and those that do not."""
         row.require("positive")
         texts = _texts(row, "positive")
         column = row.columns["positive"]
         chosen = self.settings.matches
         marks = [1] + [int(chosen != "first")] * (len(texts) - 1)
-        if chosen is None and len(texts) > 1 and not has_negatives and not column.lower().startswith("pos"):
-            scores = _scores_of(column, row.record.values)
-            if scores:
-                raise row.error(
-                    f"{scores!r} scores each text in {column!r}, so some may not match. Pass --matches first if only "
-                    f"the first does, --matches {scores} if that marks them with 1 and 0, or --matches all."
-                )
+        if chosen is None and isinstance(as_structure(row.get("positive")), list):
+            for name, size in _score_lists(row.whole or row.record.values).items():
+                if size == len(texts) and not re.search("^(pos|neg)|(ids?|start|end)$", name.lower()):
+                    raise row.error(
+                        f"{name!r} scores each text in {column!r}, so some may not match. Pass --matches first if only "
+                        f"the first does, --matches {name} if that marks them with 1 and 0, or --matches all."
+                    )
         elif chosen not in (None, "all", "first"):
             marks = as_structure(row.get("matches"))
             if not isinstance(marks, list) or len(marks) != len(texts) or any(mark not in (0, 1) for mark in marks):
@@ -147,6 +149,9 @@ class EmbeddingEncoder(Encoder):
     def _ids(self, text: str, **options: Any) -> list[int]:
         return self.tokenizer(text, verbose=False, **options)["input_ids"]
 
+    def input_tokens(self, encoded: Encoded) -> Any:
+        return encoded.example["ids"][0]
+
     def length(self, example: Mapping[str, Any]) -> int:
         return sum(map(len, example["ids"]))
 
@@ -159,15 +164,10 @@ def _negative_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if NEGATIVE_NAME.fullmatch(name.strip())]
 
 
-def _scores_of(column: str, values: Mapping[str, Any]) -> str | None:
-    """Return the name of a list that has a number for each text in `column`."""
-    texts = as_structure(values.get(column))
-    for name, cell in values.items() if isinstance(texts, list) else ():
-        cell = as_structure(cell)
-        is_numbers = isinstance(cell, list) and all(isinstance(item, int | float) for item in cell)
-        if is_numbers and len(cell) == len(texts) and not re.search(r"(ids?|start|end)$", name, re.IGNORECASE):
-            return name
-    return None
+def _score_lists(values: Mapping[str, Any]) -> dict[str, int]:
+    """Return the length of each list that holds numbers or has a name such as `labels`, by column."""
+    lists = {name: cell for name, value in values.items() if isinstance(cell := as_structure(value), list) and cell}
+    return {n: len(c) for n, c in lists.items() if isinstance(c[0], int | float) or n.lower() in VERDICT_NAMES.split()}
 
 
 def _texts(row: Row, part: str) -> list[str]:
