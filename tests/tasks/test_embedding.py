@@ -37,6 +37,7 @@ def examples_of(data, **changes):
 def first_step(folder, size):
     values = {"model": folder / "embedder", "data": TRIPLETS, "eval_data": TRIPLETS, "output_dir": folder / "run"}
     settings = tk.EmbedSettings(**values, batch_size=len(TRIPLETS), micro_batch_size=size, precision="fp32")
+    settings.allow_overlap = True
     accelerator = tk.create_accelerator("fp32")
     with tk.main_first(accelerator):
         embedder = tk.Embedder.load(settings)
