@@ -119,6 +119,15 @@ def test_texts_that_differ_only_past_the_cut_are_one_input():
     assert [example["index"] for example in train] == [0, 1, 3]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_line_of_a_text_file_is_a_row(tmp_path, streaming):
+    lines = ["Heading\n", *(f"this is line number {n}\n" for n in range(9))]
+    (tmp_path / "a.txt").write_text("".join(lines))
+    (tmp_path / "b.txt").write_text("".join(lines[:4]))
+    trained, _ = both_sides(tk.RecipeSettings(data=tmp_path / "a.txt", eval_data=tmp_path / "b.txt"), streaming)
+    assert trained == ["".join(lines[:1] + lines[4:])]
+
+
 def folder_of(tmp_path, names):
     for name in names:
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -158,6 +167,14 @@ def test_a_corpus_whose_names_happen_to_hold_such_words_is_read_whole(tmp_path, 
 def test_pretraining_scores_a_data_sets_validation_split():
     parts = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation", "test")}
     assert file_names(tk.RecipeSettings(data=datasets.DatasetDict(parts))) == [["train"], ["validation"]]
+
+
+def test_predicting_reads_every_split_of_a_folder(tmp_path):
+    for name in ("train", "test"):
+        tasks.write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    settings = tk.ReplySettings(predict=tmp_path, max_length=99, cache_dir=tmp_path / "cache")
+    _, sets = tk.load_examples(tk.ReplyEncoder(tasks.chat_tokenizer(), settings))
+    assert [example["record"]["prompt"] for example in sets[""]] == ["test", "train"]
 
 
 def test_a_test_file_is_trained_on_only_on_purpose(tmp_path):
@@ -203,3 +220,7 @@ def test_a_dropped_evaluation_row_is_counted_and_is_wrong(tmp_path, name, accura
     assert [results[f"eval_{prefix}dropped"] for prefix in ("", "clean_", "holes_")] == [3, 0, 3]
     assert results[f"eval_holes_{accuracy}"] == pytest.approx(right / 10)
     assert results[f"eval_{accuracy}"] == pytest.approx(2 * right / 17)
+    scoring = {"model": tmp_path / "run/model", "eval_only": True, "output_dir": tmp_path / "part"}
+    if name == "classify":
+        part = tasks.run(name, values | scoring, eval_data=sets, final_eval_limit=6)
+        assert 0 < part["eval_holes_accuracy"] == pytest.approx(part["eval_clean_accuracy"] * 7 / 10)

@@ -115,6 +115,8 @@ def test_a_file_to_score_or_predict_is_selected_from_if_it_has_the_column():
         ("seq2seq", "status", ["Approved", "Rejected"]),
         ("preference", "label", [0, 1]),
         ("classify", "is_deleted", [0, 0, 1]),
+        ("classify", "label_correct", [True, False]),
+        ("finetune", "quality", ["high", "low"]),
         ("classify", "split", ["train", "train", "test"]),
         ("pretrain", "keep", [True, False]),
     ],
@@ -128,7 +130,13 @@ def test_a_verdict_is_known_by_its_name_or_its_values(tmp_path, name, column, ce
 
 
 @pytest.mark.parametrize(
-    ("column", "cells"), [("is_duplicate", [0, 1]), ("label", ["entailment", "neutral"]), ("score", [0.2, 4.5])]
+    ("column", "cells"),
+    [
+        ("is_duplicate", [0, 1]),
+        ("label", ["entailment", "neutral"]),
+        ("score", [0.2, 4.5]),
+        ("kind", ["positive", "hard_negative"]),
+    ],
 )
 def test_embedding_takes_no_graded_pair_for_a_match(tmp_path, column, cells):
     data = tasks.write_jsonl(tmp_path / "pairs.jsonl", table("embed", **{column: cells}))
@@ -189,7 +197,9 @@ def test_text_that_only_a_later_record_has_is_joined_or_refused(name, flag, own,
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("passage", [PASSAGE, "水壶放在阁楼里的梯子后面"])
 def test_pretraining_refuses_unused_text_too(streaming, passage):
-    rows = table("pretrain", abstract=[passage])
+    rows = table("pretrain")[:1] + table("pretrain", abstract=[passage])[1:]
+    with pytest.raises(tk.ToolkitError, match="no column 'abstrct,text'"):
+        selected("pretrain", rows, streaming, text_column="abstrct,text", ignore_columns=["*"])
     with pytest.raises(tk.ToolkitError, match="--text-column abstract,text"):
         selected("pretrain", rows, streaming)
     assert len(selected("pretrain", rows, streaming, text_column="abstract,text")) == 6

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data.cache import cache_root, cached_value
-from toolkit.data.columns import Row
+from toolkit.data.columns import Columns, Row
 from toolkit.data.compression import format_suffix
 from toolkit.data.corpus import MOST_HELD_OUT, Corpus, Plan, hold_out, without_scored
 from toolkit.data.documents import Document, Reader, up_to
@@ -102,20 +103,25 @@ def _table(named: Named, reader: Reader) -> Table:
 
 
 def _check_columns(corpus: Corpus, tables: list[Table], reader: Reader) -> None:
-    """Refuse unused columns of verdicts and of text, once for each version of the data."""
+    """Refuse a --text-column that no record has, and unused columns of verdicts and of text."""
     files, records = (CHECKED_FILES, CHECKED_RECORDS) if corpus.pieces else (None, None)
 
     def check() -> None:
         unused = UnusedColumns(reader.selection)
         for place in spread(len(tables), files):
-            used: list[str] = []
-            for record in islice(tables[place].read(Counter()), records):
-                used = used or reader.text_columns([record.values], list(record.values), record.where)
+            table = tables[place]
+            column = None
+            for record in islice(table.read(Counter()), records):
+                if column is None:
+                    given = Columns(record, partial(reader.selection.names, table)).find("--text-column", reader.column)
+                    column = given or reader.text_columns([record.values], list(record.values), record.where)[0]
                 if reader.selection.keeps(record.values):
-                    unused.add(Row(record, {"text": ",".join(used)}, used=set(used)))
+                    row = Row(record, {"text": column})
+                    row.get("text")  # This marks its columns as used.
+                    unused.add(row)
         unused.check(corpus.name)
 
-    if "*" not in reader.selection.ignored:
+    if "*" not in reader.selection.ignored or "," in (reader.column or ""):
         cached_value(corpus.cache, "columns", corpus.key, check)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from toolkit.data.splits import LEAKED, nothing_left
 HELD_OUT_SHARE = 0.05
 MOST_HELD_OUT = 4_000_000  # characters or ids: about a million targets, enough for a steady loss
 SHORTEST_PIECE = 2  # of ready ids, one is no target
+TEXT_FILE = re.compile(r"\.txt(\.\w+)?(,|$)", re.IGNORECASE)  # in a document's `where`
+ROW_WORDS = 5  # A shorter line, such as a heading, may recur by chance.
 
 
 @dataclass(frozen=True)
@@ -64,24 +67,37 @@ def survey(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     return np.array(hashes, dtype=np.uint64), np.array(sizes, dtype=np.int64)
 
 
-def _words_hash(document: Document, folds: bool) -> int:
+def _words_hash(content: str | Sequence[int], folds: bool) -> int:
     """A hash that ignores spacing and, if `folds`, the case and accents that an uncased tokenizer would remove."""
-    text = document.content if isinstance(document.content, str) else str(document.content)
+    text = str(content)
     if folds:
         text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold()
     return xxhash.xxh3_64_intdigest(" ".join(text.split()).encode())
 
 
 def without_scored(corpus: Corpus, scored: Sequence[Corpus], *, folds: bool) -> Corpus:
-    """The corpus without the documents of `scored`. Its key stays the same if it has none of them."""
-    hashes = {_words_hash(document, folds) for part in scored for document in part.read(Counter())}
+    """The corpus without the documents and the rows of `scored`. Its key stays the same if it has none of them."""
+
+    def rows(document: Document) -> list[str]:
+        """A .txt file often has one example on each line."""
+        return str(document.content).splitlines(keepends=True) if TEXT_FILE.search(document.where) else []
+
+    hashes = set()
+    for document in chain.from_iterable(part.read(Counter()) for part in scored):
+        lines = (line for line in rows(document) if len(line.split()) >= ROW_WORDS)
+        hashes |= {_words_hash(text, folds) for text in (document.content, *lines)}
 
     def keep(documents: Iterator[Document], events: Counter[str]) -> Iterator[Document]:
         for document in documents:
-            if _words_hash(document, folds) in hashes:
+            lines = rows(document)
+            kept = [line for line in lines if _words_hash(line, folds) not in hashes]
+            if _words_hash(document.content, folds) in hashes:
                 events[LEAKED] += 1
-            else:
+            elif len(kept) == len(lines):
                 yield document
+            else:
+                events[LEAKED] += len(lines) - len(kept)
+                yield from [document._replace(content="".join(kept))] if "".join(kept).strip() else []
 
     def count() -> list[int]:
         events: Counter[str] = Counter()
@@ -130,7 +146,7 @@ def hold_out(corpus: Corpus, plan: Plan | None = None, avoided: Sequence[Plan] =
         chosen, _, own_tail = own.choice
         others = [other.choice for other in avoided]
         for document in documents:
-            words = _words_hash(document, own.folds) if others else None
+            words = _words_hash(document.content, own.folds) if others else None
             tails = [tail for _, by_words, tail in others if words in by_words]
             if content_hash(document) in chosen:
                 tails.append(own_tail)
@@ -152,7 +168,7 @@ def _plan(corpus: Corpus, folds: bool) -> tuple[list[int], list[int], float]:
 
     def read(events: Counter[str]) -> Iterator[Document]:
         for document in corpus.read(events):
-            words.append(_words_hash(document, folds))
+            words.append(_words_hash(document.content, folds))
             yield document
 
     hashes, sizes = survey(replace(corpus, read=read))

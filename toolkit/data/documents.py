@@ -1,7 +1,7 @@
 """Documents from one file or one data set."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,11 +61,11 @@ class Reader:
         """`typed_in` is for a spreadsheet, which stores a text such as 1984 as a number."""
         column = None
         for where, record in records:
-            if isinstance(record, Mapping) and not self.selection.keeps(record):
+            if not self.selection.keeps(record if isinstance(record, Mapping) else {}):
                 events[DESELECTED] += 1
                 continue
             value = record
-            joined = self._joined(record) if isinstance(record, Mapping) else None
+            joined = several_columns(self.column or "", record) if isinstance(record, Mapping) else None
             if joined:
                 value = join_cells(record[name] for name in joined)
             elif isinstance(record, Mapping):
@@ -87,17 +87,12 @@ class Reader:
                 raise ToolkitError(f"{where}: expected text or a list of token ids, but found {str(value)[:60]}.")
 
     def text_columns(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
-        return self._joined(columns) or [self._column(sample, columns, where)]
+        return several_columns(self.column or "", columns) or [self._column(sample, columns, where)]
 
     def columns_to_read(self, sample: list[Any], columns: list[str], where: str) -> list[str]:
         selecting = [part for name in self.selection.wanted for part in (name, name.partition(".")[0])]
         wanted = [*self.text_columns(sample, columns, where), "attention_mask"]
         return [name for name in columns if name in wanted or match(name, selecting)]
-
-    def _joined(self, columns: Collection[str]) -> list[str] | None:
-        """Those that `column` names as a,b, if all are there."""
-        found = several_columns(self.column or "", columns)
-        return found if found and len(found) > str(self.column).count(",") else None
 
     def _column(self, sample: list[Any], columns: list[str], where: str) -> str:
         columns = list(self.selection.visible(dict.fromkeys(columns)))

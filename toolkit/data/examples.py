@@ -158,7 +158,7 @@ class _Reader:
                     continue
                 record = whole._replace(values=self.selection.visible(whole.values))
                 if columns is None:
-                    found = Columns(record, partial(self._column_names, table))
+                    found = Columns(record, partial(self.selection.names, table))
                     columns = {part: name for part, name in self.encoder.detect(found).items() if name is not None}
                     classes = {part: table.classes[name] for part, name in columns.items() if name in table.classes}
                     used = found.named(columns.values())
@@ -169,9 +169,6 @@ class _Reader:
                 yield Row(record, columns, classes, used, whole.values)
             if whole is None:
                 raise ToolkitError(f"{table.name} holds no records.")
-
-    def _column_names(self, table: Table) -> set[str]:
-        return {name for record in table.read(Counter()) for name in self.selection.visible(record.values)}
 
     def examples(self) -> Examples:
         root = cache_root(self.encoder.settings.cache_dir)
@@ -216,9 +213,8 @@ class _Reader:
                     words = _words(encoded.group)
                     seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
                     hashes = [_hash(value) for value in (encoded.group, words, seen)]
-                    array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), *hashes]).tofile(
-                        entries
-                    )
+                    place = [lines.tell(), lines.tell() + len(line)]
+                    array("q", [*place, encoder.length(example), *hashes]).tofile(entries)
                     lines.write(line)
                     keepers |= {label: max(hashes[0], keepers.get(label, 0)) for label in encoded.labels}
                 if lines.tell() == before:
@@ -227,6 +223,8 @@ class _Reader:
                     unused.add(row)
                 records += 1
                 progress.advance()
+                if records == 1000:  # A large file need not be tokenised to its end to be refused.
+                    unused.check(self.name)
             if not lines.tell():
                 reasons = "; ".join(f"{event}: {count:,}" for event, count in events.items())
                 reasons = reasons[:1].upper() + reasons[1:]

@@ -43,7 +43,7 @@ BAD_VALUE = _any_word(
     "incorrect invalid fail(ed|ure)? undesirable unhelpful unsafe disliked? downvoted? thumbs?.?down irrelevant "
     "contradiction contradict refute mismatch no[nt]?.?(duplicate|entailment|match|paraphrase|relevant|equivalent|ok)"
 )
-CLASS_NAME = _any_word("label class category sentiment intent topic emotion")
+CLASS_NAME = re.compile(r"(label|class|category|sentiment|intent|topic|emotion)s?( text| name| str)?$")
 CONTEXT_NAME = _any_word("context passage paragraph document background evidence input choice option")
 METADATA_NAME = _any_word(
     "id idx index uid hash url link path file(name)? date time(stamp)? created updated source dataset author user "
@@ -82,6 +82,10 @@ class Selection:
     def visible(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The record without the columns that `--ignore-columns` names exactly. A pattern hides no column."""
         return {name: value for name, value in values.items() if not self.ignored or not match(name, self.ignored)}
+
+    def names(self, table: "Table") -> set[str]:
+        """The visible columns of all the table's records."""
+        return {name for row in _rows([table]) for name in self.visible(row)}
 
     def fit(self, sets: Sequence[Sequence["Table"]], *, is_optional: bool = False) -> list["Selection"]:
         """Check the conditions against the data, and return those that apply to each set of tables.
@@ -156,8 +160,8 @@ class UnusedColumns:
         problems = {}
         for column, values in self.values.items():
             if _is_verdict(_spaced(column), values, parts):
-                best = max(sorted(values), key=lambda value: (not _is_bad(column, value), _number(value) or 0))
-                way_in = shlex.quote(f"{column}={'VALUE' if _is_bad(column, best) else best}")
+                good = [value for value in values if not _is_bad(column, value)]
+                way_in = shlex.quote(f"{column}={good[0] if len(good) == 1 < len(values) <= 3 else 'VALUE'}")
                 problems[column] = (
                     f"{name}: the column {column!r} looks like a verdict on each row ({_listed(sorted(values))}), but "
                     f"all rows would be used alike. Select the rows to use, as in --where {way_in}."
@@ -186,17 +190,21 @@ def _is_verdict(name: str, values: set[str], parts: Collection[str]) -> bool:
     if "split" in name.split() and {"train"} < set(map(split_of, values)) - {None}:
         return True
     is_pair = bool(OUTPUT_PARTS & set(parts))  # Each row says that an output fits an input, which a grade can deny.
-    if re.search("chosen|rejected", name) if "chosen" in parts else not is_pair and CLASS_NAME.search(name):
-        return False
+    is_grade = is_pair and bool(GRADE_NAME.search(name))
+    if (is_grade and "chosen" in parts and re.search("chosen|rejected", name)) or (
+        not is_pair and CLASS_NAME.search(name)
+    ):
+        return False  # The column only explains the preference, or is another classification of the text.
     if len(values) <= MOST_VALUES and any(BAD_VALUE.fullmatch(_spaced(value)) or value == "👎" for value in values):
         return True
-    is_grade = is_pair and bool(GRADE_NAME.search(name))
     if values <= YES | NO:
         if GOOD_NAME.search(name) or BAD_NAME.search(name) or is_grade:
             return any(_is_bad(name, value) for value in values)
         return is_pair and bool(values & YES and values & NO) and not METADATA_NAME.search(name)
-    are_grades = "anchor" in parts or {"positive", "negative"} <= values or None not in map(_number, values)
-    return is_grade and len(values) > 1 and are_grades
+    if "anchor" in parts:
+        return is_grade or (len(values) <= MOST_VALUES and any("negative" in value for value in values))
+    are_numbers = all(re.fullmatch(r"-?\d[\d.,/e+-]*", value) for value in values)
+    return is_grade and len(values) > 1 and (are_numbers or bool(values & {"negative", "low"}))
 
 
 def _is_bad(name: str, value: str) -> bool:
@@ -253,10 +261,6 @@ def _comparable(value: Any) -> str:
     if re.fullmatch(r"-?\d+\.\d+", text):
         return text.rstrip("0").removesuffix(".")
     return {"true": "1", "false": "0"}.get(text, text)
-
-
-def _number(value: str) -> float | None:
-    return float(value) if re.fullmatch(r"-?\d+(\.\d+)?(e[+-]?\d+)?", value) else None
 
 
 def _spaced(name: str) -> str:
