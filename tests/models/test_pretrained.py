@@ -75,7 +75,7 @@ def test_a_generation_config_that_transformers_would_not_save_is_mended(tmp_path
 def test_preference_tuning_switches_off_an_adapters_dropout(tmp_path):
     first = {"lora_rank": 2, "lora_dropout": 0.5, "learning_rate": 0.05, "output_dir": tmp_path / "first"}
     tasks.run("finetune", tasks.workplace("finetune", tmp_path), **first)
-    tasks.run("preference", tasks.workplace("preference", tmp_path), model=tmp_path / "first/model", lora_rank=2)
+    tasks.run("preference", tasks.workplace("preference", tmp_path), model=tmp_path / "first/adapter", lora_rank=2)
     assert plain.logged(tmp_path / "run")[1] == pytest.approx(math.log(2), abs=1e-5)
 
 
@@ -99,8 +99,6 @@ def test_what_an_export_could_not_reproduce_is_refused_before_training(tmp_path)
     prompted = peft.get_peft_model(tasks.decoder(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2))
     merge = {"lora_rank": 2, "merge_adapter": True}
     for model, changes, message in (
-        (tasks.decoder(tie_word_embeddings=True), merge | {"lora_targets": ["lm_head"]}, "share their weights"),
-        (tasks.decoder(tie_word_embeddings=True), merge | {"lora_targets": ["lm_head"], "add_tokens": ["ka"]}, "share"),
         (marked_quantised(), merge, "round the adapter away"),
         (marked_quantised(), {}, "Quantised weights cannot be trained"),
         (prompted, {}, "Prompt and prefix tuning"),

@@ -39,7 +39,8 @@ def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
     assert tasks.run(name, values, stop_after=4, cache_dir=tmp_path / "another cache") == {}
     assert tasks.run(name, values) == expected
     assert plain.logged(tmp_path / "run") == plain.logged(tmp_path / "unbroken")
-    for file in ("model/adapter_model.safetensors" if lora_rank else "model/model.safetensors", "predictions.jsonl"):
+    (weights,) = (tmp_path / "run/model").glob("*.safetensors")
+    for file in (f"model/{weights.name}", "predictions.jsonl"):
         assert (tmp_path / "run" / file).read_bytes() == (tmp_path / "unbroken" / file).read_bytes()
     assert (tmp_path / "base/model.safetensors").read_bytes() == before
 
@@ -71,7 +72,7 @@ def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
     """Whole, as an adapter with a new token, and merged. Each run is resumed from an unsharded step."""
     values = tasks.workplace(name, tmp_path) | {"dropout": 0.2}
     adapter = {"lora_rank": 2, "add_tokens": ["ka"]}
-    legs = {"whole": {}, "adapter": adapter, "merged": adapter | {"merge_adapter": True}}
+    legs = {"whole": {}, "adapter": adapter | {"adapter_only": True}, "merged": adapter}
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
     split = [leg | {"output_dir": tmp_path / f"split-{n}"} for n, leg in legs.items()]
     run_all(name, values, [leg | {"stop_after": 1} for leg in split[1:]])
@@ -102,9 +103,9 @@ def test_weighted_sources_are_trained_on_and_scored_apart(name, tmp_path, capsys
 def test_an_adapter_its_merge_and_the_trained_model_agree(name, tmp_path):
     """R14. With a new token, and a head whose first layer is new too."""
     values = tasks.workplace(name, tmp_path) | {"lora_rank": 2, "add_tokens": ["ka"]}
-    trained = tasks.run(name, values)
+    trained = tasks.run(name, values, adapter_only=True)
     adapter = shutil.copytree(tmp_path / "run/model", tmp_path / "adapter")
-    assert tasks.run(name, values, merge_adapter=True) == trained
+    assert tasks.run(name, values, adapter_only=False) == trained
     merged = tmp_path / "run/model"
     assert not (merged / "adapter_config.json").exists()
     ids = transformers.AutoTokenizer.from_pretrained(adapter).encode("ka ka lo")
@@ -174,12 +175,12 @@ def test_a_model_that_the_user_has_wrapped_is_taken_as_it_is(tmp_path):
 
 def test_an_exported_adapter_is_the_start_and_the_reference_of_preference_tuning(tmp_path):
     tasks.run("finetune", tasks.workplace("finetune", tmp_path), lora_rank=2, output_dir=tmp_path / "first")
-    values = tasks.workplace("preference", tmp_path) | {"model": tmp_path / "first/model", "learning_rate": 0}
+    values = tasks.workplace("preference", tmp_path) | {"model": tmp_path / "first/adapter", "learning_rate": 0}
     for lora_rank in (None, 2):
         folder = tmp_path / f"then-{lora_rank}"
         results = tasks.run("preference", values, lora_rank=lora_rank, output_dir=folder)
         assert results["eval_reward_margin"] == pytest.approx(0, abs=1e-5)
-        assert (folder / "model/adapter_config.json").exists() == bool(lora_rank)
+        assert (folder / "adapter").exists() == bool(lora_rank)
         first, then = (logits("finetune", load("finetune", path / "model")) for path in (tmp_path / "first", folder))
         torch.testing.assert_close(then, first)
 
@@ -239,11 +240,7 @@ def test_a_copy_runs_on_two_processes_from_a_config_and_says_everything_once(tmp
     assert finished.returncode == 0, finished.stderr
     said = finished.stdout + finished.stderr
     assert [said.count(text) for text in ("with 3 labels", "random weights", "Final", "Warning")] == [1, 1, 1, 0]
-    config = transformers.AutoConfig.from_pretrained(tmp_path / "run/model", subfolder="config")
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model", config=config)
-    if transformers.__version__.startswith("5.17."):  # which leaves out an adapter's trained head
-        model = tasks.load("classify", tmp_path / "run/model").merge_and_unload()
-    classify = transformers.pipeline("text-classification", model, tokenizer=str(tmp_path / "run/model"), device="cpu")
+    classify = transformers.pipeline("text-classification", str(tmp_path / "run/model"), device="cpu")
     for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl"):
         assert classify(line["text"]) == [
             {"label": line["prediction"], "score": pytest.approx(line["probability"], abs=1e-5)}

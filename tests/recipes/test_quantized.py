@@ -42,7 +42,7 @@ def test_the_frozen_weights_are_in_4_bits_and_the_adapter_loads_in_plain_peft(tm
     assert sum(weight.nbytes for weight in packed) == 2 * (4 * 64 * 64 + 3 * 64 * 128) / 2
     tasks.run("finetune", values)
     plain = transformers.AutoModelForCausalLM.from_pretrained(values["model"])
-    assert tasks.logits("finetune", peft.PeftModel.from_pretrained(plain, tmp_path / "run/model")).isfinite().all()
+    assert tasks.logits("finetune", peft.PeftModel.from_pretrained(plain, tmp_path / "run/adapter")).isfinite().all()
     assert (
         tasks.run(
             "finetune",

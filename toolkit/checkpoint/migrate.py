@@ -9,6 +9,7 @@ The settings of those releases have no `held_out_by`. Their checkpoints number t
 
 import re
 from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 Values = dict[str, Any]
@@ -55,3 +56,23 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     if verdict:
         implied["where"] = [f"{verdict[1]}=true"]
     return IMPLIED | implied | {name: value for name, value in saved.items() if name != "verdict_column"}
+
+
+def migrate_marker(marks: dict[str, Any], marker: Path) -> dict[str, Any]:
+    """Return a marker's entries, with a digest for each output. Earlier releases listed some outputs without one.
+
+    They wrote the marker last, so a file that is newer than the marker has been edited, and gets an empty digest.
+    """
+    from toolkit.base.fingerprint import file_fingerprint  # which imports torch
+
+    if "format" in marks or not marker.exists():
+        return marks | {"format": 2}
+
+    def listed(folder: Path, names: list[str]) -> list[list[str]]:
+        times = {name: (folder / name).stat().st_mtime for name in names if (folder / name).is_file()}
+        return [[n, file_fingerprint(folder / n) if at <= marker.stat().st_mtime else ""] for n, at in times.items()]
+
+    exports = {name: listed(marker.parent, [name]) for name in ("results.json", "predictions.jsonl")}
+    exports["predictions.jsonl"] += [["predictions.csv", marks.pop("table")]] if "table" in marks else []
+    exports = exports | {"model": listed(marker.parent / "model", marks.pop("exported", []))} | marks.get("exports", {})
+    return marks | {"format": 2, "exports": exports}

@@ -176,7 +176,7 @@ class State:
         base = {key: value for key, value in entries.items() if isinstance(value, Tensor) and value not in saved}
         return {key: value for key, value in entries.items() if key not in base}, base
 
-    def _unfrozen(self) -> set[Tensor]:
+    def unfrozen(self) -> set[Tensor]:
         """The weights that were frozen at first, and are trainable or have been."""
         optimizers = self.optimizers.values()
         trained = set(optimized_weights(*optimizers)) - self._optimized_at_first
@@ -186,7 +186,7 @@ class State:
     def _collect(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors: dict[str, Tensor] = {}
         rest: dict[str, Any] = {}
-        unfrozen = self._unfrozen()
+        unfrozen = self.unfrozen()
         for name, module in self.modules.items():
             entries, base = self._entries(module, unfrozen)
             tensors |= _module_tensors(name, entries)

@@ -22,7 +22,7 @@ from toolkit.settings.run import Settings
 Tell = Callable[[str], None]  # counts one thing dropped, cut or altered, under the words to tell the user
 ORIGIN = "_origin"  # an example's entry, such as a file's path, that is no part of the data's identity
 NOT_ABOUT_ENCODING = {"data", "eval_data", "allow_overlap", "cache_dir", "metric", "merge_adapter", "merge_dtype"}
-NOT_ABOUT_ENCODING |= {"dropout", "attention", "predict", "predict_format", "freeze", "answer_pattern"}
+NOT_ABOUT_ENCODING |= {"dropout", "attention", "predict", "predict_format", "freeze", "adapter_only", "answer_pattern"}
 NOT_ABOUT_ENCODING |= {field.name for field in fields(Settings)}
 
 

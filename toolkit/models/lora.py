@@ -81,11 +81,12 @@ def _is_linear(layer: Any) -> bool:
 
 def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> None:
     """An adapter that is already there is kept as it is, so settings that describe another cannot be honoured."""
-    if not hasattr(model, "get_base_model") and not getattr(model, HAS_ADAPTER, False):
+    config = next(iter(model.peft_config.values()))
+    was_wrapped = config.base_model_name_or_path and not getattr(model, HAS_ADAPTER, False)  # as opposed to injected
+    if was_wrapped and not hasattr(model, "get_base_model"):
         raise ToolkitError(
             "The model holds an adapter's layers from earlier, without peft's wrapper. Load it anew; the run resumes."
         )
-    config = next(iter(model.peft_config.values()))
     if config.is_prompt_learning:
         raise ToolkitError("Prompt and prefix tuning move the tokens' positions, which is not supported. Use LoRA.")
     for name, own in (("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):

@@ -21,12 +21,11 @@ from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.recovery import newest_whole, remove_all
 from toolkit.distributed.ranks import on_main
-from toolkit.reporting import trackers
-from toolkit.reporting.metrics_log import is_training_row, read_rows
+from toolkit.reporting import page, trackers
+from toolkit.reporting.metrics_log import each_row, is_training_row
 from toolkit.reporting.saved_run import LOCK, read_object
-from toolkit.run.export_folder import ExportFolder
 from toolkit.run.inputs import input_at_risk
-from toolkit.run.marker import Marker
+from toolkit.run.outputs import Marker, Output
 from toolkit.settings.fields import values_of
 from toolkit.settings.run import Settings, is_about_training
 
@@ -43,7 +42,6 @@ class RunFolder:
         self.model_name = model_name
         self.path = Path(settings.output_dir).expanduser()
         self.marker = Marker(self.path)
-        self.exports = {name: ExportFolder(self.path, name) for name in EXPORTS}
         self._claim: str | None = None  # the marker's, as this job last saw it
 
     @contextmanager
@@ -90,7 +88,7 @@ class RunFolder:
             return newest_whole(self.accelerator, self.path, start_again(self.settings))
 
     def holds_training(self) -> bool:
-        trained = any(map(is_training_row, read_rows(self.path / "metrics.jsonl")))
+        trained = any(map(is_training_row, each_row(self.path / "metrics.jsonl")))
         return trained or bool(checkpoint_paths(self.path)) or any((self.path / "model").glob("*"))
 
     def holds_predictions(self) -> bool:
@@ -120,14 +118,14 @@ class RunFolder:
         atomic.recover(self.path / "checkpoints", "step-*")
         if checkpoint_paths(self.path):
             return
-        if self.exports["model"].is_written():
+        if Output(self.path, "model").is_written():
             raise ToolkitError(
                 f"{self.path} holds a trained model but no checkpoint to resume from. Put one back, "
                 f"{start_again(settings)}."
             )
-        rows = read_rows(self.path / "metrics.jsonl")
-        if rows:
-            note(f"{self.path} got to step {rows[-1]['step']:,} but has no checkpoint, so the run starts again.")
+        last = max((row["step"] for row in each_row(self.path / "metrics.jsonl")), default=0)
+        if last:
+            note(f"{self.path} got to step {last:,} but has no checkpoint, so the run starts again.")
 
     def open(self, *, is_trained: bool = False) -> None:
         """Under the lock: mark the folder, empty it of an earlier run if asked to, and write `config.json`.
@@ -167,7 +165,7 @@ class RunFolder:
             "compiled": bool(settings.compile),
         }
         about = {"layout": layout, "versions": {"python": platform.python_version()} | versions}
-        atomic.write_json(self.path / "results.json", results | about)
+        self._publish("results.json", [atomic.strict_json(results | about, indent=2)])
         self.marker.update(scoring=scoring)
 
     def earlier_results(self, step: int, scoring: str | None) -> dict[str, Any]:
@@ -180,20 +178,26 @@ class RunFolder:
         return kept if results.get("step") == step else {}
 
     def write_predictions(self, lines: Iterable[dict[str, Any]]) -> None:
-        text = "".join(atomic.strict_json(line) + "\n" for line in lines)
-        if text:
-            atomic.write_text(self.path / "predictions.jsonl", text)
+        self._publish("predictions.jsonl", map(atomic.strict_json, lines))
+
+    def _publish(self, name: str, lines: Iterable[str]) -> None:
+        """Write the file, unless it would be empty. Outside a training run, the earlier one is kept."""
+        text = "".join(line + "\n" for line in lines)
+        sources = [*getattr(self.settings, "eval_data", ()), *getattr(self.settings, "data", ()), "earlier"]
+        source = None if self.holds_training() else sources[0]
+        Output(self.path, name).publish(lambda draft: text and atomic.write_text(draft / name, text), source=source)
 
     def begin_training(self) -> None:
         self.claim()
         for name in ("results.json", "predictions.jsonl"):
-            (self.path / name).unlink(missing_ok=True)
+            Output(self.path, name).clear()
 
     def _clear(self) -> None:
         remove_all(self.path)
-        for export in self.exports.values():
-            export.clear()
-        for name in (*FILES, *PROFILES):
+        for name in (*EXPORTS, "results.json", "predictions.jsonl"):
+            Output(self.path, name).clear()
+        page.keep_if_edited(self.path / page.FILE)
+        for name in ("metrics.jsonl", "config.json", "about.json", page.FILE, *PROFILES):
             (self.path / name).unlink(missing_ok=True)
         for name in ("events.out.tfevents.*", "hparams.yml"):
             for path in (self.path / trackers.FOLDER).rglob(name):

@@ -19,10 +19,10 @@ WEIGHT_FILES = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")  
 def input_at_risk(settings: Settings, model_name: str = "", *, overwrite: bool) -> str | None:
     """An input that this run would delete or replace, in words. `model_name` is where the model was loaded from."""
     folder = Path(settings.output_dir).expanduser()
-    names = [*FILES, *PROFILES]
+    names = [*FILES, *PROFILES, "predictions.csv"]
     if overwrite:
         names += ["checkpoints", *EXPORTS]
-    elif getattr(settings, "merge_adapter", False):
+    elif isinstance(settings, RecipeSettings) and not settings.eval_only:
         names += ["adapter"]
     replaced = [(folder / name).resolve() for name in names]
     for words, path in _inputs(settings, model_name):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit.base.console import note_once
 from toolkit.base.dtensors import is_sharded
 from toolkit.base.errors import ToolkitError
 from toolkit.base.wrappers import optimized_weights, unwrap_optimizer, unwrap_scheduler
@@ -98,8 +97,6 @@ class Optimizers:
             raise ToolkitError("An unfrozen weight is in none of the optimizers. Add it to one with add_param_group.")
         if new:
             self.all[0].add(new)
-        if hasattr(self.model, "peft_config"):
-            note_once("weights have been unfrozen. Any that are not the adapter's are exported only with merge=True.")
         self._frozen = [weight for weight in self._frozen if not weight.requires_grad]
 
 

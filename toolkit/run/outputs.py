@@ -16,6 +16,7 @@ from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint
 from toolkit.base.run_files import CARD, EXPORTS, MARKER
+from toolkit.checkpoint.migrate import migrate_marker
 from toolkit.reporting.saved_run import read_object
 
 
@@ -26,7 +27,7 @@ class Marker:
         self.path = run_folder / MARKER
 
     def read(self) -> dict[str, Any]:
-        return read_object(self.path)
+        return migrate_marker(read_object(self.path), self.path)
 
     def update(self, **entries: Any) -> None:
         atomic.write_json(self.path, self.read() | entries)

@@ -160,14 +160,15 @@ class Run:
     def export(self, *, merge: bool = False) -> Path:
         """Write the model as it stands, its tokenizer and a card to `model/`, and upload that if `push_to_hub`.
 
-        After the loop, that is what was scored. Of a peft model, the adapter is written or, if `merge`, the whole
-        model with the adapter merged in, and the adapter to `adapter/`.
+        After the loop, that is the model that was scored. An adapter is merged in, and also written to `adapter/`, if
+        `merge` is true or if `from_pretrained` would not give the trained model from the adapter alone.
         """
         self._loop.sync_and_join_requests(Call.RUN_EXPORT)
         self._loop.saver.checkpoints.wait()
         step = self.results.get("step", self.steps_done)
         with self._loop.step.average.in_model():
-            return export(self._loop.folder, self.model, self.objective, self.tokenizer, step, merge=merge)
+            options: dict[str, Any] = {"merge": merge, "unfrozen": self._loop.saver.state.unfrozen()}
+            return export(self._loop.folder, self.model, self.objective, self.tokenizer, step, **options)
 
     def log_samples(self, samples: Iterable[str | Mapping[str, Any]]) -> None:
         """Print this step's samples, and keep them for the report. Each is a text, or a dict of its named parts.

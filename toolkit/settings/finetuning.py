@@ -21,6 +21,7 @@ class FinetuneSettings(RecipeSettings):
     lora_targets: list[str] = setting([], "Layers to adapt. Default: all linear ones.", kind="identity")
     lora_dropout: float | None = setting(None, "Dropout before the adapter. Default: 0.", kind="identity", at_least=0)
     merge_adapter: bool = setting(False, "Export the whole model with the adapter merged in, and the adapter too.")
+    adapter_only: bool = setting(False, "Export only the adapter, even where only peft can then load it correctly.")
     merge_dtype: Literal["fp32", "bf16", "fp16", "base"] = setting(
         "fp32", "Of the merged weights. base is what --model was saved in. 16 bits may round a small update away."
     )
@@ -53,6 +54,10 @@ class FinetuneSettings(RecipeSettings):
         for name in ("lora_alpha", "lora_targets", "lora_dropout"):
             if getattr(self, name) not in (None, []) and not self.lora_rank:
                 raise ToolkitError(f"{flag(name)} does nothing without --lora-rank. Add that.")
+        if self.adapter_only and self.merge_adapter:
+            raise ToolkitError(
+                "--adapter-only and --merge-adapter conflict. Add --no-merge-adapter or --no-adapter-only."
+            )
         if self.lora_alpha == 0 or (self.lora_dropout or 0) >= 1:
             raise ToolkitError("With --lora-alpha 0 or --lora-dropout 1, the adapter cannot learn. Leave it out.")
 

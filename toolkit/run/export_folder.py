@@ -1,5 +1,0 @@
-"""Goes when `folder.py` imports `outputs.py`."""
-
-from toolkit.run.outputs import Output as ExportFolder
-
-__all__ = ["ExportFolder"]

@@ -1,5 +1,0 @@
-"""Goes when `folder.py` imports `outputs.py`."""
-
-from toolkit.run.outputs import Marker
-
-__all__ = ["Marker"]
