@@ -20,9 +20,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path_factory):
-    """Each test starts with no Accelerator, an empty cache and, unless it is marked, no Hub and no GPU."""
+    """Each test starts with no Accelerator, an empty folder and cache and, unless it is marked, no Hub and no GPU."""
     environment = dict(os.environ)
     with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("cwd"))  # so that no test finds a run in the checkout
         if not request.node.get_closest_marker("hub"):
             os.environ["HF_HUB_OFFLINE"] = "1"
             os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hf_home"))

@@ -78,5 +78,4 @@ def test_an_unsupported_engine_is_refused(variable, name):
 def test_importing_the_package_loads_no_heavy_library_and_every_public_name_exists():
     code = "import sys, toolkit; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-    assert sorted(tk.__all__) == sorted(name for names in tk._MODULES.values() for name in names)
     assert all(getattr(tk, name) is not None for name in tk.__all__)

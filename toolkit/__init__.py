@@ -3,243 +3,106 @@
 A name's module is imported when the name is first used, so `import toolkit` loads nothing heavy.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from toolkit.accelerator import create_accelerator
-    from toolkit.base.errors import ToolkitError
-    from toolkit.checkpoint.saved_settings import complete_settings
-    from toolkit.cli.flags import parse_settings, run_command
-    from toolkit.cli.launch import launch
-    from toolkit.data.bpe import train_bpe
-    from toolkit.data.corpora import load_corpora
-    from toolkit.data.encoder import Encoded, Encoder
-    from toolkit.data.examples import load_examples
-    from toolkit.data.mixture import mix
-    from toolkit.data.packing import CausalRows, MaskedRows
-    from toolkit.data.stream import Stream
-    from toolkit.data.tokens import tokenize
-    from toolkit.distributed.gathering import gathered
-    from toolkit.distributed.ranks import main_first
-    from toolkit.evaluation import evaluate
-    from toolkit.gradients import backward, update
-    from toolkit.loaders import windows
-    from toolkit.loss import Loss, Scores
-    from toolkit.models.loading import default_max_length, load_tokenizer
-    from toolkit.models.preset_defaults import pretraining_defaults
-    from toolkit.models.pretrained import Pretrained
-    from toolkit.models.pretraining import load_model, tokenizer_for_model
-    from toolkit.models.sharding import build_once
-    from toolkit.precision import full_precision, upcast_weights
-    from toolkit.reporting.saved_run import history
-    from toolkit.resumption import Progress, resume
-    from toolkit.run.eval_only import score_model
-    from toolkit.run.objective import Objective
-    from toolkit.run.predict import predict
-    from toolkit.run.run import Run
-    from toolkit.settings.fields import setting
-    from toolkit.settings.finetuning import FinetuneSettings
-    from toolkit.settings.presets import PRESETS, find_preset
-    from toolkit.settings.recipe import RecipeSettings
-    from toolkit.settings.run import Settings
-    from toolkit.tasks.causal_lm.objective import CausalLM
-    from toolkit.tasks.chat.generation import stop_generation_at
-    from toolkit.tasks.classification.encoder import ClassificationEncoder
-    from toolkit.tasks.classification.objective import Classification
-    from toolkit.tasks.classification.settings import ClassifySettings
-    from toolkit.tasks.distillation.objective import Distillation
-    from toolkit.tasks.distillation.settings import DistillSettings
-    from toolkit.tasks.embedding.embedder import Embedder
-    from toolkit.tasks.embedding.encoder import EmbeddingEncoder
-    from toolkit.tasks.embedding.objective import InBatchNegatives
-    from toolkit.tasks.embedding.settings import EmbedSettings
-    from toolkit.tasks.grpo.encoder import PromptEncoder
-    from toolkit.tasks.grpo.objective import GRPO
-    from toolkit.tasks.grpo.rollouts import Rollouts
-    from toolkit.tasks.grpo.settings import GRPOSettings
-    from toolkit.tasks.images.encoder import ImageEncoder
-    from toolkit.tasks.images.objective import ImageClassification
-    from toolkit.tasks.images.pretrained import PretrainedVision
-    from toolkit.tasks.images.settings import ImageSettings
-    from toolkit.tasks.masked_lm import MaskedLM
-    from toolkit.tasks.preference.encoder import PreferenceEncoder
-    from toolkit.tasks.preference.objective import DPO
-    from toolkit.tasks.preference.reference import with_reference
-    from toolkit.tasks.preference.settings import PreferenceSettings
-    from toolkit.tasks.replies.encoder import ReplyEncoder
-    from toolkit.tasks.replies.objective import Replies
-    from toolkit.tasks.replies.settings import ReplySettings
-    from toolkit.tasks.seq2seq.encoder import Seq2SeqEncoder
-    from toolkit.tasks.seq2seq.generation import configure_seq2seq
-    from toolkit.tasks.seq2seq.objective import Seq2Seq
-    from toolkit.tasks.seq2seq.settings import Seq2SeqSettings
-    from toolkit.tasks.tagging.encoder import TaggingEncoder
-    from toolkit.tasks.tagging.objective import Tagging
-    from toolkit.tasks.tagging.settings import TagSettings
+    from toolkit.accelerator import create_accelerator as create_accelerator
+    from toolkit.base.errors import ToolkitError as ToolkitError
+    from toolkit.checkpoint.saved_settings import complete_settings as complete_settings
+    from toolkit.cli.flags import parse_settings as parse_settings
+    from toolkit.cli.flags import run_command as run_command
+    from toolkit.cli.launch import launch as launch
+    from toolkit.data.bpe import train_bpe as train_bpe
+    from toolkit.data.corpora import load_corpora as load_corpora
+    from toolkit.data.encoder import Encoded as Encoded
+    from toolkit.data.encoder import Encoder as Encoder
+    from toolkit.data.examples import load_examples as load_examples
+    from toolkit.data.mixture import mix as mix
+    from toolkit.data.packing import CausalRows as CausalRows
+    from toolkit.data.packing import MaskedRows as MaskedRows
+    from toolkit.data.stream import Stream as Stream
+    from toolkit.data.tokens import tokenize as tokenize
+    from toolkit.distributed.gathering import gathered as gathered
+    from toolkit.distributed.ranks import main_first as main_first
+    from toolkit.evaluation import evaluate as evaluate
+    from toolkit.gradients import backward as backward
+    from toolkit.gradients import update as update
+    from toolkit.loaders import windows as windows
+    from toolkit.loss import Loss as Loss
+    from toolkit.loss import Scores as Scores
+    from toolkit.models.loading import default_max_length as default_max_length
+    from toolkit.models.loading import load_tokenizer as load_tokenizer
+    from toolkit.models.preset_defaults import pretraining_defaults as pretraining_defaults
+    from toolkit.models.pretrained import Pretrained as Pretrained
+    from toolkit.models.pretraining import load_model as load_model
+    from toolkit.models.pretraining import tokenizer_for_model as tokenizer_for_model
+    from toolkit.models.sharding import build_once as build_once
+    from toolkit.precision import full_precision as full_precision
+    from toolkit.precision import upcast_weights as upcast_weights
+    from toolkit.reporting.saved_run import history as history
+    from toolkit.resumption import Progress as Progress
+    from toolkit.resumption import resume as resume
+    from toolkit.run.eval_only import score_model as score_model
+    from toolkit.run.objective import Objective as Objective
+    from toolkit.run.predict import predict as predict
+    from toolkit.run.run import Run as Run
+    from toolkit.settings.fields import setting as setting
+    from toolkit.settings.finetuning import FinetuneSettings as FinetuneSettings
+    from toolkit.settings.presets import PRESETS as PRESETS
+    from toolkit.settings.presets import find_preset as find_preset
+    from toolkit.settings.recipe import RecipeSettings as RecipeSettings
+    from toolkit.settings.run import Settings as Settings
+    from toolkit.tasks.causal_lm.objective import CausalLM as CausalLM
+    from toolkit.tasks.chat.generation import stop_generation_at as stop_generation_at
+    from toolkit.tasks.classification.encoder import ClassificationEncoder as ClassificationEncoder
+    from toolkit.tasks.classification.objective import Classification as Classification
+    from toolkit.tasks.classification.settings import ClassifySettings as ClassifySettings
+    from toolkit.tasks.distillation.objective import Distillation as Distillation
+    from toolkit.tasks.distillation.settings import DistillSettings as DistillSettings
+    from toolkit.tasks.embedding.embedder import Embedder as Embedder
+    from toolkit.tasks.embedding.encoder import EmbeddingEncoder as EmbeddingEncoder
+    from toolkit.tasks.embedding.objective import InBatchNegatives as InBatchNegatives
+    from toolkit.tasks.embedding.settings import EmbedSettings as EmbedSettings
+    from toolkit.tasks.grpo.encoder import PromptEncoder as PromptEncoder
+    from toolkit.tasks.grpo.objective import GRPO as GRPO
+    from toolkit.tasks.grpo.rollouts import Rollouts as Rollouts
+    from toolkit.tasks.grpo.settings import GRPOSettings as GRPOSettings
+    from toolkit.tasks.images.encoder import ImageEncoder as ImageEncoder
+    from toolkit.tasks.images.objective import ImageClassification as ImageClassification
+    from toolkit.tasks.images.pretrained import PretrainedVision as PretrainedVision
+    from toolkit.tasks.images.settings import ImageSettings as ImageSettings
+    from toolkit.tasks.masked_lm import MaskedLM as MaskedLM
+    from toolkit.tasks.preference.encoder import PreferenceEncoder as PreferenceEncoder
+    from toolkit.tasks.preference.objective import DPO as DPO
+    from toolkit.tasks.preference.reference import with_reference as with_reference
+    from toolkit.tasks.preference.settings import PreferenceSettings as PreferenceSettings
+    from toolkit.tasks.replies.encoder import ReplyEncoder as ReplyEncoder
+    from toolkit.tasks.replies.objective import Replies as Replies
+    from toolkit.tasks.replies.settings import ReplySettings as ReplySettings
+    from toolkit.tasks.seq2seq.encoder import Seq2SeqEncoder as Seq2SeqEncoder
+    from toolkit.tasks.seq2seq.generation import configure_seq2seq as configure_seq2seq
+    from toolkit.tasks.seq2seq.objective import Seq2Seq as Seq2Seq
+    from toolkit.tasks.seq2seq.settings import Seq2SeqSettings as Seq2SeqSettings
+    from toolkit.tasks.tagging.encoder import TaggingEncoder as TaggingEncoder
+    from toolkit.tasks.tagging.objective import Tagging as Tagging
+    from toolkit.tasks.tagging.settings import TagSettings as TagSettings
 
+# The imports above are the one list of public names. Type checkers follow them, and this reads them.
 _MODULES = {
-    "accelerator": ["create_accelerator"],
-    "base.errors": ["ToolkitError"],
-    "checkpoint.saved_settings": ["complete_settings"],
-    "cli.flags": ["parse_settings", "run_command"],
-    "cli.launch": ["launch"],
-    "data.bpe": ["train_bpe"],
-    "data.corpora": ["load_corpora"],
-    "data.encoder": ["Encoded", "Encoder"],
-    "data.examples": ["load_examples"],
-    "data.mixture": ["mix"],
-    "data.packing": ["CausalRows", "MaskedRows"],
-    "data.stream": ["Stream"],
-    "data.tokens": ["tokenize"],
-    "distributed.gathering": ["gathered"],
-    "distributed.ranks": ["main_first"],
-    "evaluation": ["evaluate"],
-    "gradients": ["backward", "update"],
-    "loaders": ["windows"],
-    "loss": ["Loss", "Scores"],
-    "models.loading": ["default_max_length", "load_tokenizer"],
-    "models.pretraining": ["load_model", "tokenizer_for_model"],
-    "models.preset_defaults": ["pretraining_defaults"],
-    "models.pretrained": ["Pretrained"],
-    "models.sharding": ["build_once"],
-    "precision": ["full_precision", "upcast_weights"],
-    "reporting.saved_run": ["history"],
-    "resumption": ["Progress", "resume"],
-    "run.eval_only": ["score_model"],
-    "run.objective": ["Objective"],
-    "run.predict": ["predict"],
-    "run.run": ["Run"],
-    "settings.fields": ["setting"],
-    "settings.finetuning": ["FinetuneSettings"],
-    "settings.presets": ["PRESETS", "find_preset"],
-    "settings.recipe": ["RecipeSettings"],
-    "settings.run": ["Settings"],
-    "tasks.causal_lm.objective": ["CausalLM"],
-    "tasks.chat.generation": ["stop_generation_at"],
-    "tasks.classification.encoder": ["ClassificationEncoder"],
-    "tasks.classification.objective": ["Classification"],
-    "tasks.classification.settings": ["ClassifySettings"],
-    "tasks.distillation.objective": ["Distillation"],
-    "tasks.distillation.settings": ["DistillSettings"],
-    "tasks.embedding.embedder": ["Embedder"],
-    "tasks.embedding.encoder": ["EmbeddingEncoder"],
-    "tasks.embedding.objective": ["InBatchNegatives"],
-    "tasks.embedding.settings": ["EmbedSettings"],
-    "tasks.grpo.encoder": ["PromptEncoder"],
-    "tasks.grpo.objective": ["GRPO"],
-    "tasks.grpo.rollouts": ["Rollouts"],
-    "tasks.grpo.settings": ["GRPOSettings"],
-    "tasks.images.encoder": ["ImageEncoder"],
-    "tasks.images.objective": ["ImageClassification"],
-    "tasks.images.pretrained": ["PretrainedVision"],
-    "tasks.images.settings": ["ImageSettings"],
-    "tasks.masked_lm": ["MaskedLM"],
-    "tasks.preference.encoder": ["PreferenceEncoder"],
-    "tasks.preference.objective": ["DPO"],
-    "tasks.preference.reference": ["with_reference"],
-    "tasks.preference.settings": ["PreferenceSettings"],
-    "tasks.replies.encoder": ["ReplyEncoder"],
-    "tasks.replies.objective": ["Replies"],
-    "tasks.replies.settings": ["ReplySettings"],
-    "tasks.seq2seq.encoder": ["Seq2SeqEncoder"],
-    "tasks.seq2seq.generation": ["configure_seq2seq"],
-    "tasks.seq2seq.objective": ["Seq2Seq"],
-    "tasks.seq2seq.settings": ["Seq2SeqSettings"],
-    "tasks.tagging.encoder": ["TaggingEncoder"],
-    "tasks.tagging.objective": ["Tagging"],
-    "tasks.tagging.settings": ["TagSettings"],
+    node.names[0].name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.names[0].asname
 }
-
-__all__ = [
-    "DPO",
-    "GRPO",
-    "PRESETS",
-    "CausalLM",
-    "CausalRows",
-    "Classification",
-    "ClassificationEncoder",
-    "ClassifySettings",
-    "DistillSettings",
-    "Distillation",
-    "EmbedSettings",
-    "Embedder",
-    "EmbeddingEncoder",
-    "Encoded",
-    "Encoder",
-    "FinetuneSettings",
-    "GRPOSettings",
-    "ImageClassification",
-    "ImageEncoder",
-    "ImageSettings",
-    "InBatchNegatives",
-    "Loss",
-    "MaskedLM",
-    "MaskedRows",
-    "Objective",
-    "PreferenceEncoder",
-    "PreferenceSettings",
-    "Pretrained",
-    "PretrainedVision",
-    "Progress",
-    "PromptEncoder",
-    "RecipeSettings",
-    "Replies",
-    "ReplyEncoder",
-    "ReplySettings",
-    "Rollouts",
-    "Run",
-    "Scores",
-    "Seq2Seq",
-    "Seq2SeqEncoder",
-    "Seq2SeqSettings",
-    "Settings",
-    "Stream",
-    "TagSettings",
-    "Tagging",
-    "TaggingEncoder",
-    "ToolkitError",
-    "backward",
-    "build_once",
-    "complete_settings",
-    "configure_seq2seq",
-    "create_accelerator",
-    "default_max_length",
-    "evaluate",
-    "find_preset",
-    "full_precision",
-    "gathered",
-    "history",
-    "launch",
-    "load_corpora",
-    "load_examples",
-    "load_model",
-    "load_tokenizer",
-    "main_first",
-    "mix",
-    "parse_settings",
-    "predict",
-    "pretraining_defaults",
-    "resume",
-    "run_command",
-    "score_model",
-    "setting",
-    "stop_generation_at",
-    "tokenize",
-    "tokenizer_for_model",
-    "train_bpe",
-    "upcast_weights",
-    "update",
-    "windows",
-    "with_reference",
-]
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"toolkit.{module}"), name)
-    raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

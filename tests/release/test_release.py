@@ -10,7 +10,7 @@ import pytest
 import toolkit as tk
 from tests.release import programs
 from tests.support import plain, tasks
-from tests.support.processes import ROOT, launch, start_server
+from tests.support.processes import ROOT, launch
 
 FIRST, RELEASE = "bfa5a4a", "41bfb07"  # both write version 1 of the checkpoint format
 STORED = [(FIRST, name) for name in ("muon-stream", "lora", "sharded")]
@@ -26,7 +26,6 @@ def released_losses(commit, run, name="loss"):
 def files(commit, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parent / commit / "files.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    start_server()
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

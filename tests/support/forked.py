@@ -9,13 +9,14 @@ import sys
 import numpy as np
 import torch
 
-from tests.support.processes import CONTEXT
+from tests.support.processes import CONTEXT, start_server
 
 
 class Forked:
     """A real process, with as much of `Popen` as a `Group` uses."""
 
     def __init__(self, arguments, environment, log):
+        start_server()
         log.write_bytes(b"")
         self._process = CONTEXT.Process(target=_python, args=(list(arguments), environment, log))
         self._process.start()

@@ -4,6 +4,7 @@ They are forked from a server that has only imported the libraries, so new ones 
 a launch from the command line costs ten. `accelerate_launch` is for tests of the launcher itself.
 """
 
+import contextlib
 import faulthandler
 import gc
 import multiprocessing.forkserver
@@ -50,12 +51,14 @@ def launch(processes, function, *args, **kwargs):
 
 
 def start_server():
-    """Before leaving the checkout's folder, from which the server imports the tests' own modules."""
-    multiprocessing.forkserver.ensure_running()
+    """Start the server in the checkout's folder, from which it imports the tests' own modules."""
+    with contextlib.chdir(ROOT):
+        multiprocessing.forkserver.ensure_running()
 
 
 def outcomes(processes, function, *args, **kwargs):
     """Like `launch`, with a `Failure` in place of the result of each rank that failed."""
+    start_server()
     environment = os.environ | {"TOOLKIT_TEST_PATIENCE": str(PATIENCE)}  # which a test may have raised
     if processes > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -18,6 +18,8 @@ Values = dict[str, Any]
 IMPLIED = {
     "allow_overlap": True,
     "ignore_columns": ["*"],
+    "cosine": True,
+    "max_negatives": 1_000_000,
     "keeps_towers": False,
     "splits_as_exported": False,
     "standardize": False,

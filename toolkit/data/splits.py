@@ -57,7 +57,7 @@ def find_splits(
             say(f"{spec}: its files are named by split, so {use} is on {some_names([f.name for f in chosen])} alone.")
         return [(spec, file) for file in chosen], [(spec, file) for file in scored]
 
-    scored = [[(spec, _part_to_score(source)) for _, source in find(spec, True)[0]] for spec in settings.eval_data]
+    scored = [[(spec, _part(source, predicts)) for _, source in find(spec, True)[0]] for spec in settings.eval_data]
     train = [] if specs or tables else [("", path) for path in standard_library()]
     for spec in specs:
         found, own = find(spec, False)
@@ -97,8 +97,8 @@ def source_name(item: Named) -> str:
     return str(item[1] if isinstance(item[1], Path) else item[0])
 
 
-def _part_to_score(source: Source) -> Source:
-    return sheet_to_score(source) if isinstance(source, Path) and is_spreadsheet(source) else source
+def _part(source: Source, predicts: bool) -> Source:
+    return sheet_to_score(source, predicts) if isinstance(source, Path) and is_spreadsheet(source) else source
 
 
 def _split_and_name(folder: Path, file: Path) -> tuple[str | None, str]:

@@ -110,7 +110,7 @@ def _check(script: Script, scratch: Path, steps: int, tolerance: float, waived: 
 def _print(verdict: "Verdict") -> None:
     indent = COLUMNS.format("", "")
     width = max(50, shutil.get_terminal_size((120, 0)).columns - len(indent))
-    texts = [verdict.detail, *([f"Likely cause: {verdict.cause}"] if verdict.cause else [])]
+    texts = [verdict.detail, *([f"Look for {verdict.advice}"] if verdict.advice else [])]
     lines = [line for text in texts for line in textwrap.wrap(text, width, break_on_hyphens=False)]
     lines += [f"| {line}" for line in verdict.output.splitlines()]
     say(COLUMNS.format(verdict.comparison, verdict.result) + f"\n{indent}".join(lines))

@@ -13,12 +13,11 @@ from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
-from toolkit.cli.check import causes
 from toolkit.cli.check.script import LaunchFailed, Script
 from toolkit.distributed.launcher import device_type
 from toolkit.distributed.processes import device_count
 from toolkit.precision import has_native_bf16
-from toolkit.reporting.compare import DEPENDS, FINAL, REPEATED, Comparison, Difference, compare_logs, is_tie, weight_gap
+from toolkit.reporting.compare import FINAL, REPEATED, Comparison, Difference, compare_logs, is_tie, weight_gap
 from toolkit.reporting.metrics_log import read_rows, series
 from toolkit.reporting.saved_run import read_object
 
@@ -37,6 +36,15 @@ NAMES = {
     "resume": "Killed and resumed",
     "bf16": "bf16 against fp32",
 }
+BY_MICRO_BATCH = "a mean of means, or a loss or score that depends on padding, on its neighbours or on random draws."
+LOOK_FOR = {
+    "repeat": "a shuffle, split or starting weight that is not seeded. Name a timing with `time` or `seconds`.",
+    "micro-batch-size": BY_MICRO_BATCH,
+    "processes": "a loss, score, random draw or scheduler that is per process, or a call that one process skips.",
+    "launch": BY_MICRO_BATCH,
+    "deterministic": "a sum of your own over the processes, or running statistics.",
+    "resume": "state that the checkpoint leaves out, or a log that is not cut back to the checkpoint.",
+}
 
 
 @dataclass
@@ -44,7 +52,7 @@ class Verdict:
     comparison: str
     result: Literal["agrees", "DIFFERS", "FAILS", "waived", "skipped", "info"]
     detail: str
-    cause: str = ""
+    advice: str = ""
     output: str = ""
 
     @property
@@ -69,7 +77,6 @@ class Check:
         self.flags |= {"log-every": 1, "save-every": SAVE_EVERY, "eval-every": EVAL_EVERY}
         self.flags |= {"eval-limit": EVALUATED, "final-eval-limit": EVALUATED, "stop-after": steps + 1}
         self._seconds = math.inf  # that the first run took
-        self._first_step = 0
         self._killed_at = 0
         self._repeats_exactly = True
 
@@ -100,15 +107,15 @@ class Check:
                 f"{path} logged {len(losses)} finite losses in {self.steps} steps, which is too few to compare. It has "
                 'to write a line such as {"step": 1, "loss": 2.5} to metrics.jsonl in --output-dir for each step.'
             )
-        self._first_step = losses[0][0]
 
     def _judge(self, key: str, compare: Callable[[str], Verdict]) -> Verdict:
         try:
             verdict = compare(NAMES[key])
         except LaunchFailed as failure:
-            hangs = failure.timed_out and key == "processes"
-            return Verdict(NAMES[key], "FAILS", f"it {failure}", causes.HANG * hangs, failure.output)
-        return replace(verdict, result="waived") if key in self.waived and verdict.result == "DIFFERS" else verdict
+            verdict = Verdict(NAMES[key], "FAILS", f"it {failure}", output=failure.output)
+        if key in self.waived and verdict.result == "DIFFERS":
+            return replace(verdict, result="waived")
+        return verdict if verdict.passes else replace(verdict, advice=LOOK_FOR[key])
 
     def _repeat(self, name: str) -> Verdict:
         """This run is the one that is killed, so only its first steps are there to compare."""
@@ -117,7 +124,7 @@ class Check:
         self._killed_at = self._logged("resumed")
         before = self._killed_at if saves else math.inf
         self._repeats_exactly = self._compare("resumed", 0.0, before=before).agrees
-        return self._verdict(name, "nothing", self._compare("resumed", self.tolerance, before=before))
+        return self._verdict(name, self._compare("resumed", self.tolerance, before=before))
 
     def _micro_batches(self, name: str) -> Verdict:
         if not self.script.takes("micro-batch-size"):
@@ -139,22 +146,14 @@ class Check:
             self._launch("micro-batches", {"micro-batch-size": size}, dropout=False)
         comparison = self._compare("micro-batches", self.tolerance)  # enough, if there was no dropout to turn off
         comparison = comparison if comparison.agrees else self._compare_without_dropout("micro-batches")
-        return self._verdict(name, "micro-batch size", comparison, f"{size} against {self.size}, with no dropout; ")
+        return self._verdict(name, comparison, f"{size} against {self.size}, with no dropout; ")
 
     def _processes(self, name: str) -> Verdict:
         if device_count() == 1:
             return Verdict(name, "skipped", "there is one GPU. To check on the CPU, set ACCELERATE_USE_CPU=1")
         self._launch("processes", processes=2)
         how = f"in micro-batches of {self.size}; " * self.script.takes("micro-batch-size")
-        verdict = self._verdict(name, "processes", self._compare("processes", self.tolerance), how)
-        if not verdict.passes and self._has_dropout():
-            self._launch("processes-without-dropout", processes=2, dropout=False)
-            without = self._compare_without_dropout("processes-without-dropout")
-            verdict_without = self._verdict(name, "processes", without, "with no dropout; ")
-            if not verdict_without.passes:
-                return verdict_without
-            verdict.cause = causes.DROPOUT
-        return verdict
+        return self._verdict(name, self._compare("processes", self.tolerance), how)
 
     def _as_launched(self, name: str) -> Verdict:
         """With the user's own micro-batch size or the default, which may follow the process count."""
@@ -162,12 +161,12 @@ class Check:
             return Verdict(name, "skipped", "the script has no --micro-batch-size, so every run was as launched")
         self._launch("as-launched", {"micro-batch-size": None}, dropout=False)
         how = f"its own micro-batch size against {self.size}, with no dropout; "
-        verdict = self._verdict(name, "micro-batch size", self._compare_without_dropout("as-launched"), how)
+        verdict = self._verdict(name, self._compare_without_dropout("as-launched"), how)
         if not verdict.passes or device_count() == 1:
             return verdict
         self._launch("as-launched-on-two", {"micro-batch-size": None}, dropout=False, processes=2)
         comparison = compare_logs(self._folder("as-launched"), self._folder("as-launched-on-two"), self.tolerance)
-        on_two = self._verdict(name, "processes", comparison, "on two processes against one, with no dropout; ")
+        on_two = self._verdict(name, comparison, "on two processes against one, with no dropout; ")
         return verdict if verdict.result == "waived" and on_two.passes else on_two
 
     def _deterministic(self, name: str) -> Verdict:
@@ -183,16 +182,12 @@ class Check:
         comparison = compare_logs(self._folder(one), self._folder(two), 0.0)
         gap = weight_gap(self._folder(one), self._folder(two))
         self._free_disk(one, two)
-        return self._with_weights(
-            self._verdict(name, "bits", comparison, "on two processes against one; "), gap, causes.UNORDERED
-        )
+        return self._with_weights(self._verdict(name, comparison, "on two processes against one; "), gap)
 
-    def _with_weights(self, verdict: Verdict, gap: float | None, cause: str) -> Verdict:
+    def _with_weights(self, verdict: Verdict, gap: float | None) -> Verdict:
         """Of two runs that have to end on the same bits."""
         if verdict.passes and gap:
-            return Verdict(
-                verdict.comparison, "DIFFERS", f"{verdict.detail}, but the last weights differ by {gap:.2g}", cause
-            )
+            return Verdict(verdict.comparison, "DIFFERS", f"{verdict.detail}, but the last weights differ by {gap:.2g}")
         return replace(
             verdict, detail=verdict.detail + ", and so are the weights" * (verdict.result == "agrees" and gap == 0)
         )
@@ -211,12 +206,12 @@ class Check:
         log.write_bytes(re.sub(rb'"step"\s*:', f'"{SIGN}": 0, "step":'.encode(), log.read_bytes()))
         self._launch("resumed")
         if not any(SIGN in row for row in self._rows("resumed")):
-            return Verdict(name, "FAILS", how + "the next launch began again from the start", causes.NO_RESUME)
+            return Verdict(name, "FAILS", how + "the next launch began again from the start")
 
         comparison = self._compare("resumed", 0.0 if self._repeats_exactly else self.tolerance)
         gap = weight_gap(self._folder("first"), self._folder("resumed"))
-        verdict = self._verdict(name, "resume", comparison, how)
-        return self._with_weights(verdict, gap if self._repeats_exactly else None, causes.LEFT_OUT)
+        verdict = self._verdict(name, comparison, how)
+        return self._with_weights(verdict, gap if self._repeats_exactly else None)
 
     def _bf16(self, name: str) -> Verdict:
         if not self.script.takes("precision"):
@@ -234,9 +229,6 @@ class Check:
         gap = self._compare("bf16", 0.0).loss_gap
         return Verdict(name, "info", f"in {steps} steps, losses differ by up to {gap:.2g}")
 
-    def _has_dropout(self) -> bool:
-        return not self._compare_without_dropout("first").agrees
-
     def _compare_without_dropout(self, run: str) -> Comparison:
         if not self._folder("without-dropout").exists():
             self._launch("without-dropout", dropout=False)
@@ -245,36 +237,22 @@ class Check:
     def _compare(self, run: str, tolerance: float, before: float = math.inf) -> Comparison:
         return compare_logs(self._folder("first"), self._folder(run), tolerance, before)
 
-    def _verdict(self, name: str, change: causes.Change, comparison: Comparison, how: str = "") -> Verdict:
+    def _verdict(self, name: str, comparison: Comparison, how: str = "") -> Verdict:
         if comparison.agrees:
             gap = comparison.loss_gap
             return Verdict(name, "agrees", how + (f"losses are within {gap:.2g}" if gap else "losses are identical"))
         unwaived = [found for found in comparison.differences if not self._is_waived(found)]
         if not unwaived:
             return Verdict(name, "waived", how + _describe(comparison.differences[0]))
-        comparison = replace(comparison, differences=unwaived)
-        if change in ("micro-batch size", "processes") and is_tie(comparison.differences, self._rows("first")):
-            return Verdict(name, "agrees", f"{how}but for what may be a tie at {_describe(comparison.differences[0])}")
+        may_tie = name in (NAMES["micro-batch-size"], NAMES["processes"], NAMES["launch"])
+        if may_tie and is_tie(unwaived, self._rows("first")):
+            return Verdict(name, "agrees", f"{how}but for what may be a tie at {_describe(unwaived[0])}")
         # Repeated rows are a fault of their own, and must not hide the first value that moved.
-        firsts = {found.name == REPEATED: found for found in reversed(comparison.differences)}.values()
-        found = [causes.likely_cause(change, first, self._first_step) for first in firsts]
-        noted = self._noted_cause()
-        if noted and change in ("micro-batch size", "bits"):
-            found = [noted]
-        elif change not in ("resume", "bits") and all(
-            moved.is_within(10 * self.tolerance) for moved in comparison.differences
-        ):
-            found.append(causes.ROUNDING)
-        return Verdict(name, "DIFFERS", how + "; ".join(map(_describe, firsts)), " ".join(dict.fromkeys(found)))
+        firsts = {found.name == REPEATED: found for found in reversed(unwaived)}.values()
+        return Verdict(name, "DIFFERS", how + "; ".join(map(_describe, firsts)))
 
     def _is_waived(self, difference: Difference) -> bool:
         return any(fnmatchcase(difference.name.removeprefix(FINAL), pattern) for pattern in self.waived)
-
-    def _noted_cause(self) -> str:
-        """What a `Run` has found out by its own trial."""
-        output = (self.scratch / "first/process-0.log").read_text(encoding="utf-8", errors="replace")
-        found = re.search(f"{DEPENDS} (.)(.*)", output)
-        return found[1].upper() + found[2] if found else ""
 
     def _launch(self, run: str, changes: dict[str, Any] | None = None, slowdown: int = 10, **options: Any) -> None:
         """It has hung if it is silent for `slowdown` times as long as the first run took."""
