@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 import toolkit as tk
-from tests.support import cuda, models, plain
+from tests.support import cuda, models, plain, tasks
 from tests.support.runs import TRAIN, settings
 from tests.tasks.test_decoders import tiny
 from toolkit.run.batches import Batcher
@@ -186,6 +186,63 @@ def backend_options(folder, preset, **changes):
 def test_tf32_is_on_during_the_steps_whatever_was_set_before(tmp_path, preset):
     ((in_step, _, afterwards),) = cuda.launch(1, backend_options, tmp_path, preset, tf32=True)
     assert (in_step[0], afterwards[0]) == ("tf32", preset or "none")
+
+
+def precision_in_first_pass(folder):
+    """The trial comes first. The user has switched TF32 on, and cuDNN's convolutions use it by default."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    switches, seen = (torch.backends.cuda.matmul, torch.backends.cudnn.conv), StringIO()  # a list would be put back
+
+    def loss_fn(model, batch):
+        output = model(batch)
+        print(output.dtype, *(switch.fp32_precision for switch in switches), file=seen)
+        return output[:, 0]
+
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False).bfloat16())
+    tk.Run(model, torch.ones(2, 1), loss_fn, settings(folder, steps=1, precision="bf16")).fit()
+    first, *_, last = seen.getvalue().splitlines()
+    return first, last
+
+
+def test_a_trial_runs_in_fp32_without_tf32(tmp_path):
+    expected = "torch.float32 ieee ieee", "torch.bfloat16 tf32 tf32"
+    assert cuda.launch(1, precision_in_first_pass, tmp_path) == [expected]
+
+
+def cudnn_allowed(folder, name):
+    """At each call of sdpa, in a recipe's training, --eval-only and --predict. Each launch begins with it allowed."""
+    sdpa, seen = F.scaled_dot_product_attention, {}
+
+    def watched(*args, **options):
+        seen.setdefault(stage, set()).add(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **options)
+
+    F.scaled_dot_product_attention = watched
+    values = tasks.workplace(name, folder) | {"steps": 1}
+    stages = {"train": {}}
+    if name == "finetune":
+        stages["score"] = {"eval_only": True}
+        stages["predict"] = {"predict": [tasks.write_jsonl(folder / "new.jsonl", [{"prompt": "Hi"}])]}
+    for stage, changes in stages.items():
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        tasks.run(name, values, **changes)
+        assert stage in seen
+    return set().union(*seen.values())
+
+
+@pytest.mark.parametrize("name", ["finetune", "preference"])
+def test_attention_never_runs_with_cudnn_allowed(tmp_path, name):
+    assert cuda.launch(1, cudnn_allowed, tmp_path, name) == [{False}]
+
+
+def cudnn_chosen(folder):
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(folder, steps=1)).fit()
+        return torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_back_ends_that_the_user_has_chosen_stay(tmp_path):
+    assert cuda.launch(1, cudnn_chosen, tmp_path) == [True]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -1,5 +1,8 @@
-"""What would make a result depend on the layout is mended before training, or named."""
+"""What would make a result depend on the layout is avoided, refused or named before training."""
 
+import weakref
+
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,8 @@ from torch import nn
 
 import toolkit as tk
 from tests.support import models
+from tests.support.architectures import tiny_models
+from tests.support.processes import launch
 from tests.support.runs import TRAIN, settings
 
 POINTS = list(torch.randn(12, 4, generator=torch.Generator().manual_seed(0)))
@@ -93,7 +98,9 @@ def test_an_objective_that_relies_on_harmless_padding_runs_without_any(tmp_path)
     objective.pads = True
     model = nn.Embedding(64, 4)
     alone = [model(torch.tensor(row["input_ids"])).mean(0).square().sum().item() for row in TRAIN]
-    run = tk.Run(model, TRAIN, objective, settings(tmp_path, batch_size=len(TRAIN), micro_batch_size=8))
+    with pytest.raises(tk.ToolkitError, match="--micro-batch-size 1"):
+        tk.Run(model, TRAIN, objective, settings(tmp_path, batch_size=len(TRAIN), micro_batch_size=8))
+    run = tk.Run(model, TRAIN, objective, settings(tmp_path, batch_size=len(TRAIN), micro_batch_size=None))
     assert run.backward(next(iter(run))).loss == pytest.approx(sum(alone) / len(alone), abs=1e-6)
 
 
@@ -123,3 +130,97 @@ def test_a_head_that_reads_the_last_position_is_padded_on_the_left(tmp_path):
     run.backward(window)
     assert max(len(batch["input_ids"]) for batch in window) > 1
     torch.testing.assert_close({name: model.get_parameter(name).grad for name in expected}, expected, rtol=0, atol=1e-5)
+
+
+LABELLED = [row | {"label": row["id"] % 2} for row in models.rows(6, lengths=[15, 11, 8, 5, 13, 6])]
+
+
+def classifier(kind):
+    """As in a pretrained model, the padding token's embedding is not zero."""
+    model = next(tiny_models(kind, transformers.AutoModelForSequenceClassification))()
+    model.get_input_embeddings().weight.data[0].normal_(0, 0.02)
+    return model, tk.Classification(models.WordPieces(), ["no", "yes"], "single_label")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["mobilebert", "convbert", "fnet", "nystromformer"])
+def test_a_model_that_mixes_padding_into_its_tokens_is_never_padded(tmp_path, kind, precision):
+    model, objective = classifier(kind)
+    if precision == "bf16":
+        model.base_model.requires_grad_(False).bfloat16()
+    with pytest.raises(tk.ToolkitError, match="--micro-batch-size 1"):
+        tk.Run(model, LABELLED, objective, settings(tmp_path, precision=precision, micro_batch_size=2))
+    assert not list(tmp_path.iterdir())
+    run = tk.Run(model, LABELLED, objective, settings(tmp_path, precision=precision, micro_batch_size=None))
+    assert run.settings.micro_batch_size == 1
+
+
+def test_a_padding_embedding_that_is_zero_counts_only_if_training_will_change_it(tmp_path):
+    """A masked language model's output layer shares the embeddings, and trains every row."""
+    options = settings(tmp_path, micro_batch_size=None)
+    model, objective = classifier("mobilebert")
+    model.get_input_embeddings().weight.data[0] = 0
+    assert tk.Run(model, LABELLED, objective, options).settings.micro_batch_size > 1
+    model = next(tiny_models("mobilebert", transformers.AutoModelForMaskedLM))()
+    model.get_input_embeddings().weight.data[0] = 0
+    assert tk.Run(model, TRAIN, tk.MaskedLM(models.WordPieces()), options).settings.micro_batch_size == 1
+    assert not model.get_input_embeddings().weight[0].any()
+
+
+def half_model():
+    """Frozen in bf16 under an adapter. Its large logits make rounding count, and its layers round by the shape."""
+
+    class RoundedByShape(nn.Linear):
+        def forward(self, hidden):
+            result = super().forward(hidden)
+            return result * (1 + 4 * (hidden.shape[:2].numel() % 5) * torch.finfo(result.dtype).eps)
+
+    model = models.llama(initializer_range=1.0).bfloat16()
+    for block in model.model.layers:
+        block.mlp.down_proj.__class__ = RoundedByShape
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+
+
+def size_and_first_loss(folder, **changes):
+    rows = [row | {"labels": [-100] * (len(row["input_ids"]) - 1) + row["input_ids"][-1:]} for row in LABELLED]
+    model = half_model()
+    run = tk.Run(model, rows, tk.CausalLM(), settings(folder, precision="bf16", micro_batch_size=3, **changes))
+    assert {weight.dtype for weight in model.parameters() if not weight.requires_grad} == {torch.bfloat16}
+    return run.settings.micro_batch_size, run.step(next(iter(run))).loss
+
+
+def test_rounding_in_bf16_changes_no_setting_and_no_fast_path(tmp_path, capsys):
+    assert size_and_first_loss(tmp_path)[0] == 3
+    notes = capsys.readouterr().err
+    assert "padding" not in notes
+    assert "micro-batch size" not in notes
+
+
+def padding_found_when_sharded(folder):
+    model, objective = classifier("mobilebert")
+    model.base_model.requires_grad_(False).bfloat16()
+    run = tk.Run(
+        model, LABELLED, objective, settings(folder / "a", precision="bf16", micro_batch_size=None, shard=True)
+    )
+    return run.settings.micro_batch_size, size_and_first_loss(folder / "b", shard=True)
+
+
+@pytest.mark.slow
+def test_a_sharded_model_is_tried_in_fp32_too(tmp_path):
+    whole = launch(2, size_and_first_loss, tmp_path / "whole")
+    assert launch(2, padding_found_when_sharded, tmp_path) == [(1, pytest.approx(found)) for found in whole]
+
+
+def test_a_trial_holds_no_second_copy_of_the_weights(tmp_path, monkeypatch):
+    model, linear, copies, most = half_model(), F.linear, weakref.WeakValueDictionary(), []
+    own = set(model.parameters())
+
+    def watched(hidden, weight, *rest):
+        if weight not in own:
+            copies[id(weight)] = weight
+            most.append(len(copies))
+        return linear(hidden, weight, *rest)
+
+    monkeypatch.setattr(F, "linear", watched)
+    tk.Run(model, TRAIN, tk.CausalLM(), settings(tmp_path, precision="bf16"))
+    assert max(most) == 1

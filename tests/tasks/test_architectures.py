@@ -50,7 +50,7 @@ def assert_right_or_refused(folder, builders, losses_of, objective):
     if not gradient.isfinite().all() or not torch.equal(gradient, plain_gradient(copy.deepcopy(model), losses_of)[1]):
         pytest.skip("plain transformers gives it no finite gradient that repeats")
     try:
-        run = tk.Run(model, ROWS, objective, settings(folder, batch_size=4, micro_batch_size=4))
+        run = tk.Run(model, ROWS, objective, settings(folder, batch_size=4, micro_batch_size=None))
     except tk.ToolkitError as refusal:
         print(f"Refused: {refusal}")
         return

@@ -181,12 +181,38 @@ def test_collating_changes_no_example_and_shares_no_memory(kind, workers):
         ({"text": "a"}, "has text but no input_ids"),
         ({"input_ids": [1, 2, 3], "labels": [1, 2]}, "3 input_ids but 2 labels"),
         ({"input_ids": torch.tensor([[1, 2, 3]])}, r"input_ids has shape \[1, 3\]"),
+        ({"input_ids": [1, 2], "pixel_values": torch.ones(3, 2, 2)}, "has pixel_values, which CausalLM does not pass"),
         ({"input_ids": [1, 2], "labels": 1}, r"labels has shape \[\]"),
     ],
 )
 def test_a_malformed_example_is_refused(example, message):
     with pytest.raises(tk.ToolkitError, match=message):
         OBJECTIVE.collate([example])
+
+
+def test_only_a_field_that_the_model_would_use_is_refused():
+    model, objective = models.gpt2(), tk.CausalLM()
+    row = {"input_ids": [5, 6, 7], "id": 3, "text": "a", "weight": 0.5, "token_type_ids": [0] * 3, "pixel_values": None}
+    objective.check(model, [row])
+    torch.testing.assert_close(objective(model, objective.collate([row])).sums[0], plain.summed_loss(model, row)[0])
+    for name, value in {"token_type_ids": [0, 1, 1], "encoder_hidden_states": torch.ones(2, 16)}.items():
+        with pytest.raises(tk.ToolkitError, match=name):
+            objective.check(model, [row | {name: value}])
+
+
+def test_a_subclass_may_pass_further_fields_to_the_model():
+    class WithTypes(tk.CausalLM):
+        def collate(self, examples):
+            return super().collate(examples) | {"types": torch.tensor([row["token_type_ids"] for row in examples])}
+
+        def model_output(self, model, batch, **options):
+            return super().model_output(model, batch, token_type_ids=batch["types"], **options)
+
+    model, objective, row = models.gpt2(), WithTypes(), {"input_ids": [5, 6, 7], "token_type_ids": [0, 1, 1]}
+    objective.check(model, [row])
+    inputs = {name: torch.tensor([value]) for name, value in row.items()}
+    expected = 2 * model(**inputs, labels=inputs["input_ids"]).loss
+    torch.testing.assert_close(objective(model, objective.collate([row])).sums[0], expected)
 
 
 def test_a_batch_from_another_collator_is_refused():

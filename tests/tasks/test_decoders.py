@@ -128,3 +128,15 @@ def test_a_plain_module_is_judged_by_what_it_does():
 def test_a_model_that_cannot_run_on_ids_is_named():
     with pytest.raises(tk.ToolkitError, match="Linear failed on a trial batch"):
         OBJECTIVE.check(nn.Linear(3, 3), [{"input_ids": A}])
+
+
+def test_padding_after_packed_documents_leaves_gemma_3ns_gradient_finite():
+    """Its padding token's embedding is zero, and it takes the square root of each hidden state's mean square."""
+    options = {"vocab_size_per_layer_input": models.VOCABULARY, "hidden_size_per_layer_input": 4, "laurel_rank": 2}
+    options |= {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 2, "pad_token_id": 0}
+    model = tiny("gemma3n_text", layer_types=["sliding_attention", "full_attention"], **options)
+    documents = [{"input_ids": ids} for ids in (A, B, OTHER_A)]
+    expected = sum(plain.summed_loss(model, document)[0] for document in documents)
+    found = OBJECTIVE(model, OBJECTIVE.collate([PACKED, documents[2] | {"position_ids": [0, 1, 2]}])).sums.sum()
+    gradients = (torch.autograd.grad(loss, list(model.parameters()), allow_unused=True) for loss in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils.data import DataLoader
 
 import toolkit as tk
@@ -109,3 +110,14 @@ def test_a_decoders_tokenizer_and_an_impossible_share_are_refused():
     for share in (0, 15):
         with pytest.raises(tk.ToolkitError, match="--mask-probability"):
             tk.MaskedLM(byte_tokenizer(), share)
+
+
+def test_token_types_reach_the_model_and_other_inputs_are_refused():
+    model = models.build(transformers.BertForMaskedLM, transformers.BertConfig(**models.SHAPE)).eval()
+    objective = tk.MaskedLM(models.WordPieces())
+    row = {"input_ids": [5, 6, 7, 8], "token_type_ids": [0, 0, 1, 1], "labels": [-100, -100, 9, -100]}
+    expected = model(**{name: torch.tensor([value]) for name, value in row.items()}).loss
+    batch = objective.collate([row | {"text": "a"}, {"input_ids": [5] * 6}])
+    torch.testing.assert_close(objective(model, batch).sums[0], expected)
+    with pytest.raises(tk.ToolkitError, match="pixel_values"):
+        objective.collate([row | {"pixel_values": torch.ones(3, 2, 2)}])

@@ -1,5 +1,7 @@
 """The parts of a transformers model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -24,6 +26,25 @@ def output_layer(model: Any) -> nn.Module | None:
 def attention_of(model: Any) -> str:
     """The name of its attention function in transformers, or "" if it has none."""
     return getattr(getattr(model, "config", None), ATTENTION, None) or ""
+
+
+def attention_configs(model: nn.Module) -> list[Any]:
+    """Return the configs of the model and of those parts that use the same attention function."""
+    holders = (part for part in model.modules() if "config" in vars(part) and attention_of(part) == attention_of(model))
+    return list({id(part.config): part.config for part in holders}.values())
+
+
+@contextmanager
+def attention_named(configs: list[Any], name: str) -> Iterator[None]:
+    """Use another of transformers' attention functions for a while."""
+    before = vars(configs[0])[ATTENTION]
+    for config in configs:
+        vars(config)[ATTENTION] = name
+    try:
+        yield
+    finally:
+        for config in configs:
+            vars(config)[ATTENTION] = before
 
 
 def has_experts(model: nn.Module) -> bool:

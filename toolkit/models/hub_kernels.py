@@ -1,10 +1,11 @@
-"""Kernels from the Hub, which transformers would fetch and swap at each change between `train()` and `eval()`.
+"""Choosing a model's kernels once, so that its trials, steps and evaluations compute with the same code.
 
-A run has to compute with the same code in its trials, its steps and its evaluations, and after a resume.
+transformers would fetch kernels from the Hub, and swap them at each change between `train()` and `eval()`.
 """
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from toolkit.base.errors import ToolkitError, first_line
@@ -17,6 +18,11 @@ def choose_kernels(model: nn.Module, *, wanted: bool) -> None:
     Kernels are also taken as wanted for a model that cannot have got them by default: one with a `kernel_config`, or
     one from a version of transformers in which they are opt-in.
     """
+    # cuDNN's attention has given wrong generations and NaN gradients. It stays off for the process, since a model also
+    # runs between and after the steps, unless the user has chosen back ends with `sdpa_kernel`.
+    backends = torch.backends.cuda
+    if backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled() and backends.math_sdp_enabled():
+        backends.enable_cudnn_sdp(False)
     for part in _outermost_models(model):
         is_default = hasattr(part, "reset_kernels") and getattr(part, "kernel_config", None) is None
         if wanted or (part.use_kernels and not is_default):

@@ -1,38 +1,42 @@
 """A trial of what the promise rests on: that an example's loss does not depend on the others in its micro-batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, suppress
 from enum import Enum
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
+from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from toolkit.base.console import note
-from toolkit.base.errors import is_out_of_memory
-from toolkit.base.modes import modes_kept
+from toolkit.base.errors import ToolkitError, is_out_of_memory
+from toolkit.base.modes import evaluation_mode, modes_kept
 from toolkit.base.seeds import seeded
 from toolkit.base.transfers import batch_to_device
+from toolkit.base.wrappers import forward_replaced
 from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import in_pass, shards_of
+from toolkit.distributed.shards import in_pass
 from toolkit.loaders import fetch
 from toolkit.loss import Loss, as_loss
-from toolkit.models.blocks import attention_of
-from toolkit.models.trial import TRIAL_ERRORS
+from toolkit.models.blocks import blocks_of, has_experts
+from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, zeros_filled
 from toolkit.reporting.compare import DEPENDS
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.loss_module import LossModule
-from toolkit.run.objective import is_built_in
+from toolkit.run.objective import Objective, is_built_in
 from toolkit.run.prepared import Prepared
+from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
 
 TOLERANCE = 1e-4
 FLOOR = 2e-6  # a smaller gap is rounding, however small the values are
-ROUNDED_TOLERANCE = 3e-2  # where weights or products are in half precision or TF32
+FLOOR_IN_NATS = 1e-3  # a cross-entropy is a difference of large logits, and keeps their rounding
 MOST_TOKENS_WITH_LOGITS = 1024
 PAIRS = 5
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
@@ -51,14 +55,109 @@ class Cause(Enum):
 
 
 def check_independence(prepared: Prepared, data: Any, *, training: bool = True) -> None:
-    """Say what depends on the layout. An objective that `pads` is mended instead, where padding is the only cause."""
-    with prepared.trial(), modes_kept(prepared.loss_module), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        cause = on_all(prepared.accelerator, lambda: _Trial(prepared, data).cause(training))[0]
+    """Say what depends on the layout. An objective that `pads` runs each example alone if padding changes it."""
+    models = [prepared.model, *modules_for_the_device(prepared.objective, prepared.model)]
+
+    def find_cause() -> Cause | None:
+        # The user's code may raise anything, or need options. If it fails in the first step too, that will show.
+        with suppress(Exception), zeros_filled(prepared.model), in_fp32(*models):
+            return _Trial(prepared, data).cause(training)
+        return None
+
+    with prepared.trial(), modes_kept(prepared.loss_module), torch.compiler.set_stance("force_eager"):
+        cause = on_all(prepared.accelerator, find_cause)[0]
     if cause is Cause.PADDING and prepared.objective.pads:
-        note("padding changes this model's results, so each example runs by itself, which is slower.")
-        prepared.settings.micro_batch_size = 1
+        _forbid_padding(prepared.settings)
     elif cause is not None and (cause is not Cause.PADDING or prepared.settings.micro_batch_size != 1):
         note(f"{DEPENDS} {cause.value}")
+
+
+def check_predictions(
+    accelerator: Accelerator, model: nn.Module, objective: Objective, settings: Settings, inputs: list[Any]
+) -> None:
+    """Have each example predicted alone if padding changes the model's output for these `inputs`."""
+
+    def changes() -> bool | None:
+        with suppress(*TRIAL_ERRORS), evaluation_mode(model), in_fp32(model):
+            return _padding_changes_output(model, objective, inputs, partial(objective.predict, model))
+        return None
+
+    if on_all(accelerator, changes)[0]:
+        _forbid_padding(settings)
+
+
+def _forbid_padding(settings: Settings) -> None:
+    if settings.micro_batch_size is None:
+        note("padding changes this model's results, so each example runs by itself, which is slower.")
+        settings.micro_batch_size = 1
+    elif settings.micro_batch_size > 1:
+        raise ToolkitError(
+            f"Padding changes this model's results, so the micro-batch size cannot be {settings.micro_batch_size}. "
+            "Pass --micro-batch-size 1, which also replaces a size that comes from a config."
+        )
+
+
+def _padding_changes_output(
+    model: Any, objective: Objective, examples: list[Any], run: Callable[[list[Any]], Any]
+) -> bool | None:
+    """Return whether a short example's output changes beside a longer one, or None if that cannot be tried.
+
+    The last block's result at every token shows what an untrained head would hide from the loss.
+    """
+    by_length = {objective.length(example): example for example in examples}
+    lengths = sorted(length for length in by_length if 1 < length <= MOST_TOKENS_WITH_LOGITS)
+    if not is_built_in(objective) or len(lengths) < 2:
+        return None
+    short = by_length[lengths[0]]
+    longer = by_length[lengths[len(lengths) // 2]]
+    alone = _outputs_by_row(model, partial(run, [short]))
+    together = _outputs_by_row(model, partial(run, [short, longer]))
+    pairs = [pair for ids in alone.keys() & together.keys() for pair in zip(alone[ids], together[ids], strict=False)]
+    gaps = ((own[: len(other)] - other[: len(own)], own) for own, other in pairs)
+    return any(gap.norm() > _tolerance(model) * own.norm() + FLOOR for gap, own in gaps) if pairs else None
+
+
+def _tolerance(model: nn.Module) -> float:
+    """Even in fp32, rounding can send a token to another expert."""
+    return 1e-2 if has_experts(model) else TOLERANCE
+
+
+class _Generating(Exception):
+    """Ends a generation, whose first token is enough for a trial."""
+
+
+def _outputs_by_row(model: Any, work: Callable[[], Any]) -> dict[tuple[int, ...], list[Tensor]]:
+    """Return the logits and the last block's result from `work`'s last call of the model, by each row's real ids."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    forward = inner.forward
+    results: list[Any] = []
+    rows: dict[tuple[int, ...], list[Tensor]] = {}
+
+    @wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        ids: Any = kwargs.get("input_ids", args[0] if args else None)
+        mask = kwargs.get("attention_mask")
+        logits, *hidden = (item if isinstance(item, Tensor) else item[0] for item in (output, *results[-1:]))
+        rows.clear()
+        for row, tokens in enumerate(() if ids is None else ids):
+            real = torch.ones_like(tokens).bool() if mask is None else mask[row].bool()
+            key = tokens[real].tolist()
+            while mask is None and key[-2:-1] == key[-1:]:  # CausalLM pads by repeating the last token
+                key.pop()
+            values = [logits[row], *(item[row] for item in hidden if item.shape[:2] == ids.shape)]
+            values = [item[real] if item.ndim > 1 and len(item) == len(real) else item for item in values]
+            rows.setdefault(tuple(key), [item.nan_to_num(0, 0, 0) for item in values])
+        if kwargs.get("use_cache"):
+            raise _Generating
+        return output
+
+    with ExitStack() as hooks, forward_replaced({inner: watched}), suppress(_Generating):
+        for block in blocks_of(inner)[-1:]:
+            hooks.enter_context(block.register_forward_hook(lambda _block, _inputs, result: results.append(result)))
+        in_pass(model, work)
+    settle(model)
+    return rows
 
 
 class _Trial:
@@ -66,61 +165,36 @@ class _Trial:
         self.prepared = prepared
         objective = prepared.objective
         sample = sorted(fetch(data, list(spread(len(data), 64))), key=objective.length)
-        self.short = objective.augment(next((item for item in sample if objective.length(item) > 1), sample[0]), 0)
+        self.sample = [objective.augment(example, 0) for example in sample]
+        lengths = [objective.length(example) for example in sample]
+        self.short = self.sample[next((place for place, length in enumerate(lengths) if length > 1), 0)]
         self.middle = objective.augment(sample[len(sample) // 2], 1)
         self.long = objective.augment(sample[-1], 2)
         # Where lengths do not tell examples apart, one pair may be alike by chance, as in its counts of targets.
-        others = sample[1:PAIRS] if objective.length(sample[0]) == objective.length(sample[-1]) == 1 else []
-        self.candidates = [self.short, *(objective.augment(example, 0) for example in others)]
-        model = prepared.model
-        modules = [model, *modules_for_the_device(objective, model)]  # a teacher's rounding counts too
-        is_fp32 = all(weight.element_size() >= 4 for module in modules for weight in module.parameters())
-        self.autocasts = not is_fp32 or "flash" in str(attention_of(model))
-        convolves = any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in model.modules())  # in TF32
-        is_cuda = prepared.accelerator.device.type == "cuda"
-        has_tf32 = is_cuda and (convolves or torch.backends.cuda.matmul.fp32_precision == "tf32")
-        self.tolerance = ROUNDED_TOLERANCE if self.autocasts or has_tf32 else TOLERANCE
+        self.candidates = self.sample[:PAIRS] if set(lengths) == {1} else [self.short]
 
     def cause(self, training: bool) -> Cause | None:
-        """None, too, for an objective that cannot be tried, such as one that needs options."""
         module = self.prepared.loss_module
-        try:
-            module.eval()
-            if self._padding_moves_logits():
-                return Cause.PADDING
-            if training:
-                module.train()
-                if self._is_independent():
-                    return None
-            module.eval()
-            if not self._is_independent():
-                return self._cause_in_evaluation()
-            if not training:
-                return None
+        module.eval()
+        changes = _padding_changes_output(self.prepared.model, self.prepared.objective, self.sample, self._output)
+        if changes:
+            return Cause.PADDING
+        if training:
             module.train()
-            return self._cause_in_training()
-        except Exception:  # the user's code may raise anything. If it does so in the first step too, that will show
+            if self._is_independent():
+                return None
+        elif changes is not None:  # a built-in loss has no other fault, and might generate for a long time
             return None
+        module.eval()
+        if not self._is_independent():
+            return self._cause_in_evaluation()
+        module.train()
+        return self._cause_in_training() if training else None
 
-    def _padding_moves_logits(self) -> bool:
-        """They show what the loss of an untrained model hides. In half precision, rounding would hide it too."""
+    def _output(self, examples: list[Any]) -> Any:
         objective: Any = self.prepared.objective
-        model = self.prepared.model
-        longer = self.middle if objective.length(self.middle) > objective.length(self.short) else self.long
-        is_affordable = objective.length(self.short) < objective.length(longer) <= MOST_TOKENS_WITH_LOGITS
-        if not is_built_in(objective) or self.tolerance != TOLERANCE or not is_affordable:
-            return False
-
-        def logits(examples: list[Any]) -> Tensor:
-            batch = batch_to_device(objective.collate(examples), self.prepared.accelerator.device)
-            output = in_pass(model, partial(objective.model_output, model, batch))
-            first = (output if isinstance(output, Tensor) else output[0])[0].nan_to_num(0, 0, 0)
-            mask = batch.get("attention_mask")
-            return first if mask is None or first.ndim == 1 else first[: int(mask[0].sum())]
-
-        alone = logits([self.short])
-        gap = (logits([self.short, longer])[: len(alone)] - alone).norm()
-        return bool(gap > TOLERANCE * alone.norm() + FLOOR)
+        batch = batch_to_device(objective.collate(examples), self.prepared.accelerator.device)
+        return objective.model_output(self.prepared.model, batch)
 
     def _is_independent(self) -> bool:
         """If not, `short` is left as an example that shows it."""
@@ -148,7 +222,7 @@ class _Trial:
         alone = self._alone()
         if alone is None:
             return Cause.OTHERS
-        if not self._agree(pair[1:], alone[1:]):
+        if not self._agree(pair, torch.stack([pair[0], alone[1]])):
             return Cause.PENALTY
         # Beside the longest, the others are padded alike however many they are.
         more = self._score([self.long, self.short, self.middle]) + self._score([self.long])
@@ -162,21 +236,22 @@ class _Trial:
     def _cause_in_training(self) -> Cause | None:
         """Draws in train mode, as of stochastic depth, count as dropout."""
         if self._is_random():
-            has_batch_norm = any(getattr(part, "track_running_stats", 0) and part.training for part in self._modules())
+            parts = self.prepared.loss_module.modules()
+            has_batch_norm = any(getattr(part, "track_running_stats", False) and part.training for part in parts)
             return Cause.TRAIN_MODE if has_batch_norm else None
         return Cause.PENALTY if self._score([self.long, self.short])[1] else Cause.TRAIN_MODE
-
-    def _modules(self) -> list[nn.Module]:
-        return list(self.prepared.loss_module.modules())
 
     def _is_random(self) -> bool:
         examples = [self.long, self.short]
         first = self._score(examples)
         return not all(self._agree(first, self._score(examples, seed)) for seed in (1, 2))
 
-    def _agree(self, first: Tensor, second: Any) -> bool:
-        floor = FLOOR if self.tolerance == TOLERANCE else self.tolerance
-        return not first.isfinite().all() or torch.allclose(first, second, rtol=self.tolerance, atol=floor)
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        """Compare two results of `_score`."""
+        floor = FLOOR_IN_NATS if is_built_in(self.prepared.objective) else FLOOR
+        allowed = first.new_tensor([_tolerance(self.prepared.model), TOLERANCE]) * second.abs()
+        allowed += first.new_tensor([floor, FLOOR])
+        return not first.isfinite().all() or bool(((first - second).abs() <= allowed).all())
 
     def _score(self, examples: list[Any], seed: int = 0) -> Tensor:
         """The summed loss and the weighted penalty."""
@@ -186,18 +261,11 @@ class _Trial:
         return torch.stack([loss.sums.sum(), penalty]).cpu()
 
     def _loss(self, examples: list[Any], seed: int = 0) -> Loss:
-        """Without dropout and, where the model allows, in fp32."""
         prepared = self.prepared
-        accelerator = prepared.accelerator
-        batch = batch_to_device(prepared.objective.collate(examples), accelerator.device)
-        precision = accelerator.autocast() if self.autocasts else nullcontext()
-        try:
-            with prepared.trial(), seeded(seed, accelerator.device), precision, _WithoutDropout():
-                returned = LossModule.forward(prepared.loss_module, batch, _left_out)
-        finally:
-            shards = shards_of(prepared.model)
-            if shards is not None:
-                shards.settle()
+        device = prepared.accelerator.device
+        batch = batch_to_device(convert_to_fp32(prepared.objective.collate(examples)), device)
+        with prepared.trial(), seeded(seed, device), _WithoutDropout():
+            returned = LossModule.forward(prepared.loss_module, batch, _left_out)
         return as_loss(returned, batch, BatchInfo(rows=len(examples)))
 
 

@@ -17,10 +17,9 @@ from toolkit.distributed.ranks import on_all
 from toolkit.distributed.roll_call import Call, roll_call
 from toolkit.gradients import backward
 from toolkit.loss import Loss, Scores
-from toolkit.models.fast.compiled import Compiled
 from toolkit.reporting.reporter import Reporter
 from toolkit.run.batches import require_examples
-from toolkit.run.compiling import compile_for
+from toolkit.run.compiling import Compiled, compile_for
 from toolkit.run.feed import Feed, Prefetcher
 from toolkit.run.memory import WAY_OUT, explained
 from toolkit.run.prepared import Prepared

@@ -14,25 +14,29 @@ from torch.optim import Optimizer
 from toolkit.accelerator import create_accelerator, make_current
 from toolkit.base import private
 from toolkit.base.console import note
-from toolkit.base.errors import ToolkitError
+from toolkit.base.errors import ToolkitError, is_out_of_memory
+from toolkit.base.modes import modes_kept
 from toolkit.base.seeds import seeded
 from toolkit.base.transfers import batch_to_device
 from toolkit.base.wrappers import find_ddp
 from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.launcher import launcher_sharding
+from toolkit.distributed.ranks import on_all
 from toolkit.distributed.shards import shards_of
-from toolkit.models.fast.hooks import Hooks
+from toolkit.loaders import fetch
+from toolkit.loss import as_loss
+from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.hub_kernels import choose_kernels
 from toolkit.models.sharding import asks_to_shard, shard, should_shard
-from toolkit.models.trial import buffers_kept
+from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
 from toolkit.run.loss_module import LossModule
-from toolkit.run.objective import Objective
-from toolkit.run.unused import may_leave_weights_unused
+from toolkit.run.objective import Objective, is_built_in
 from toolkit.settings.run import Settings
+from toolkit.window import BatchInfo
 
 
 @dataclass
@@ -54,15 +58,19 @@ class Prepared:
         weights = [weight for item in self.state if isinstance(item, nn.Module) for weight in item.parameters()]
         held = reachable([self.objective, *self.state, *weights], self.model)
         hooks = Hooks([*self.model.modules(), *(item for item in held if isinstance(item, nn.Module))])
-        with seeded(0, self.accelerator.device), buffers_kept(self.model), state_kept(held), hooks.kept():
-            yield
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]  # such as batch norm's statistics
+        with seeded(0, self.accelerator.device), state_kept(held), hooks.kept():
+            try:
+                yield
+            finally:
+                settle(self.model)
+                for buffer, before in buffers:
+                    buffer.detach().copy_(before)
 
     def trial_pass(self, batch: Any) -> None:
         """A forward pass for `trial`, of which DDP knows nothing."""
         self.loss_module(batch_to_device(batch, self.accelerator.device))
-        shards = shards_of(self.model)
-        if shards is not None:
-            shards.settle()
+        settle(self.model)
 
 
 def prepare(
@@ -90,8 +98,9 @@ def prepare(
 
     if settings.gradient_checkpointing:
         _enable_gradient_checkpointing(model)
-    wrapped = _wrap(accelerator, loss_module, data)
-    return Prepared(accelerator, settings, model, objective, fast_paths, loss_module, wrapped, state)
+    prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state)
+    prepared.wrapped = _wrap(prepared, data)
+    return prepared
 
 
 def _refuse_other_wrappers(accelerator: Accelerator, model: nn.Module) -> None:
@@ -154,13 +163,15 @@ def _enable_gradient_checkpointing(model: Any) -> None:
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-def _wrap(accelerator: Accelerator, module: LossModule, data: Any) -> nn.Module:
-    model = module.model
+def _wrap(prepared: Prepared, data: Any) -> nn.Module:
+    accelerator = prepared.accelerator
+    module = prepared.loss_module
+    model = prepared.model
     if shards_of(model) is not None or not any(weight.requires_grad for weight in model.parameters()):
         return accelerator.prepare_model(module, device_placement=False, evaluation_mode=True)  # autocast, no DDP
     given = accelerator.ddp_handler
     # A weight that some batches leave unused works on one process, so it has to work on several.
-    if given is None and accelerator.num_processes > 1 and may_leave_weights_unused(accelerator, module, data):
+    if given is None and accelerator.num_processes > 1 and _may_leave_weights_unused(prepared, data):
         accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
         module.idle = nn.Parameter(torch.zeros(1))  # DDP prints a long warning if it seeks unused weights in vain
     try:
@@ -171,6 +182,34 @@ def _wrap(accelerator: Accelerator, module: LossModule, data: Any) -> nn.Module:
     if ddp is not None:
         settle_buckets(ddp)
     return wrapped
+
+
+def _may_leave_weights_unused(prepared: Prepared, data: Any) -> bool:
+    """Return False only if no code chooses by the batch, and a trial pass gives every trainable weight a gradient.
+
+    DDP has to be told to look for unused weights, which costs every step a wait.
+    """
+    model = prepared.model
+    objective = prepared.objective
+    if not is_built_in(objective) or not is_stock(model) or has_experts(model) or layerdrop_of(model):
+        return True
+
+    def leaves_some() -> bool:
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        batch = objective.collate([objective.augment(example, 0) for example in fetch(data, [0])])
+        batch = batch_to_device(batch, prepared.accelerator.device)
+        try:
+            with prepared.accelerator.autocast():
+                loss = as_loss(prepared.loss_module(batch), batch, BatchInfo())
+            return any(found is None for found in torch.autograd.grad(loss.sums.sum(), weights, allow_unused=True))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return True
+
+    with prepared.trial(), modes_kept(model), torch.enable_grad():
+        model.train()
+        return any(on_all(prepared.accelerator, leaves_some))
 
 
 def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:

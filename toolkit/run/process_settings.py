@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -42,7 +42,13 @@ def freed_memory_kept(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def kernel_options(device: torch.device, settings: Settings) -> Iterator[None]:
-    with _tf32_allowed(settings.tf32 and device.type == "cuda"), deterministic_kernels(settings.deterministic):
+    with ExitStack() as undo, deterministic_kernels(settings.deterministic):
+        if settings.tf32 and device.type == "cuda":
+            # torch has an old and a new switch, and reading the old one raises unless they agree. Writing it sets both.
+            products = torch.backends.cuda.matmul
+            undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
+            undo.callback(setattr, products, "allow_tf32", products.fp32_precision == "tf32")
+            products.allow_tf32 = True
         yield
 
 
@@ -77,19 +83,3 @@ def nondeterminism_explained() -> Iterator[None]:
         if not found:
             raise
         raise ToolkitError(f"{operator} has no deterministic kernel. Avoid it, or drop --deterministic.") from error
-
-
-@contextmanager
-def _tf32_allowed(wanted: bool) -> Iterator[None]:
-    """torch has an old and a new switch, and reading the old one raises unless they agree. Writing it sets both."""
-    if not wanted:
-        yield
-        return
-    products = torch.backends.cuda.matmul
-    before = products.fp32_precision
-    products.allow_tf32 = True
-    try:
-        yield
-    finally:
-        products.allow_tf32 = before == "tf32"
-        products.fp32_precision = before

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
-from toolkit.data.padding import IGNORED, pad, padded_inputs, unpadded
+from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
-from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.causal_lm.objective import LanguageObjective
 from toolkit.tasks.scorer import perplexity
 
 
@@ -20,8 +20,8 @@ class _Masked(dict[str, Tensor]):
     """What `augment` returns, so that `collate` does not mask it again."""
 
 
-class MaskedLM(BuiltInObjective):
-    """BERT's objective on examples with `input_ids`, and optionally an `attention_mask`.
+class MaskedLM(LanguageObjective):
+    """BERT's objective on examples with `input_ids`, and optionally an `attention_mask` and `token_type_ids`.
 
     Each token that is not special becomes a target with the given `probability`. Of the targets, 80% are masked,
     10% replaced by a random token and 10% left alone. An example whose `labels` differ from its ids is taken as
@@ -41,7 +41,7 @@ class MaskedLM(BuiltInObjective):
         self.ordinary = vocabulary[~torch.isin(vocabulary, self.special)]
 
     def augment(self, example: Any, seed: int) -> dict[str, Tensor]:
-        row = unpadded(example, "labels")
+        row = self._fields(example, "labels", "token_type_ids")
         ids = row["input_ids"]
         if not torch.equal(row.get("labels", ids), ids):
             return _Masked(row)
@@ -50,7 +50,7 @@ class MaskedLM(BuiltInObjective):
         chosen = (draws < self.probability) & ~torch.isin(ids, self.special)
         random = self.ordinary[torch.randint(len(self.ordinary), ids.shape, generator=generator)]
         noised = torch.where(treatment < 0.8, self.mask_id, torch.where(treatment < 0.9, random, ids))
-        return _Masked(input_ids=torch.where(chosen, noised, ids), labels=torch.where(chosen, ids, IGNORED))
+        return _Masked(row, input_ids=torch.where(chosen, noised, ids), labels=torch.where(chosen, ids, IGNORED))
 
     def augment_for_evaluation(self, example: Any, seed: int) -> dict[str, Tensor]:
         return self.augment(example, seed)
@@ -58,27 +58,33 @@ class MaskedLM(BuiltInObjective):
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
         # A Run has masked them already. As a DataLoader's collate_fn, this draws from torch's generator.
         rows = [e if isinstance(e, _Masked) else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
-        labels = pad((row["labels"] for row in rows), IGNORED)
-        return padded_inputs([row["input_ids"] for row in rows], self.pad_id) | {"labels": labels}
+        batch = padded_inputs([row["input_ids"] for row in rows], self.pad_id)
+        types = pad((row.get("token_type_ids", 0 * row["input_ids"]) for row in rows), 0)
+        batch["labels"] = pad((row["labels"] for row in rows), IGNORED)
+        return batch | ({"token_type_ids": types} if types.any() else {})
 
     def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
-        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options)
+        return model(**_inputs(batch), **options)
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         return _as_loss(score_logits(output, batch["labels"], accuracy=True))
 
     def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
-        inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
-        call = partial(fast_paths.call_encoder, model, **inputs)
+        call = partial(fast_paths.call_encoder, model, **_inputs(batch))
         return _as_loss(fast_paths.score_targets(call, batch["labels"], accuracy=True))
 
     def check(self, model: nn.Module, data: Any) -> None:
+        super().check(model, data)
         fast_paths = self._paths_to_try(model)
         fast_paths.try_unpadding()
         fast_paths.try_fused_loss(lambda model, ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         return {"perplexity": perplexity(scores.loss)}
+
+
+def _inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}
 
 
 def _as_loss(scored: Scored) -> Loss:

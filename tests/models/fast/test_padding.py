@@ -122,6 +122,19 @@ def test_a_block_that_mixes_tokens_outside_its_attention_keeps_its_padding(capsy
     assert "a trial gave other logits" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("rows", [ROWS, [{"input_ids": [5, 6, 7, *row["input_ids"]]} for row in ROWS]])
+def test_a_leak_between_examples_that_is_too_weak_to_move_the_logits_is_found(rows):
+    """Training may strengthen it."""
+
+    class Leaky(torch.nn.Linear):
+        def forward(self, hidden):
+            return super().forward(hidden + 1e-7 * hidden.cumsum(1))
+
+    model = tiny("llama")
+    model.model.layers[0].mlp.up_proj = Leaky(16, 32)
+    assert not checked(tk.CausalLM(), model, rows).unpadding
+
+
 def test_matrices_that_start_at_zero_neither_fail_the_trial_nor_hide_anything_from_it():
     class Smeared(torch.nn.Linear):
         def forward(self, hidden):
@@ -142,7 +155,8 @@ def test_experts_are_balanced_as_on_padded_rows():
     rows = [{"input_ids": [5, 6, 7, *row["input_ids"]]} for row in ROWS]
     checked(objective, model, rows)
     batch = objective.collate(rows)
-    expected = model(batch["input_ids"], attention_mask=batch["input_ids"] > 0, output_router_logits=True).aux_loss / 2
+    mask = torch.arange(20) < 3 + torch.tensor(LENGTHS)[:, None]
+    expected = model(batch["input_ids"], attention_mask=mask, output_router_logits=True).aux_loss / 2
     seen = watch_tokens(model)
     with objective.fast_paths.in_training():
         penalty = objective(model, batch).penalty

@@ -12,8 +12,8 @@ from tests.models.fast.test_padding import DECODERS, SHARES, watch_tokens
 from tests.support import models, plain
 from tests.support.fast import checked
 from tests.support.processes import launch
-from toolkit.models.fast.compiled import OPTIONS
-from toolkit.models.fast.sequences import Sequences, first_copies
+from toolkit.models.fast.attention import Sequences, first_copies
+from toolkit.run.compiling import OPTIONS
 
 SYSTEM = [11, 12, 13]
 BEGIN_ALIKE = [[20, 21, 22, 23, 24], [30, 31], [20, 21, 40, 41, 42, 43, 44, 45, 46, 47], [30, 31], [20, 21, 22]]

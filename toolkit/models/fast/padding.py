@@ -5,7 +5,7 @@ was. In a decoder, they can run once on a beginning that several rows share.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,18 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.base.console import note
-from toolkit.base.private import ATTENTION, FORWARD_HOOKS, tree_leaves, tree_map_only
-from toolkit.base.seeds import seeded
+from toolkit.base.private import FORWARD_HOOKS, tree_leaves, tree_map_only
 from toolkit.base.transfers import on_host, to_device
 from toolkit.base.wrappers import forward_replaced, is_compiled
 from toolkit.distributed.shards import in_pass
-from toolkit.models.blocks import attention_of, blocks_of, is_stock, layerdrop_of
+from toolkit.models.blocks import attention_configs, attention_named, attention_of, blocks_of, is_stock, layerdrop_of
 from toolkit.models.fast import attention
-from toolkit.models.fast.first_token import at_first_tokens, read_at_first_tokens
-from toolkit.models.fast.hooks import Hooks
-from toolkit.models.fast.sequences import Sequences
-from toolkit.models.trial import TRIAL_ERRORS, trial, zeros_filled
-from toolkit.precision import full_precision
+from toolkit.models.fast.attention import Sequences
+from toolkit.models.trial import TRIAL_ERRORS, Hooks, depends, precisely, trial, zeros_filled
 
 NO_MASK = "toolkit_no_mask"  # transformers builds none for a name that it does not know
 
@@ -33,12 +29,9 @@ class Unpadding:
     """How one model runs without padding."""
 
     def __init__(self, model: nn.Module) -> None:
-        own = attention_of(model)
-        holders = [part for part in model.modules() if "config" in vars(part) and attention_of(part) == own]
         self.model = model
         self.blocks = blocks_of(model)
-        self.configs: list[Any] = list({id(part.config): part.config for part in holders}.values())
-        self.block_attention = attention.NAME if own == "sdpa" else own  # a flash attention is kept
+        self.configs = attention_configs(model)
         self.first_token_layers: list[nn.Module] = []
         self.flash = False
         self.shares_prefixes = False
@@ -49,6 +42,7 @@ class Unpadding:
         self._skips_layers = bool(layerdrop_of(model))
         self._hooks = _hooks_after_embeddings(model)
         self._is_in_use = False
+        self._block_attention = attention.NAME
 
     @staticmethod
     def if_exact(model: nn.Module, *, causal: bool, packed: bool, prefixes: bool, **options: Any) -> "Unpadding | None":
@@ -62,13 +56,12 @@ class Unpadding:
         if why is None:
             attention.register()
             unpadding = Unpadding(model)
-            unpadding.shares_prefixes = prefixes and unpadding.block_attention == attention.NAME
-            with trial(model) as (_, ids), seeded(0, ids.device), zeros_filled(model):
-                passed = _passes_trial(unpadding, ids, causal, packed, options)
-            if passed:
-                unpadding.flash = _flash_works(unpadding, ids.device)
-                return unpadding
-            why = "a trial gave other logits"
+            unpadding.shares_prefixes = prefixes and attention_of(model) == "sdpa"
+            with trial(model) as (_, ids), zeros_filled(model), suppress(*TRIAL_ERRORS):
+                if _passes_trial(unpadding, ids, causal, packed, options):
+                    unpadding.flash = _flash_works(unpadding, ids.device)
+                    return unpadding
+            why = "a trial gave other logits, or let one example change another"
         note(f"{type(model).__name__} is run on padding too, and under a dense mask, which is slower, because {why}.")
         return None
 
@@ -80,11 +73,12 @@ class Unpadding:
         *others, last = self.blocks
         forwards = {block: partial(self._run_block, block.forward, [], pads_again) for block in others}
         forwards[last] = partial(self._run_block, last.forward, [], True)
-        if self.first_token_layers and not getattr(
-            last, "gradient_checkpointing", False
-        ):  # its second run would differ
+        runs_twice = getattr(last, "gradient_checkpointing", False)  # and the second run would differ
+        if self.first_token_layers and not runs_twice:
             forwards[last] = partial(self._run_block, partial(type(last).forward, last), self.first_token_layers, True)
-        with self._attention_named(self.block_attention), forward_replaced(forwards):
+        own = attention_of(self.model)
+        self._block_attention = own if "flash" in own else attention.NAME
+        with attention_named(self.configs, self._block_attention), forward_replaced(forwards):
             self._is_in_use = True
             try:
                 yield
@@ -110,7 +104,7 @@ class Unpadding:
             inputs["attention_mask"] = sequences.unpad(to_device(real, device))
         elif "attention_mask" not in inputs:  # without one, transformers would read the position ids from the device
             inputs["attention_mask"] = to_device(real, device)
-        with self._attention_named(attention.BANDS if self.block_attention == attention.NAME else NO_MASK):
+        with attention_named(self.configs, attention.BANDS if self._block_attention == attention.NAME else NO_MASK):
             output = self.model(**inputs)
         if is_routed:
             output.router_logits = tuple(sequences.pad(held.flatten(0, -2)[None]) for held in output.router_logits)
@@ -138,27 +132,44 @@ class Unpadding:
         positions = tree_map_only(Tensor, sequences.unpad_shared, {name: kwargs[name] for name in names})
         sequences.mark_varying(hidden, *tree_leaves(positions))
         kwargs |= positions
-        if self.block_attention == attention.NAME:
+        if self._block_attention == attention.NAME:
             kwargs[attention.FLASH] = self.flash
         else:
             kwargs |= sequences.flash_arguments()
-        with (
-            self._attention_named(self.block_attention),
-            at_first_tokens(first_token_layers, sequences) if first_token_layers else nullcontext(),
-        ):
+        firsts = {layer: partial(_at_first_tokens, layer, sequences) for layer in first_token_layers}
+        with attention_named(self.configs, self._block_attention), forward_replaced(firsts):
             hidden = forward(hidden, *args, **kwargs)
         return sequences.pad(hidden) if pads_again else hidden
 
-    @contextmanager
-    def _attention_named(self, name: str) -> Iterator[None]:
-        before = vars(self.configs[0])[ATTENTION]
-        for config in self.configs:
-            vars(config)[ATTENTION] = name
-        try:
-            yield
-        finally:
-            for config in self.configs:
-                vars(config)[ATTENTION] = before
+
+def _at_first_tokens(layer: nn.Module, sequences: Sequences, hidden: Tensor) -> Tensor:
+    """Compute the layer for each sequence's first token, and give zeros for the others."""
+    places = sequences.cu_seqlens[:-1].long()
+    result = type(layer).forward(layer, hidden.index_select(1, places))
+    return result.new_zeros(*hidden.shape[:2], result.shape[2]).index_copy_(1, places, result)
+
+
+def read_at_first_tokens(block: nn.Module, logits: Callable[[], Tensor]) -> list[nn.Module]:
+    """Return the block's linear layers whose result reaches the logits at each row's first token alone.
+
+    For a classifier that reads only [CLS], those are five sixths of the last block.
+    """
+    results: list[tuple[nn.Module, Tensor]] = []
+
+    def watch(layer: nn.Module, _inputs: Any, result: Tensor) -> Tensor:
+        results.append((layer, result.requires_grad_()))
+        return result.clone()
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in block.modules():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                hooks.enter_context(layer.register_forward_hook(watch))
+        total = logits().square().sum()
+    if not results or len(dict(results)) < len(results):
+        return []
+    gradients = torch.autograd.grad(total, [result for _, result in results], materialize_grads=True)
+    read = {layer: gradient.any(-1) for layer, gradient in zip(dict(results), gradients, strict=True)}
+    return [layer for layer, at in read.items() if at.ndim == 2 and at[:, 0].all() and not at[:, 1:].any()]
 
 
 def _obstacle(model: nn.Module) -> str | None:
@@ -194,43 +205,42 @@ def _passes_trial(unpadding: Unpadding, ids: Tensor, causal: bool, packed: bool,
         ids[1, :2] = ids[0, :2]
     inputs: dict[str, Any] = {"input_ids": ids, **options}
     inputs |= {"use_cache": False} if causal else {"attention_mask": mask.long()}
-    bounds = {}
     if packed:
         inputs["position_ids"] = torch.arange(8, device=ids.device).repeat(2, 1) % 3
-        bounds = flash_bounds(model, inputs["position_ids"])
 
-    def logits(call: Callable[..., Any]) -> Tensor:
+    def logits(call: Callable[..., Any], rows: Any = slice(None)) -> Tensor:
         output = in_pass(model, partial(call, **inputs))
-        found = (output.logits if hasattr(output, "logits") else output.last_hidden_state).float()
-        return found[mask] if found.ndim == 3 else found
+        found = (output.logits if hasattr(output, "logits") else output.last_hidden_state)[rows].float()
+        return found[mask[rows]] if found.ndim == 3 else found
 
-    in_fp32 = attention_of(model) == "sdpa" and all(weight.dtype == torch.float32 for weight in model.parameters())
-    try:
-        with full_precision() if in_fp32 else nullcontext():
-            expected, layers = read_at_first_tokens(unpadding.blocks[-1], partial(logits, partial(model, **bounds)))
-            if is_stock(model):  # other code may keep more of the last block's result than reaches the logits
-                unpadding.first_token_layers = layers
-            with unpadding.in_use(), torch.no_grad():
-                found = logits(partial(unpadding.call, real))
-    except TRIAL_ERRORS:
-        return False
-    rounding = 1e-3 if in_fp32 else 3e-2
-    return bool((found - expected).abs().max() < rounding * expected.abs().max())  # logits of zero show nothing
+    def plain() -> Tensor:
+        return logits(partial(model, **flash_bounds(model, inputs.get("position_ids"))))
+
+    def agrees(tolerance: float) -> bool:
+        expected = plain()
+        with unpadding.in_use():
+            gap = logits(partial(unpadding.call, real)) - expected
+        return bool(gap.abs().max() < tolerance * expected.abs().max())  # logits of zero show nothing
+
+    def leaks(row: int) -> bool | None:
+        """Whether the row's logits depend on any token but its own. The rows may share their first two."""
+        others = ~mask
+        others[1 - row, 2:] = True
+        with unpadding.in_use():
+            return depends(model, ids, partial(logits, partial(unpadding.call, real), [row]), others)
+
+    if is_stock(model) and not causal:  # other code may keep more of the last block's result than reaches the logits
+        unpadding.first_token_layers = read_at_first_tokens(unpadding.blocks[-1], plain)
+    return precisely(model, agrees) and not leaks(0) and not leaks(1)
 
 
 def _flash_works(unpadding: Unpadding, device: torch.device) -> bool:
-    if unpadding.block_attention != attention.NAME or device.type != "cuda" or not torch.is_autocast_enabled("cuda"):
+    if attention_of(unpadding.model) != "sdpa" or device.type != "cuda" or not torch.is_autocast_enabled("cuda"):
         return False
     failure = attention.flash_failure(device, torch.get_autocast_dtype("cuda"))
     if failure is not None:
         note(f"attention runs on padded rows, which is slower, because the flash kernel failed: {failure}")
-    elif any(map(_drops_attention, unpadding.configs)):
-        note("attention runs on padded rows, since the flash kernel takes no dropout. --dropout 0 would allow it.")
     return failure is None
-
-
-def _drops_attention(config: Any) -> bool:
-    return any(name.startswith("att") and "drop" in name and rate for name, rate in vars(config).items())
 
 
 def _counts_positions(part: nn.Module) -> bool:
@@ -240,9 +250,9 @@ def _counts_positions(part: nn.Module) -> bool:
     return isinstance(part, nn.Conv1d) or any(vars(part).get(name) for name in names)
 
 
-def flash_bounds(model: nn.Module, position_ids: Tensor) -> dict[str, Any]:
+def flash_bounds(model: nn.Module, position_ids: Tensor | None) -> dict[str, Any]:
     """For a plain call on packed rows, which transformers' flash attention detects only in a batch of one."""
-    if "flash" not in attention_of(model):
+    if position_ids is None or "flash" not in attention_of(model):
         return {}
     everything = torch.ones(position_ids.shape, dtype=torch.bool)
     return Sequences.of(everything, on_host(position_ids), position_ids.device).flash_arguments()

@@ -9,7 +9,7 @@ from torch import nn
 
 from toolkit.distributed.shards import in_pass
 from toolkit.models.fast.paths import FastPaths
-from toolkit.tasks.causal_lm.decoders import forward
+from toolkit.tasks.causal_lm.objective import forward
 
 T = TypeVar("T")
 
