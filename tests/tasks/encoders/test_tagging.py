@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 import transformers
 
 import toolkit as tk
@@ -83,6 +84,7 @@ def tagged(*sentences):
         ("B-PER B-Rest I-Rest B-Rest", "Rest", "B-PER O O O"),
         ("PER LOC None", "None", "PER LOC O"),
         ("PER zz zz zz", "zz", "PER O O O"),
+        ("B I X", "X", "B I O"),
         ("B-PER O 0", "0", "B-PER O O"),
         ("B-NP I-NP B-VP", "O", "B-NP I-NP B-VP"),
     ],
@@ -103,3 +105,13 @@ def test_an_outside_tag_that_is_misspelt_or_only_in_the_evaluation_data_is_refus
         encode(tagged("B-PER OUT"), outside_tag="OTU")
     with pytest.raises(tk.ToolkitError, match="--outside-tag OUT"):
         encode(tagged("B-PER O"), eval_data=tagged("B-PER OUT OUT"))
+
+
+def test_a_model_whose_outside_tag_has_another_name_keeps_its_head(tmp_path):
+    base = tasks.encoder(transformers.DistilBertForTokenClassification, id2label={0: "OUT", 1: "B-X"})
+    values = {"model": tasks.save_model("tag", tmp_path / "base", base), "output_dir": tmp_path / "run"}
+    values |= {"data": tagged("OUT B-X"), "eval_data": tagged("B-X OUT OUT"), "learning_rate": 0, "precision": "fp32"}
+    assert tasks.run("tag", values, outside_tag="OUT")["per_class"].keys() == {"X"}
+    exported = tasks.load("tag", tmp_path / "run/model")
+    assert exported.config.id2label == {0: "O", 1: "B-X"}
+    assert torch.equal(exported.classifier.weight, base.classifier.weight)

@@ -107,13 +107,13 @@ class TaggingEncoder(Encoder):
         return "O" if any(name.casefold() in spellings for name in self.settings.outside_tag) else tag
 
     def _require_outside(self, tags: list[str], counts: Mapping[str, int]) -> None:
-        unclear = [] if self.settings.outside_tag else unclear_outside(tags, counts)
+        unclear = [] if "O" in self.settings.outside_tag else unclear_outside(tags, counts)
         if unclear:
             refuse_unclear(
                 self.settings,
                 f"Every tag but O is scored as an entity, including {', '.join(map(repr, unclear[:5]))}. Name the "
-                f"tags of words outside any span, as in --outside-tag {shlex.quote(unclear[0])}, or give "
-                "--outside-tag O if there are no others.",
+                f"tags of words outside any span, as in --outside-tag {shlex.quote(unclear[0])}, and add "
+                "O to that flag if the rest are entities.",
             )
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:

@@ -37,7 +37,7 @@ def scheme_of(tags: Iterable[str]) -> re.Pattern[str]:
 def marks_spans(tags: list[str]) -> bool:
     """Tags with no outside and no beginning or inside, such as parts of speech, mark single words."""
     has_prefixes = any(re.fullmatch(r"O|[BI][-_].+", tag, re.IGNORECASE) for tag in tags)
-    return has_prefixes or {tag.upper() for tag in tags} <= {*"BIESLUM"} or scheme_of(tags) is SUFFIXED
+    return has_prefixes or ("B" in tags and not {"I", "E"}.isdisjoint(tags)) or scheme_of(tags) is SUFFIXED
 
 
 def as_iobes(tag: str, scheme: re.Pattern[str]) -> str:
