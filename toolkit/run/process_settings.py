@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.utils import deterministic
 
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.run import Settings
@@ -54,24 +55,18 @@ def kernel_options(device: torch.device, settings: Settings) -> Iterator[None]:
 
 @contextmanager
 def deterministic_kernels(wanted: bool) -> Iterator[None]:
-    if not wanted:
+    with ExitStack() as undo:
+        if wanted:
+            was_on = torch.are_deterministic_algorithms_enabled()
+            only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
+            torch.use_deterministic_algorithms(True)
+            # Benchmarking chooses kernels by timing them. Filling costs a pass over each new tensor.
+            for holder, name in (torch.backends.cudnn, "benchmark"), (deterministic, "fill_uninitialized_memory"):
+                undo.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, False)
+            undo.enter_context(nondeterminism_explained())
         yield
-        return
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmarked = torch.backends.cudnn.benchmark
-    # Filling costs a pass over each new tensor, and matters only to code that reads what it has not written.
-    filled = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False  # it chooses kernels by timing them
-    try:
-        with nondeterminism_explained():
-            yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-        torch.backends.cudnn.benchmark = benchmarked
-        torch.utils.deterministic.fill_uninitialized_memory = filled  # type: ignore[attr-defined]
 
 
 @contextmanager

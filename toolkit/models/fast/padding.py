@@ -45,10 +45,12 @@ class Unpadding:
         self._block_attention = attention.NAME
 
     @staticmethod
-    def if_exact(model: nn.Module, *, causal: bool, packed: bool, prefixes: bool, **options: Any) -> "Unpadding | None":
+    def if_exact(
+        model: nn.Module, *, causal: bool = False, prefixes: bool = False, **options: Any
+    ) -> "Unpadding | None":
         """Find out whether the model gives the same logits without its padding, and with `prefixes` run once.
 
-        A causal one is called with no mask, and with `options`.
+        A causal model is called with no mask. `options` are `packed`, and arguments for the model.
         """
         if not blocks_of(model):
             return None
@@ -58,7 +60,7 @@ class Unpadding:
             unpadding = Unpadding(model)
             unpadding.shares_prefixes = prefixes and attention_of(model) == "sdpa"
             with trial(model) as (_, ids), zeros_filled(model), suppress(*TRIAL_ERRORS):
-                if _passes_trial(unpadding, ids, causal, packed, options):
+                if _passes_trial(unpadding, ids, causal, **options):
                     unpadding.flash = _flash_works(unpadding, ids.device)
                     return unpadding
             why = "a trial gave other logits, or let one example change another"
@@ -193,7 +195,7 @@ def _returns_hidden_states(model: Any) -> bool:
     return bool(getattr(model.config, "output_hidden_states", False))
 
 
-def _passes_trial(unpadding: Unpadding, ids: Tensor, causal: bool, packed: bool, options: dict[str, Any]) -> bool:
+def _passes_trial(unpadding: Unpadding, ids: Tensor, causal: bool, packed: bool = False, **options: Any) -> bool:
     model: Any = unpadding.model
     real = torch.ones(ids.shape, dtype=torch.bool)
     real[0, 5:] = False  # which moves the second row

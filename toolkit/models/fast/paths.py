@@ -34,11 +34,9 @@ class FastPaths:
         if self.model is not None:
             self.fused_loss = FusedLoss.if_exact(self.model, call)
 
-    def try_unpadding(
-        self, *, causal: bool = False, packed: bool = False, prefixes: bool = False, **options: Any
-    ) -> None:
+    def try_unpadding(self, **options: Any) -> None:
         if self.model is not None:
-            self.unpadding = Unpadding.if_exact(self.model, causal=causal, packed=packed, prefixes=prefixes, **options)
+            self.unpadding = Unpadding.if_exact(self.model, **options)
 
     def in_training(self) -> AbstractContextManager[None]:
         """Around a step's forward and backward passes."""

@@ -18,7 +18,7 @@ from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.attention import first_copies
-from toolkit.models.fast.padding import Unpadding, flash_bounds
+from toolkit.models.fast.padding import flash_bounds
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
 from toolkit.run.objective import has_users_code
@@ -151,7 +151,9 @@ class CausalLM(LanguageObjective):
         fast_paths = self._paths_to_try(model)
         fast_paths.try_fused_loss(forward)
         is_ragged = len({len(row["input_ids"]) for row in rows}) > 1
-        prefixes = not packed and share_repeated([row["input_ids"] for row in rows]) >= WORTH_SHARING
+        tokens = pad((row["input_ids"] for row in rows), -1)
+        copies = first_copies(tokens, tokens >= 0)
+        prefixes = not packed and 1 - len(copies.unique()) / len(copies) >= WORTH_SHARING
         is_worth_it = is_ragged or packed or prefixes or any(weight.is_cuda for weight in model.parameters())
         routed = {"output_router_logits": True} if balancing_weight(model) else {}
         if is_worth_it and fast_paths.model is not None and (self._experts_chosen or not routed):
@@ -184,7 +186,15 @@ def forward_pass(model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths)
     unpadding = fast_paths.unpadding_now()
     if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
         return partial(forward, model, batch["input_ids"], batch.get("position_ids"))
-    return partial(forward_unpadded, unpadding, batch)
+    # The output is valid up to each row's last target, or wherever experts are balanced.
+    if ROUTED in batch:
+        real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
+    else:
+        real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
+    real[:, 0] = True
+    if real.float().mean() > NEARLY_FULL:
+        real[:] = True
+    return partial(unpadding.call, real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
 
 
 def _targets(batch: Mapping[str, Tensor]) -> Tensor:
@@ -196,25 +206,6 @@ def _targets(batch: Mapping[str, Tensor]) -> Tensor:
 def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, **options: Any) -> Any:
     """The output of a transformers model, or of any module from ids to logits."""
     return model(input_ids, **_options(model, position_ids) | flash_bounds(unwrap(model), position_ids) | options)
-
-
-def forward_unpadded(unpadding: Unpadding, batch: Mapping[str, Tensor]) -> Any:
-    """As `forward`, without the padding. The output is valid up to each row's last target, or where it is routed."""
-    if ROUTED in batch:
-        real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
-    else:
-        real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
-    real[:, 0] = True
-    if real.float().mean() > NEARLY_FULL:
-        real[:] = True
-    return unpadding.call(real, input_ids=batch["input_ids"], **_options(unpadding.model, batch.get("position_ids")))
-
-
-def share_repeated(rows: list[Tensor]) -> float:
-    """Of the rows' tokens, those in a beginning that an earlier row has too."""
-    tokens = pad(rows, -1)
-    copies = first_copies(tokens, tokens >= 0)
-    return 1 - len(copies.unique()) / len(copies)
 
 
 def _options(model: Any, position_ids: Tensor | None) -> dict[str, Any]:
