@@ -28,6 +28,10 @@ def label_text(value: Any) -> str:
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", visible(value))
 
 
+def label_key(value: Any) -> str:
+    return label_text(value).casefold()
+
+
 def as_number(text: str) -> float | None:
     """Parse a number with a decimal point or a decimal comma."""
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
@@ -72,7 +76,7 @@ class Labels:
         self._ids = _numbering(self.names, by_id=bool(declared))
         self._owner = "the training data"
         if known:
-            self._follow(known, {_key(self.names[self[key]]) if key in self else key for key in keys}, settings)
+            self._follow(known, {label_key(self.names[self[key]]) if key in self else key for key in keys}, settings)
         if self._ids.keys() in (TRUTH.keys(), {*TRUTH.values()}):  # another file may spell them the other way
             self._ids |= {a: self._ids[b] for pair in TRUTH.items() for a, b in (pair, pair[::-1]) if b in self._ids}
 
@@ -88,7 +92,7 @@ class Labels:
                 f"from 0 up. If the model's order is right, that is --label-names {shlex.join(known[:40])}",
             )
         if as_ids or settings.eval_only or by_name.keys() >= used:
-            names = {key: _key(self.names[number]) for key, number in self._ids.items()}
+            names = {key: label_key(self.names[number]) for key, number in self._ids.items()}
             aliases = {key: by_name[name] for key, name in names.items() if name in by_name}
             self.names = list(known)
             self._ids = _numbering(known, by_id=as_ids) | aliases
@@ -141,13 +145,9 @@ class Labels:
         return ", ".join(map(repr, self.names[:6])) + more or "none"
 
 
-def _key(name: str) -> str:
-    return label_text(name).casefold()
-
-
 def _numbering(names: Sequence[str], *, by_id: bool = False) -> dict[str, int]:
     ids = {str(number): number for number in range(len(names))} if by_id else {}
-    return ids | {_key(name): number for number, name in enumerate(names)}
+    return ids | {label_key(name): number for number, name in enumerate(names)}
 
 
 def _weight(text: str) -> float:

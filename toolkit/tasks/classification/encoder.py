@@ -15,7 +15,7 @@ from toolkit.data.long_texts import enough_of
 from toolkit.settings.finetuning import Task
 from toolkit.tasks.classification.label_column import FLAGS, MOST_LABELS, Cell, LabelColumn, Reading
 from toolkit.tasks.classification.settings import ClassifySettings, ClassSettings
-from toolkit.tasks.labels import Labels, label_text, require_trained
+from toolkit.tasks.labels import Labels, label_key, label_text, require_trained
 
 MISSING = "the label is missing. Fill it in, or leave such rows out with --drop-labels ''."
 LABEL_NAMES = "label labels", "category class intent sentiment target topic emotion tags categories", "score rating"
@@ -60,7 +60,9 @@ class ClassEncoder(Encoder):
         declared = settings.label_names or flagged or first.classes.get("label", [])
         known = self.known or []
         ids = map(str, range(len(declared or (known if settings.eval_only and len(known) > 1 else []))))
-        column = LabelColumn(first.columns.get("label", ""), cells, settings, [*declared, *known, *ids])
+        column = LabelColumn(
+            first.columns.get("label", ""), cells, settings, {*map(label_key, [*declared, *known, *ids])}
+        )
         reading = column.read(settings.task or ("multi_label" if flagged else None), one_output=len(known) == 1)
         return {"reading": vars(reading), "declared": declared, "parts": list(first.columns), "rows": cells.total()}
 
@@ -109,7 +111,7 @@ class ClassEncoder(Encoder):
         dropped = self.settings.drop_labels
         if not dropped or "label" not in row.columns:
             return False
-        return label_text(row.get("label")).casefold() in {"", *(label_text(name).casefold() for name in dropped)}
+        return label_key(row.get("label")) in {"", *map(label_key, dropped)}
 
     def _label(self, row: Row) -> Any:
         cell = _cell(row)
@@ -223,7 +225,7 @@ def _cell(row: Row) -> Cell:
 
 
 def _is_set(row: Row, part: str) -> bool:
-    flag = label_text(row.get(part)).lower()
+    flag = label_key(row.get(part))
     if flag not in FLAGS:
         raise row.error(f"{row.columns[part]!r} must be 0 or 1, not {flag!r}. Fix the row.")
     return FLAGS[flag] == "1"

@@ -6,7 +6,7 @@ docs/labels.md states the contract. A column that could be read in two ways is r
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import regex
@@ -14,7 +14,7 @@ import regex
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.finetuning import Task
 from toolkit.tasks.classification.settings import ClassSettings
-from toolkit.tasks.labels import as_number, label_text, refuse_unclear, visible
+from toolkit.tasks.labels import as_number, label_key, label_text, refuse_unclear, visible
 
 Cell = str | float | tuple[str, ...]
 
@@ -29,12 +29,12 @@ NUMBERS = {  # by the decimal mark
 IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))*")
 PLACEHOLDER = re.compile(r"#(n/a|nv|\w+(/0)?[!?])|n/?a|nan|null|<na>|\\N|\?+|-+|unlabell?ed|(?-i:None)", re.IGNORECASE)
 VOTES = re.compile("responses|votes|annotator|rater", re.IGNORECASE)
-BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|<(.*)>|c?\(([^()]*)\)", re.DOTALL)
+BRACKETED = re.compile(r"c?[\[({<]((?:[^\[\]{}<>()]|\([^()]*\))*)[\])}>]")
 JOINERS = (" ", "/", "&", " and ", "-", ":", "_", ".")  # these also occur inside ordinary names
 COLLECTION = regex.compile(
     r"[,;|\n\t\u3001\uff0c\uff1b\u060c]"  # a list's punctuation
     r"|\w( ?)[^\w\s\p{Pd}\p{Ps}\p{Pe}/&:.'\u2019]+\1\w"  # any other symbol between two words
-    r"""|[\p{Pe}>'"]\W*[\p{Ps}<'"]|^\p{Ps}.*\s.*\p{Pe}$"""  # several items in brackets or quotes
+    r"""|[\p{Pe}>'"]\W*[\p{Ps}<'"]|^[\[{].*\s.*[\]}]$"""  # several items in brackets or quotes
 )
 
 
@@ -44,12 +44,13 @@ class Reading:
 
     task: Task
     separator: str | None = None
+    in_brackets: bool = False
     flags: bool = False
     mark: str | None = None
     counts: dict[str, int] = field(default_factory=dict)
 
     def names(self, cell: Cell) -> list[str]:
-        items = _items(cell, self.separator)
+        items = _items(cell, self.separator, in_brackets=self.in_brackets)
         if self.flags:
             return [str(number) for number, flag in enumerate(items) if FLAGS.get(flag.lower()) == "1"]
         return [FLAGS.get(item.lower(), item) for item in items] if self.task == "binary" else items
@@ -64,23 +65,24 @@ class Reading:
 
 @dataclass
 class LabelColumn:
-    """`cells` counts the distinct cells. `classes` are the names that the user, the data set or the model declares."""
+    """`cells` counts the distinct cells. `declared` has the keys of the labels that the user, data or model names."""
 
     name: str
     cells: Counter[Cell]
     settings: ClassSettings
-    classes: Sequence[str]
+    declared: set[str]
 
     def read(self, task: Task | None, *, one_output: bool) -> Reading:
         """`task` is the user's choice, if any, and `one_output` says whether the model's head has a single output."""
         separator = self.settings.label_separator
         texts = [visible(cell) for cell in self.cells if isinstance(cell, str) and cell]
         has_lists = any(isinstance(cell, tuple) for cell in self.cells)
+        are_declared = {*map(label_key, self.cells)} <= self.declared
         if task is None and one_output and self.settings.strict_labels:
-            task = "binary" if all(label_text(cell).lower() in FLAGS for cell in self.cells) else None
+            task = "binary" if all(label_key(cell) in FLAGS for cell in self.cells) else None
         if task is None and not separator and not has_lists:
             separator = self._separator_of_ids(texts)
-        if task == "regression" or not (task or separator or has_lists or self._are_declared(texts)):
+        if task == "regression" or not (task or separator or has_lists or are_declared):
             numbers = Reading("regression", mark=self.settings.decimal_mark or self._decimal_mark(texts))
             if task or self._are_amounts(numbers, texts, one_output=one_output):
                 self._refuse_placeholders(Counter({label_text(cell): n for cell, n in self.cells.items()}), numbers)
@@ -91,12 +93,14 @@ class LabelColumn:
                 "To keep the head, give --task binary --label-names NEGATIVE POSITIVE, with your two names. To replace "
                 "the head, give --task single_label or multi_label.",
             )
-        if task in (None, "multi_label") and not separator and not self._are_declared(texts):
+        if task in (None, "multi_label") and not separator and not are_declared:
             separator = _usual_separator(texts, insist=bool(task))
         return self._read_classes(task, separator)
 
     def _read_classes(self, task: Task | None, separator: str | None) -> Reading:
-        lists = [_items(cell, separator) for cell in self.cells if isinstance(cell, tuple) or (separator and cell)]
+        joined_cells = (cell for cell in self.cells if separator and isinstance(cell, str) and separator in cell)
+        reading = Reading("single_label", separator, in_brackets=any(map(BRACKETED.fullmatch, joined_cells)))
+        lists = [reading.names(cell) for cell in self.cells if isinstance(cell, tuple) or (separator and cell)]
         lengths = set(map(len, lists))
         items = {item for items in lists for item in items}
         has_flags = len(lengths) == 1 and max(lengths) > 1 and all(item.lower() in FLAGS for item in items)
@@ -107,25 +111,24 @@ class LabelColumn:
                 "Combine the valid votes into one label for each row. If they are sets of labels, save them in a "
                 "column named labels, and give --task multi_label.",
             )
-        fraction = min((item for item in items if not (as_number(item) or 0.0).is_integer()), default=None)
-        if fraction and not self._are_declared(items):
-            self._refuse(f"lists of numbers such as {fraction}", "Give lists of labels, or of 0 and 1.")
+        fractions = sorted(item for item in items - self.declared if not (as_number(item) or 0.0).is_integer())
+        if fractions:
+            self._refuse(f"lists of numbers such as {fractions[0]}", "Give lists of labels, or of 0 and 1.")
 
-        reading = Reading(
-            task or ("multi_label" if separator or lengths - {1} else "single_label"), separator, has_flags
-        )
-        counts = Counter(dict.fromkeys(map(str, range(max(lengths))), 0) if has_flags else {})
+        reading.task = task or ("multi_label" if separator or lengths - {1} else "single_label")
+        reading.flags = has_flags
+        reading.counts = counts = Counter(dict.fromkeys(map(str, range(max(lengths))), 0) if has_flags else {})
         for cell, count in self.cells.items():
             counts.update(dict.fromkeys(filter(None, reading.names(cell)), count))
-        reading.counts = counts
         if len(counts) > MOST_LABELS or (not task and not has_flags and len(counts) > max(20, counts.total() / 2)):
             raise ToolkitError(
                 f"The column {self.name!r} has {len(counts):,} distinct values, such as {next(iter(counts))[:40]!r}, "
                 "and few of them repeat. Name another --label-column, write numbers without units, or give --task "
                 "single_label if they are classes."
             )
-        is_split = self.settings.label_separator or (lengths - {1} and (task or not separator))
-        if task in (None, "multi_label") and not is_split and (joined := self._find_collection(counts)):
+        # The items of real lists, and the pieces between the user's own separator, are names whatever they look like.
+        listed = items if lengths - {1} and (self.settings.label_separator or not separator) else set()
+        if task in (None, "multi_label") and (joined := self._find_collection(counts.keys() - listed)):
             self._refuse(
                 f"{joined[:60]!r}, which looks like several labels",
                 "Give --label-separator with the mark between them, or --task single_label if it is one class's name.",
@@ -151,7 +154,7 @@ class LabelColumn:
         marks = {text: _marks_of(text) for text in texts}
         fitting = set(NUMBERS).intersection(*filter(None, marks.values()))
         if not fitting:
-            self._refuse("both decimal points and decimal commas", "Write all numbers alike, or give --task.")
+            self._refuse("both decimal points and decimal commas", "Write all numbers alike, or see --task.")
         if len(fitting) < 2:
             return min(fitting, default=None)
         either = [text for text in texts if marks[text] and re.search("[.,]", text)]  # such as 2.480 or 55,000
@@ -185,17 +188,16 @@ class LabelColumn:
 
     def _find_collection(self, names: Collection[str]) -> str | None:
         """Return a name that looks like several labels, if there is one."""
-        unknown = [name for name in names if not self._are_declared([name]) and not PLACEHOLDER.fullmatch(name)]
-        several_lines = (cell for cell in self.cells if isinstance(cell, str) and re.search("[\n\t]", cell))
+        unknown = sorted(n for n in names if label_key(n) not in self.declared and not PLACEHOLDER.fullmatch(n))
+        several_lines = (cell for cell in self.cells if re.search("[\n\t]", str(cell)) and label_text(cell) in names)
         found = next(filter(COLLECTION.search, [*unknown, *several_lines]), None)
         alone = {name.casefold() for name in names}
         for mark in () if found else JOINERS:
             split = {name: parts for name in unknown if len(parts := _items(name.casefold(), mark)) > 1}
             enough = any if mark in "/&" else all  # `very good` beside `good` is ordinary, unlike `a/b` beside `a`
             composite = [name for name, parts in split.items() if enough(part in alone for part in parts)]
-            firsts, lasts = (
-                {part for parts in split.values() for part in parts[at]} for at in (slice(-1), slice(1, None))
-            )
+            firsts = {part for parts in split.values() for part in parts[:-1]}
+            lasts = {part for parts in split.values() for part in parts[1:]}
             if mark not in "_." and firsts & lasts and len(firsts | lasts) <= len(split):  # few parts, freely combined
                 return next(iter(split))
             if composite and len(composite) >= len(split) / 2:
@@ -210,29 +212,26 @@ class LabelColumn:
             rest = [counts[name] for name in ("0", "1")]
             is_scale = counts.keys() == {"-1", "0", "1"} and min(rest) / 2 <= counts["-1"] <= 2 * max(rest)
             found += [] if is_scale or counts.keys() == {"-1", "1"} else negative
-        found = [name for name in found if name not in self.settings.keep_labels and not self._are_declared([name])]
+        found = [
+            name for name in found if name not in self.settings.keep_labels and label_key(name) not in self.declared
+        ]
         if found:
             self._refuse(
                 ", ".join(f"{name!r} ({counts[name]:,})" for name in found) + ", which may stand for a missing label",
                 f"Give --drop-labels {shlex.join(found)} to leave out those rows, or --keep-labels to train on them.",
             )
 
-    def _are_declared(self, names: Collection[str]) -> bool:
-        declared = {label_text(name).casefold() for name in self.classes}
-        return bool(names) and all(label_text(name).casefold() in declared for name in names)
-
     def _refuse(self, finding: str, remedy: str) -> None:
         refuse_unclear(self.settings, f"The column {self.name!r} has {finding}. {remedy}")
 
 
-def _items(cell: Cell, separator: str | None) -> list[str]:
-    """Return the labels in a cell. With a separator, brackets around the cell and quotes inside those are removed."""
+def _items(cell: Cell, separator: str | None, *, in_brackets: bool = False) -> list[str]:
     if isinstance(cell, tuple):
         return list(cell)
     if not separator or isinstance(cell, float):
         return [label_text(cell)] if cell != "" else []
-    inside = BRACKETED.fullmatch(cell)
-    pieces = (inside[inside.lastindex or 0] if inside else cell).split(None if separator == " " else separator)
+    inside = in_brackets and BRACKETED.fullmatch(cell)
+    pieces = (inside[1] if inside else cell).split(None if separator == " " else separator)
     return list(filter(None, (label_text(piece.strip(" '\"") if inside else piece) for piece in pieces)))
 
 
