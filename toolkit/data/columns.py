@@ -24,7 +24,6 @@ class Columns:
     def __init__(self, first: Record, all_names: Callable[[], Collection[str]] = tuple) -> None:
         self.first = first
         self.all_names = all_names
-        self.advice: list[str] = []
 
     def find(self, flag: str, given: str | None, *usual: str, taken: Iterable[str | None] = ()) -> str | None:
         """The column that the user named or, failing that, one with a usual name.

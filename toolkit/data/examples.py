@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +129,7 @@ def _load_inputs(encoder: Encoder) -> dict[str, Examples]:
     # With --data, this is a run's own command, whose conditions were written for the training data.
     fitted = Selection.of(settings).fit(list(sets.values()), is_optional=bool(settings.data))
     readers = {name: _Reader(inputs, sets[name], own) for name, own in zip(sets, fitted, strict=True)}
-    encoder.prepare_for_inputs(row for reader in readers.values() for row in reader.rows(Counter(), {}))
+    encoder.prepare_for_inputs(row for reader in readers.values() for row in reader.rows(Counter(), []))
     encoded = {name: reader.examples() for name, reader in readers.items()}
     if settings.preview:
         _preview(inputs, None, encoded)
@@ -147,8 +146,8 @@ class _Reader:
         self.name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
         self.key = [table.key for table in tables], selection.key
 
-    def rows(self, events: Counter[str], layouts: dict[str, list[str]]) -> Iterator[Row]:
-        """Columns are detected anew in each table. Each way of reading them is added to `layouts`, with any advice."""
+    def rows(self, events: Counter[str], layouts: list[str]) -> Iterator[Row]:
+        """Columns are detected anew in each table. Each way of reading them is added to `layouts`."""
         for table in self.tables:
             columns = None
             whole = None
@@ -165,7 +164,7 @@ class _Reader:
                     layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
                     if unused := found.others(columns.values()):
                         layout += f" (not used: {', '.join(map(repr, unused[:12]))}{', ...' * (len(unused) > 12)})"
-                    layouts.setdefault(layout, found.advice)
+                    layouts.append(layout)
                 yield Row(record, columns, classes, used, whole.values)
             if whole is None:
                 raise ToolkitError(f"{table.name} holds no records.")
@@ -175,8 +174,6 @@ class _Reader:
         examples = Examples(cached(root, "examples", fingerprint(self.encoder.key(), self.key), self._build))
         info = examples.info
         say(f"Read {self.name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
-        for advice in chain.from_iterable(info["layouts"].values()):
-            note(f"{self.name}: {advice}")
         for event, count in info["events"].items():
             first = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
             note(f"{self.name}: {event}: {count:,}{first}.")
@@ -186,7 +183,7 @@ class _Reader:
         encoder = self.encoder
         events: Counter[str] = Counter()
         firsts: dict[str, str] = {}
-        layouts: dict[str, list[str]] = {}
+        layouts: list[str] = []
         keepers: dict[str, int] = {}  # for each label, the group that is last to be held out
         unused = UnusedColumns(self.selection)
         digest = xxhash.xxh3_128()
@@ -230,13 +227,18 @@ class _Reader:
                 reasons = reasons[:1].upper() + reasons[1:]
                 raise ToolkitError(f"Nothing is left of the {records:,} records of {self.name}. {reasons}.")
         unused.check(self.name)
-        info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": layouts}
+        info = {
+            "fingerprint": digest.hexdigest(),
+            "records": records,
+            "dropped": dropped,
+            "layouts": [*dict.fromkeys(layouts)],
+        }
         info |= {"events": events, "firsts": firsts, "keep": [*keepers.values()]}
         atomic.write_json(folder / "info.json", info | {"is_built_in": type(encoder).__module__.startswith("toolkit.")})
 
 
 def _survey(encoder: Encoder, readers: list[_Reader]) -> Any:
-    rows = (row for reader in readers for row in reader.rows(Counter(), {}))
+    rows = (row for reader in readers for row in reader.rows(Counter(), []))
     key = fingerprint(encoder.key(), [reader.key for reader in readers])
     return cached_value(cache_root(encoder.settings.cache_dir), "survey", key, lambda: encoder.survey(rows))
 

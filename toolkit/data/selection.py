@@ -169,7 +169,7 @@ class UnusedColumns:
         part = next((part for part in INPUT_FLAGS if part in parts and "pair" not in parts), None)
         for column, count in self.texts.items():
             if CONTEXT_NAME.search(_spaced(column)) or 2 * count >= self.filled[column]:
-                way_in = part and f"{INPUT_FLAGS[part]} {shlex.quote(f'{column},{parts[part]}')}"
+                way_in = f"{INPUT_FLAGS[part]} {shlex.quote(f'{column},{parts[part]}')}" if part else ""
                 problems[column] = (
                     f"{self.first_text[column]}: the column {column!r} holds text that the model would not see. "
                     + (f"Join it into the input with {way_in}." if way_in else "Move it into the input.")
