@@ -81,6 +81,7 @@ def test_a_part_that_raises_crashes_or_hangs_costs_only_itself():
         for kind in ("misbehave", "take_a_turn")
         for how in ways
     ]
+    processes.start_server()
     run_parts(parts, outcomes.__setitem__, at_once=3, seconds=20, context=processes.CONTEXT)
     expected = ["Its process ended with status 3.", "ValueError: wrong", None, "It ran out of time."]
     assert [outcomes[part.name].get("error") for part in parts] == expected * 2
