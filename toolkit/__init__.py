@@ -51,6 +51,11 @@ if TYPE_CHECKING:
     from toolkit.run.run import Run as Run
     from toolkit.settings.fields import setting as setting
     from toolkit.settings.finetuning import FinetuneSettings as FinetuneSettings
+    from toolkit.settings.generation import DistillSettings as DistillSettings
+    from toolkit.settings.generation import GRPOSettings as GRPOSettings
+    from toolkit.settings.generation import PreferenceSettings as PreferenceSettings
+    from toolkit.settings.generation import ReplySettings as ReplySettings
+    from toolkit.settings.generation import Seq2SeqSettings as Seq2SeqSettings
     from toolkit.settings.presets import PRESETS as PRESETS
     from toolkit.settings.presets import find_preset as find_preset
     from toolkit.settings.recipe import RecipeSettings as RecipeSettings
@@ -60,32 +65,27 @@ if TYPE_CHECKING:
     from toolkit.tasks.classification.encoder import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.classification.objective import Classification as Classification
     from toolkit.tasks.classification.settings import ClassifySettings as ClassifySettings
-    from toolkit.tasks.distillation.objective import Distillation as Distillation
-    from toolkit.tasks.distillation.settings import DistillSettings as DistillSettings
+    from toolkit.tasks.distillation import Distillation as Distillation
     from toolkit.tasks.embedding.embedder import Embedder as Embedder
     from toolkit.tasks.embedding.encoder import EmbeddingEncoder as EmbeddingEncoder
     from toolkit.tasks.embedding.objective import InBatchNegatives as InBatchNegatives
     from toolkit.tasks.embedding.settings import EmbedSettings as EmbedSettings
-    from toolkit.tasks.grpo.encoder import PromptEncoder as PromptEncoder
-    from toolkit.tasks.grpo.objective import GRPO as GRPO
-    from toolkit.tasks.grpo.rollouts import Rollouts as Rollouts
-    from toolkit.tasks.grpo.settings import GRPOSettings as GRPOSettings
+    from toolkit.tasks.grpo import GRPO as GRPO
+    from toolkit.tasks.grpo import PromptEncoder as PromptEncoder
+    from toolkit.tasks.grpo import Rollouts as Rollouts
     from toolkit.tasks.images.encoder import ImageEncoder as ImageEncoder
     from toolkit.tasks.images.objective import ImageClassification as ImageClassification
     from toolkit.tasks.images.pretrained import PretrainedVision as PretrainedVision
     from toolkit.tasks.images.settings import ImageSettings as ImageSettings
     from toolkit.tasks.masked_lm import MaskedLM as MaskedLM
-    from toolkit.tasks.preference.encoder import PreferenceEncoder as PreferenceEncoder
-    from toolkit.tasks.preference.objective import DPO as DPO
-    from toolkit.tasks.preference.reference import with_reference as with_reference
-    from toolkit.tasks.preference.settings import PreferenceSettings as PreferenceSettings
-    from toolkit.tasks.replies.encoder import ReplyEncoder as ReplyEncoder
-    from toolkit.tasks.replies.objective import Replies as Replies
-    from toolkit.tasks.replies.settings import ReplySettings as ReplySettings
-    from toolkit.tasks.seq2seq.encoder import Seq2SeqEncoder as Seq2SeqEncoder
-    from toolkit.tasks.seq2seq.generation import configure_seq2seq as configure_seq2seq
-    from toolkit.tasks.seq2seq.objective import Seq2Seq as Seq2Seq
-    from toolkit.tasks.seq2seq.settings import Seq2SeqSettings as Seq2SeqSettings
+    from toolkit.tasks.preference import DPO as DPO
+    from toolkit.tasks.preference import PreferenceEncoder as PreferenceEncoder
+    from toolkit.tasks.preference import with_reference as with_reference
+    from toolkit.tasks.replies import Replies as Replies
+    from toolkit.tasks.replies import ReplyEncoder as ReplyEncoder
+    from toolkit.tasks.seq2seq import Seq2Seq as Seq2Seq
+    from toolkit.tasks.seq2seq import Seq2SeqEncoder as Seq2SeqEncoder
+    from toolkit.tasks.seq2seq import configure_seq2seq as configure_seq2seq
     from toolkit.tasks.tagging.encoder import TaggingEncoder as TaggingEncoder
     from toolkit.tasks.tagging.objective import Tagging as Tagging
     from toolkit.tasks.tagging.settings import TagSettings as TagSettings

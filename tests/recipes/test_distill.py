@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import toolkit as tk
 from tests.support import models, tasks
-from toolkit.tasks.distillation import objective as distillation
+from toolkit.tasks import distillation
 
 ROWS = [row | {"labels": [-100, *row["input_ids"][1:]]} for row in models.rows(7)]
 ROWS = [row | {"labels": [-100] * (n % 3) + row["labels"][n % 3 :]} for n, row in enumerate(ROWS)]

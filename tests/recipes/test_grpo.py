@@ -250,3 +250,16 @@ def test_until_rewards_differ_the_gradient_is_exactly_zero(beta, tmp_path):
         moved.append(any(weight.grad.any() for weight in model.parameters()))
         run.update(scores)
     assert moved == [False, False, True, bool(beta)]
+
+
+def test_a_column_of_text_is_refused_unless_a_reward_takes_it_or_it_is_the_solution(tmp_path):
+    (tmp_path / "r.py").write_text("def takes(completion, passage): return 1\ndef other(completion): return 1")
+    rows = [{"question": "Where?", "passage": "It is in the attic.", "solution": "So it is in the attic."}]
+
+    def load(name):
+        settings = tk.GRPOSettings(eval_data=rows, eval_only=True, max_length=512, reward=f"{tmp_path}/r.py:{name}")
+        return tk.load_examples(tk.PromptEncoder(tasks.chat_tokenizer(), settings))[1][""]
+
+    assert load("takes")[0]["columns"]["passage"] == rows[0]["passage"]
+    with pytest.raises(tk.ToolkitError, match=r"--ignore-columns passage$"):
+        load("other")

@@ -70,7 +70,7 @@ def test_sets_with_nothing_to_find_are_scored_without_error():
 
 @pytest.mark.parametrize("words", ["the Cat sat on mats", "кот сидел на тёплом ковре"])
 def test_overlap_scores_equal_their_definitions_in_any_script(words):
-    scores = Scorer("toolkit.tasks.seq2seq.metrics:Overlap")([words.rpartition(" ")[0]], [words])
+    scores = Scorer("toolkit.tasks.metric:Overlap")([words.rpartition(" ")[0]], [words])
     expected = {"bleu": 100 * math.exp(1 - 5 / 4), "rouge1": 800 / 9, "rouge2": 600 / 7, "rougeL": 800 / 9}
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
@@ -86,7 +86,7 @@ def test_with_a_metric_finetune_generates_every_reply(module, tmp_path):
     rows = [{"prompt": prompt, "completion": prompt[0] * 2} for prompt in ("a?", "bbbbb?", "ccc?")]
     unseen = [*rows, {"prompt": "a?", "completion": "zz"}]
     values = tasks.workplace("finetune", tmp_path) | {"data": rows, "eval_data": unseen, "learning_rate": 0.03}
-    assert tasks.run("finetune", values, metric=[f"{module}:string"], steps=40)["eval_same"] == 0.75
+    assert tasks.run("finetune", values, metric=[f"{module}:string"], steps=40, allow_overlap=True)["eval_same"] == 0.75
     assert [line["prediction"] for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl")] == [
         "aa",
         "bb",

@@ -12,10 +12,9 @@ from typing import Any
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.functions import is_number, load_function, users_code
+from toolkit.settings.generation import EXACT_MATCH
 from toolkit.tasks.answers import find_answer, is_exact, show_answers, true_answer
 from toolkit.tasks.chat.generation import Truncated
-
-EXACT_MATCH = "exact_match"
 
 
 class Scorer:
@@ -85,8 +84,8 @@ class Scorer:
         return name, numbers
 
     def _call(self, spec: str, predictions: Any, references: Any, options: dict[str, Any]) -> Any:
-        """By keyword, since libraries differ on which of the two comes first."""
-        function = load_function("--metric", spec)
+        """Call a function by keyword, since libraries differ on which of the two arguments comes first."""
+        function = self._loaded[spec] = self._loaded.get(spec) or load_function("--metric", spec)
         names = inspect.signature(function).parameters.keys()
         if not names >= {"predictions", "references"} and not names >= {"prediction", "reference"}:
             raise ToolkitError(
@@ -126,12 +125,9 @@ def _parse(spec: str) -> tuple[str, str | None, dict[str, Any]]:
         tail = ""
     items = [item.partition("=") for item in tail.split(",") if item]
     config = next((name for name, equals, _ in items if not equals), None)
+    options = {name: _value(text) for name, equals, text in items if equals}
     path = Path(source).expanduser()
-    return (
-        str(path) if path.exists() else source,
-        config,
-        {name: _value(text) for name, equals, text in items if equals},
-    )
+    return str(path) if path.exists() else source, config, options
 
 
 def _value(text: str) -> Any:

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby, pairwise
+from os.path import commonprefix
 from typing import Any
 
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, match
-from toolkit.data.encoder import Encoder, Tell, special_edges
+from toolkit.data.encoder import Encoder, Tell, decode, special_edges
+from toolkit.data.long_texts import enough_of
 from toolkit.data.padding import IGNORED
 from toolkit.models.tokenizer import make_special
+from toolkit.settings.generation import ChatSettings
 from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of
-from toolkit.tasks.chat.passages import joined, tokenize_passage
-from toolkit.tasks.chat.settings import ChatSettings
-from toolkit.tasks.chat.template import REPLY, ChatTemplate, TemplateError, complete_template, turns
+from toolkit.tasks.chat.template import REPLY, ChatTemplate, Passage, TemplateError, complete_template, turns
 
 PROMPT_NAMES = "prompt", "instruction", "question query problem", "input source"
 CONVERSATION_NAMES = "messages", "conversations conversation chat dialog dialogue"
@@ -51,7 +53,15 @@ class DialogueEncoder(Encoder):
         settings = self.settings
         given = settings.prompt_column or settings.messages_column or settings.text_column
         prompt = columns.sole("--prompt-column", given, *CONVERSATION_NAMES, *PROMPT_NAMES, "text content")
-        return prompt_parts(columns, prompt)
+        return self.prompt_columns(columns, prompt)
+
+    def prompt_columns(self, columns: Columns, prompt: str | None, *taken: str) -> dict[str, str | None]:
+        """Return the columns that make up a prompt. Alpaca's `instruction` is followed by its `input`."""
+        optional = columns.present("system", "system_prompt", "tools", "history")
+        if prompt is None or match("instruction", [prompt]) is None:
+            return {"prompt": prompt} | optional
+        extra = columns.find("--prompt-column", None, "input", "context", taken=taken)
+        return {"instruction": prompt, "input": extra} | optional
 
     def is_chat(self, row: Row) -> bool:
         """Return whether the row needs the chat template: by `as_chat`, or because it has more than two plain texts."""
@@ -73,7 +83,11 @@ class DialogueEncoder(Encoder):
         self.tokenizer.init_kwargs.get(MEMO, {})["as_chat"] = facts["chat"] or self.as_chat
         if facts["chat"]:
             complete_template(self.tokenizer, tools=facts["tools"])
-            self._template = ChatTemplate(self.tokenizer)
+            try:
+                self._template = ChatTemplate(self.tokenizer)
+            except TemplateError as error:
+                way_out = "Give another --chat-template, or use prompt and completion columns with --no-as-chat."
+                raise ToolkitError(f"Cannot tell which tokens are replies: {error} {way_out}") from error
             self._ends += [self._template.end_of_turn, *([self._template.end_of_call] if facts["tools"] else [])]
             make_special(self.tokenizer, [token for token in self._ends if token in self.settings.add_tokens])
 
@@ -151,18 +165,57 @@ class DialogueEncoder(Encoder):
         for key in sorted({key for message in messages for key in message} - READ_KEYS):
             if key not in str(self.tokenizer.chat_template):
                 tell(f"conversations in which a message has {key[:40]!r}, which is not read")
-        return [tokenize_passage(self.tokenizer, passage, self.max_length) for passage in passages]
+        return [self._tokenize_passage(passage) for passage in passages]
 
     def tokenize_text(self, row: Row, prompt: str, reply: list[Message]) -> Tokens:
         """Tokenise a text and the reply that continues it. The reply ends with EOS or, in a chat, as a turn does."""
         if len(reply) > 1 or reply[0].keys() - {"role", "content"} or reply[0]["role"] != "assistant":
             raise row.error("the prompt is already rendered or begins the reply, so the reply must be one plain text.")
-        if not self.is_chat(row):
-            passage = joined(self._bos, prompt, reply[0]["content"], self.tokenizer.eos_token)
-            return tokenize_passage(self.tokenizer, passage, self.max_length, implied=self._bos)
-        with self._using_template(row) as template:
-            passage = joined(template.bos, prompt, reply[0]["content"], template.closing)
-        return tokenize_passage(self.tokenizer, passage, self.max_length)
+        start, end, implied = self._bos, self.tokenizer.eos_token, self._bos
+        if self.is_chat(row):
+            with self._using_template(row) as template:
+                start, end, implied = template.bos, template.closing, ""
+        prompt = prompt if (prompt + reply[0]["content"]).startswith(start) else start + prompt
+        text = prompt + reply[0]["content"].removesuffix(end) + end
+        return self._tokenize_passage(Passage(text, [(len(prompt), len(text))]), implied)
+
+    def token_ids(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def truncated(self, tokens: Tokens) -> Tokens | None:
+        """Cut after the last target within `max_length`, or return None. A first token is never a target."""
+        targets = [at for at, label in enumerate(tokens["labels"][: self.max_length]) if label != IGNORED and at]
+        return {name: values[: targets[-1] + 1] for name, values in tokens.items()} if targets else None
+
+    def show(self, example: Mapping[str, Any]) -> str:
+        ids, labels = example["input_ids"], example["labels"]
+        runs = groupby(range(len(ids)), key=lambda place: place > 0 and labels[place] != IGNORED)
+        texts = ((trained, decode(self.tokenizer, [ids[place] for place in places])) for trained, places in runs)
+        return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)
+
+    def _tokenize_passage(self, passage: Passage, implied: str = "") -> Tokens:
+        """Return `input_ids` up to the last reply's end or well past `max_length`, and `labels` for the replies.
+
+        Where a token would span a prompt's end, the two sides are tokenised apart, as they are in generation.
+        If that would alter the text, the spanning token is trained on. `implied` is a BOS at the start that the
+        tokenizer adds by itself, since SentencePiece tokenises what follows a spelled-out one differently.
+        """
+        own = special_edges(self.tokenizer)[0] if implied else []
+        text = enough_of(passage.text[len(implied) :], self.tokenizer, self.max_length, side="right")
+        edges = [min(max(0, at - len(implied)), len(text)) for reply in passage.replies for at in reply]
+        heads = self.token_ids([text[:edge] for edge in edges])
+        ids = heads[-1]
+        places = [len(commonprefix([head, ids])) for head in heads]
+        if places != [len(head) for head in heads]:
+            pieces = self.token_ids([text[start:end] for start, end in pairwise([0, *edges])])
+            apart = [token for piece in pieces for token in piece]
+            if decode(self.tokenizer, apart) == decode(self.tokenizer, ids):
+                ids = apart
+                places = [sum(map(len, pieces[: count + 1])) for count in range(len(pieces))]
+        labels = [IGNORED] * len(ids)
+        for start, end in zip(places[::2], places[1::2], strict=True):
+            labels[start:end] = ids[start:end]
+        return {"input_ids": own + ids, "labels": [IGNORED] * len(own) + labels}
 
     @contextmanager
     def _using_template(self, row: Row) -> Iterator[ChatTemplate]:
@@ -173,15 +226,6 @@ class DialogueEncoder(Encoder):
             yield self._template
         except TemplateError as error:
             raise row.error(f"{error} Give another --chat-template, or change the record to suit this one.") from error
-
-
-def prompt_parts(columns: Columns, prompt: str | None, *taken: str) -> dict[str, str | None]:
-    """Return the columns that make up a prompt. Alpaca's `instruction` is followed by its `input`."""
-    optional = columns.present("system", "system_prompt", "tools", "history")
-    if prompt is None or match("instruction", [prompt]) is None:
-        return {"prompt": prompt} | optional
-    extra = columns.find("--prompt-column", None, "input", "context", taken=taken)
-    return {"instruction": prompt, "input": extra} | optional
 
 
 def prompt_part(row: Row) -> str:

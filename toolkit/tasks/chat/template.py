@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.tasks.chat.conversations import REASONING, REASONING_KEYS, Message
-from toolkit.tasks.chat.passages import Passage
 
 QUESTION = "Zq1"
 REPLY = "Zq2"
@@ -66,6 +65,11 @@ SPELL_CALLS = r"""{%- set spelled = namespace(messages=[], parts=[]) -%}
 {%- endfor -%}
 {%- set messages = spelled.messages -%}
 {{- '' }}"""
+
+
+class Passage(NamedTuple):
+    text: str  # with its special tokens spelled out
+    replies: list[tuple[int, int]]  # the characters of each reply and its end-of-turn token
 
 
 class TemplateError(ToolkitError):
@@ -130,16 +134,9 @@ def complete_template(tokenizer: Any, *, tools: bool) -> None:
 
 
 class ChatTemplate:
-    """What the tokenizer's template puts around a reply. Raises `ToolkitError` if that cannot be worked out."""
+    """What the tokenizer's template puts around a reply. It raises `TemplateError` if that cannot be worked out."""
 
     def __init__(self, tokenizer: Any) -> None:
-        try:
-            self._measure(tokenizer)
-        except TemplateError as error:
-            way_out = "Give another --chat-template, or use prompt and completion columns with --no-as-chat."
-            raise ToolkitError(f"Cannot tell which tokens are replies: {error} {way_out}") from error
-
-    def _measure(self, tokenizer: Any) -> None:
         asked = turns(user=QUESTION)
         answered = turns(user=QUESTION, assistant=REPLY)
         before, *afters = render(tokenizer, answered).split(REPLY)

@@ -1,1 +1,0 @@
-"""Reinforcement learning from rewards, by group relative policy optimisation."""

@@ -1,0 +1,258 @@
+"""Direct preference optimisation (Rafailov et al., 2023), on prompts with a chosen and a rejected reply.
+
+The reference model's scores are computed once, so training holds no second model.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from toolkit.base import private
+from toolkit.base.console import say
+from toolkit.base.errors import ToolkitError
+from toolkit.base.fingerprint import fingerprint, weights_sketch
+from toolkit.data.cache import cache_root, cached_value
+from toolkit.data.columns import Columns, Row
+from toolkit.data.encoder import Encoded, Tell
+from toolkit.data.mixture import Mixture
+from toolkit.data.order import spread
+from toolkit.data.picks import stored_lengths
+from toolkit.distributed.determinism import fix_threads
+from toolkit.distributed.ranks import on_main
+from toolkit.distributed.shards import shards_of
+from toolkit.loss import Loss, Scores
+from toolkit.models.cross_entropy import score_logits
+from toolkit.models.fast.paths import FastPaths
+from toolkit.models.hub_kernels import choose_kernels
+from toolkit.precision import precision_of, upcast_weights
+from toolkit.reporting.saved_run import read_object
+from toolkit.run.batches import CPU_TOKENS_PER_PASS, Batcher, typical_length
+from toolkit.run.identity import data_fingerprint, weights_fingerprint
+from toolkit.run.loss_module import LossModule
+from toolkit.run.process_settings import deterministic_kernels
+from toolkit.run.validation import score_set
+from toolkit.settings.generation import PreferenceSettings
+from toolkit.settings.recipe import RecipeSettings
+from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.causal_lm.objective import CausalLM, score_next_tokens
+from toolkit.tasks.chat.conversations import Message, is_conversation, prompt_of
+from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder, Tokens, prompt_part
+from toolkit.tasks.chat.template import turns
+from toolkit.tasks.labels import as_number
+from toolkit.tasks.scorer import Scorer
+
+SIDES = ("chosen", "rejected")
+CHOSEN_NAMES = "chosen", "chosen_response preferred_output"
+REJECTED_NAMES = "rejected", "rejected_response non_preferred_output"
+TIE = 1e-3  # nats. Before the first update a margin is only rounding, whose sign depends on the layout
+GPU_TOKENS_WITH_LOGITS = 8192  # fewer than in training, since all their logits are held
+
+
+class PreferenceEncoder(DialogueEncoder):
+    """An example's `chosen` and `rejected` each have `input_ids`, and `labels` that keep only the reply. `texts`
+    is for `predictions.jsonl`.
+
+    Where there is no prompt column, or the two sides repeat it, the prompt is what they begin with alike.
+    """
+
+    settings: PreferenceSettings
+
+    def detect(self, columns: Columns) -> Mapping[str, str | None]:
+        settings = self.settings
+        chosen = columns.require("--chosen-column", settings.chosen_column, *CHOSEN_NAMES)
+        rejected = columns.require("--rejected-column", settings.rejected_column, *REJECTED_NAMES)
+        given = settings.prompt_column or settings.messages_column
+        prompt = columns.find("--prompt-column", given, *PROMPT_NAMES, *CONVERSATION_NAMES, taken=[chosen, rejected])
+        values = columns.first.values
+        others = columns.others([chosen, rejected, *self.prompt_columns(columns, None).values()])
+        texts = [name for name in others if isinstance(values[name], str) and as_number(values[name].strip()) is None]
+        if prompt is None and texts and not is_conversation(values[chosen]):
+            prompt = columns.require("--prompt-column", None, beside=[name for name in values if name not in texts])
+        return self.prompt_columns(columns, prompt, chosen, rejected) | {"chosen": chosen, "rejected": rejected}
+
+    def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
+        for part in row.columns.keys() & {"prompt", "instruction", *SIDES}:
+            row.require(part)
+        one, other = (self.reply(row, side) for side in SIDES)
+        if one == other or not one or not other:
+            tell("pairs dropped because a reply is empty, or both are the same")
+            return
+        prompt, wholes = self._tokenize(row, [one, other], tell)
+        chosen, rejected = (self.truncated(whole) for whole in wholes)
+        if chosen is None or rejected is None or chosen == rejected:
+            tell(f"pairs dropped because --max-length {self.max_length} leaves nothing that tells the replies apart")
+            return
+        if any(len(whole["input_ids"]) > self.max_length for whole in wholes):
+            tell(self.cut_event)
+        texts = {"prompt": prompt, "chosen": one[-1]["content"], "rejected": other[-1]["content"]}
+        yield Encoded({"chosen": chosen, "rejected": rejected, "texts": texts}, prompt)
+
+    def _tokenize(self, row: Row, replies: list[list[Message]], tell: Tell) -> tuple[Any, list[Tokens]]:
+        """Return the pair's prompt, and both sides before they are cut."""
+        if all(reply[0]["role"] != "assistant" for reply in replies):
+            return self._tokenize_chats(row, [prompt_of(row, side) for side in SIDES], tell)
+        prompt = self.prompt(row)
+        if not isinstance(prompt, str):
+            return self._tokenize_chats(row, [prompt + reply for reply in replies], tell)
+        if prompt_part(row) not in row.columns:
+            prompt = re.sub(r"\s*\S*\Z", "", commonprefix([*map(row.text, SIDES)]), count=1)  # whole words only
+            replies = [turns(assistant=row.text(side)[len(prompt) :]) for side in SIDES]
+        return prompt, [self.tokenize_text(row, prompt, reply) for reply in replies]
+
+    def _tokenize_chats(self, row: Row, conversations: list[list[Message]], tell: Tell) -> tuple[Any, list[Tokens]]:
+        shared = next((n for n, (a, b) in enumerate(zip(*conversations, strict=False)) if a != b), None)
+        if shared is None or any(messages[shared]["role"] != "assistant" for messages in conversations):
+            raise row.error("chosen and rejected must share their prompt, and differ first in a reply. Fix them.")
+        sides = [self.tokenize_chat(row, messages[:shared], messages[shared:], tell) for messages in conversations]
+        if not all(sides):
+            raise row.error("every reply of one side is marked not to be learnt. Fix or remove the pair.")
+        if max(map(len, sides)) > 1:
+            raise row.error("this chat template rewrites earlier turns, so a pair can differ in one reply only.")
+        return [message["content"] for message in conversations[0][:shared]], [side[0] for side in sides]
+
+    def length(self, example: Mapping[str, Any]) -> int:
+        if "input_ids" in example:  # a prompt alone
+            return len(example["input_ids"])
+        return sum(len(example[side]["input_ids"]) for side in SIDES)
+
+    def show(self, example: Mapping[str, Any]) -> str:
+        return "\n".join(f"{side}:\n{DialogueEncoder.show(self, example[side])}" for side in SIDES)
+
+
+class DPO(BuiltInObjective):
+    """-log sigmoid of the margin between the chosen and the rejected reply's reward, for each pair.
+
+    A reward is `beta` times how much more likely the model finds the reply than its reference does, in nats. An example
+    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds.
+    `metrics` are further `evaluate` modules, which get 1 for each pair that is ranked right, else 0, against all 1s.
+    """
+
+    def __init__(self, beta: float = 0.1, metrics: Sequence[str] = ()) -> None:
+        self.beta = beta
+        self.scorer = Scorer(None, metrics)
+
+    def length(self, example: Any) -> int:
+        return sum(len(example[side]["input_ids"]) for side in SIDES)
+
+    def collate(self, examples: list[Any]) -> dict[str, Tensor]:
+        batch = CausalLM().collate([example[side] for example in examples for side in SIDES])
+        if "reference" in examples[0]:
+            batch["reference"] = torch.tensor([example["reference"] for example in examples])
+        return batch
+
+    def log_probabilities(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+        """Return the log-probabilities of the chosen and the rejected reply, as [pairs, 2]."""
+        return -score_next_tokens(model, batch, self.fast_paths.of(model)).sums.view(-1, 2)
+
+    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
+        """Its rows are each pair's chosen side and then its rejected one."""
+        return CausalLM().model_output(model, batch, **options)
+
+    def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
+        return self._loss(batch, -score_logits(output, batch["shift_labels"]).sums.view(-1, 2))
+
+    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
+        return self._loss(batch, self.log_probabilities(model, batch))
+
+    def _loss(self, batch: Mapping[str, Tensor], log_probabilities: Tensor) -> Loss:
+        rewards = self.beta * (log_probabilities - batch["reference"])
+        margin = rewards[:, 0] - rewards[:, 1]
+        terms = {"reward_accuracy": margin > self.beta * TIE, "reward_margin": margin}
+        terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
+        return Loss(-F.logsigmoid(margin), terms=terms, predictions=rewards)
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        right = [int(chosen - rejected > self.beta * TIE) for chosen, rejected in scores.predictions]
+        return self.scorer(right, [1] * len(right))
+
+    def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
+        chosen, rejected = prediction.tolist()
+        return example.get("texts", {}) | {"chosen_reward": chosen, "rejected_reward": rejected}
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        if "reference" not in data[0]:
+            raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
+        causal = CausalLM()
+        causal.fast_paths = self._paths_to_try(model)
+        causal.check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
+        self.scorer.rehearse([1, 1])
+
+
+@dataclass
+class WithReference:
+    """Pairs, each with `reference`: the log-probabilities of its chosen and its rejected reply."""
+
+    pairs: Any
+    scores: list[list[float]]
+    fingerprint: str  # of the pairs and the model; not of the scores, whose rounding depends on the hardware
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("events", "dropped"):  # the pairs' counts of what was left out
+            raise AttributeError(name)
+        return getattr(self.pairs, name)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def lengths(self, indices: Sequence[int]) -> list[int] | None:
+        return stored_lengths(self.pairs, indices)
+
+    def __getitem__(self, place: int) -> dict[str, Any]:
+        return self.pairs[place] | {"reference": self.scores[place]}
+
+
+def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> Any:
+    """Score `pairs` with `model` as it is now, or find the scores in the cache. Call it on every process."""
+    if settings.eval_only and not getattr(settings, "reference_model", True):
+        raise ToolkitError("Rewards compare a model with its reference. Give --eval-only a --reference-model.")
+    if isinstance(pairs, Mixture):
+        parts = {name: with_reference(accelerator, model, part, settings) for name, part in pairs.sources.items()}
+        return Mixture(parts, list(pairs.shares.values()))
+    earlier = {} if settings.overwrite else read_object(Path(settings.output_dir).expanduser() / "config.json")
+    fix_threads(settings, earlier.get("threads"))
+    precision = precision_of(accelerator)
+    root = cache_root(settings.cache_dir)
+    upcast_weights(model, frozen=precision == "fp32")
+    data = on_main(accelerator, lambda: data_fingerprint(pairs))
+    weights = weights_fingerprint(accelerator, model)
+    # Quantised weights may be repacked by a first pass, which a later launch finds in the cache and does not make.
+    sketch = weights_sketch(weight for weight in model.parameters() if weight.is_floating_point())
+    options = [name for name in ("deterministic", "hub_kernels") if getattr(settings, name)]
+    options += [f"{torch.get_num_threads()} threads"] * settings.deterministic
+    key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type, *options)
+    fresh: dict[str, Any] = {}
+
+    def read() -> Any:
+        with suppress(KeyError):  # the main process cannot fill the cache alone
+            return cached_value(root, "reference-scores", key, lambda: fresh["scores"])
+
+    if on_main(accelerator, read) is None:
+        say(f"Scoring {len(pairs):,} pairs with the reference model")
+        fresh["scores"] = _score(accelerator, model, WithReference(pairs, [[0.0, 0.0]] * len(pairs), data), settings)
+    return WithReference(pairs, on_main(accelerator, read), fingerprint(data, sketch))
+
+
+def _score(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> list[list[float]]:
+    """Score in micro-batches that do not depend on the layout, since padding changes the rounding."""
+    objective = DPO(beta=1.0)  # against a reference of 0, its rewards are the log-probabilities
+    budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_WITH_LOGITS
+    size = max(1, int(budget / typical_length(pairs, objective)))
+    batcher = Batcher(objective, size, accelerator.process_index, accelerator.num_processes)
+    placed = not getattr(model, "is_quantized", False) and shards_of(model) is None
+    loss_module = LossModule(model, objective, FastPaths())
+    module = accelerator.prepare_model(loss_module, device_placement=placed, evaluation_mode=True)
+    try:
+        choose_kernels(model, wanted=settings.hub_kernels)
+        with deterministic_kernels(settings.deterministic):
+            return [row.tolist() for row in score_set(accelerator, module, batcher, pairs)[1]]
+    finally:
+        private.prepared(accelerator, "models").pop()  # or it would keep a separate reference model in memory

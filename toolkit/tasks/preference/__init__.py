@@ -1,1 +1,0 @@
-"""Tuning towards preferred replies, by DPO."""

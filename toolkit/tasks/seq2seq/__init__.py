@@ -1,1 +1,0 @@
-"""From a source text to a target."""
