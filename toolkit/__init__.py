@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from toolkit.settings.presets import find_preset as find_preset
     from toolkit.settings.recipe import RecipeSettings as RecipeSettings
     from toolkit.settings.run import Settings as Settings
-    from toolkit.tasks.causal_lm.objective import CausalLM as CausalLM
+    from toolkit.tasks.causal_lm import CausalLM as CausalLM
     from toolkit.tasks.chat.generation import stop_generation_at as stop_generation_at
     from toolkit.tasks.classification.encoder import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.classification.objective import Classification as Classification

@@ -45,6 +45,7 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     with patch_environment(accelerate_use_fsdp="false"):  # a Run shards by itself: on a CPU, the plugin would not
         accelerator = Accelerator(**options)
 
+    leave_out_cudnn_attention()
     if threads is not None or accelerator.device.type == "cpu":
         torch.set_num_threads(threads or default_threads(accelerator.num_processes))
     asked = processes_asked_for() if accelerator.num_processes == 1 else 1
@@ -54,6 +55,16 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
             f"`accelerate launch --multi_gpu --num_processes {asked}`, without --cpu."
         )
     return accelerator
+
+
+def leave_out_cudnn_attention() -> None:
+    """Turn off sdpa's cuDNN back end, which has given wrong generations and NaN gradients on H100 and B200.
+
+    It stays off for the process. Back ends that the user has chosen with `sdpa_kernel` are left alone.
+    """
+    backends = torch.backends.cuda
+    if backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled() and backends.math_sdp_enabled():
+        backends.enable_cudnn_sdp(False)
 
 
 def make_current(accelerator: Accelerator) -> None:

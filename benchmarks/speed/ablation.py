@@ -9,8 +9,8 @@ from unittest import mock
 WITHOUT: dict[str, tuple[str, Any]] = {
     "loss": ("toolkit.models.fast.paths.FusedLoss.if_exact", lambda *_: None),
     "unpadding": ("toolkit.models.fast.paths.Unpadding.if_exact", lambda *_, **__: None),
-    "first": ("toolkit.models.fast.padding.read_at_first_tokens", lambda _, call: (call(), [])),
-    "sharing": ("toolkit.tasks.causal_lm.objective.WORTH_SHARING", math.inf),
+    "first": ("toolkit.models.fast.padding.read_at_first_tokens", lambda *_: []),
+    "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
     "cuts": ("toolkit.run.batches.CPU_PASS_COST", (10**9, 0)),
     "malloc": ("toolkit.run.loop.freed_memory_kept", nullcontext),
 }

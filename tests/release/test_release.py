@@ -67,6 +67,7 @@ def test_a_stored_config_is_read_whole(files, name):
     module = importlib.import_module(f"recipes.{programs.STORED_RUNS[name][0]}")
     settings = tk.parse_settings(module.Settings, ["--config", str(path)])
     stored = json.loads(path.read_text())
+    assert stored.pop("verdict_column", None) is None  # which --where has replaced
     assert json.loads(json.dumps({key: getattr(settings, key) for key in stored})) == stored
 
 

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import toolkit as tk
-from tests.support import models
+from tests.support import models, tasks
 from tests.support.architectures import tiny_models
 from tests.support.processes import launch
 from tests.support.runs import TRAIN, settings
@@ -224,3 +224,24 @@ def test_a_trial_holds_no_second_copy_of_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(F, "linear", watched)
     tk.Run(model, TRAIN, tk.CausalLM(), settings(tmp_path, precision="bf16"))
     assert max(most) == 1
+
+
+@pytest.mark.parametrize("job", ["predict", "eval_only"])
+def test_such_a_model_is_not_padded_to_predict_or_to_score(tmp_path, job):
+    shape = {"embedding_size": 8, "hidden_size": 16, "intra_bottleneck_size": 16, "intermediate_size": 16}
+    config = transformers.MobileBertConfig(**shape | tasks.IDS, num_hidden_layers=1, initializer_range=0.3)
+    config.id2label = dict(enumerate(["no", "maybe", "yes"]))
+    model = models.build(transformers.MobileBertForSequenceClassification, config).eval()
+    model.get_input_embeddings().weight.data[config.pad_token_id].normal_()
+    records = tasks.records("classify", 6)
+    values = {"model": tasks.save_model("classify", tmp_path / "base", model), "output_dir": tmp_path / "out"}
+    data = [tasks.write_jsonl(tmp_path / "rows.jsonl", records)]
+    values |= {"precision": "fp32"} | ({"predict": data} if job == "predict" else {job: True, "eval_data": data})
+    with pytest.raises(tk.ToolkitError, match="--micro-batch-size 1"):
+        tasks.run("classify", values, micro_batch_size=4)
+    tasks.run("classify", values)
+    ids = (torch.tensor([tasks.tokenizer("<s> $A </s>").encode(record["text"])]) for record in records)
+    expected = [model(row).logits.softmax(1).max().item() for row in ids]
+    lines = tasks.read_jsonl(tmp_path / "out" / "predictions.jsonl")
+    found = [max(line["probabilities"].values()) if job == "predict" else line["probability"] for line in lines]
+    assert found == pytest.approx(expected, abs=1e-5)

@@ -25,7 +25,6 @@ IMPLIED = {
     "standardize": False,
     "strict_labels": False,
     "drop_reasoning": True,
-    "last_reply": "drop",
     "reward_timeout": 0,
     "allow_unknown_tokens": True,
 }
@@ -52,6 +51,8 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     is_first = command.get("rules", 1) == 1
     implied = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
     implied["folders_have_splits"] = not is_pretraining
+    if "group_size" in saved:
+        implied["last_reply"] = "drop"
     if "image_column" in saved:
         implied["label_folder"] = "outer"
     verdict = re.search(r"records left out since '(.+?)' marks them as bad", str(about.get("events")))

@@ -5,9 +5,9 @@ transformers would fetch kernels from the Hub, and swap them at each change betw
 
 from typing import Any
 
-import torch
 from torch import nn
 
+from toolkit.accelerator import leave_out_cudnn_attention
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import SWAPS_KERNELS
 
@@ -18,11 +18,7 @@ def choose_kernels(model: nn.Module, *, wanted: bool) -> None:
     Kernels are also taken as wanted for a model that cannot have got them by default: one with a `kernel_config`, or
     one from a version of transformers in which they are opt-in.
     """
-    # cuDNN's attention has given wrong generations and NaN gradients. It stays off for the process, since a model also
-    # runs between and after the steps, unless the user has chosen back ends with `sdpa_kernel`.
-    backends = torch.backends.cuda
-    if backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled() and backends.math_sdp_enabled():
-        backends.enable_cudnn_sdp(False)
+    leave_out_cudnn_attention()
     for part in _outermost_models(model):
         is_default = hasattr(part, "reset_kernels") and getattr(part, "kernel_config", None) is None
         if wanted or (part.use_kernels and not is_default):

@@ -29,8 +29,8 @@ from toolkit.loaders import fetch
 from toolkit.models.blocks import blocks_of, has_experts, output_layer
 from toolkit.models.fast.head import BlockwiseLoss, FusedLoss
 from toolkit.precision import DTYPES, precision_of
+from toolkit.run.batches import explained
 from toolkit.run.feed import Feed
-from toolkit.run.memory import explained
 from toolkit.run.objective import is_built_in
 from toolkit.run.position import Position
 from toolkit.run.prepared import Prepared

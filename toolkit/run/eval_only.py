@@ -14,10 +14,9 @@ from toolkit.reporting.journal import Journal, data_events
 from toolkit.reporting.metrics_log import format_scores
 from toolkit.reporting.reporter import show_samples, write_report
 from toolkit.reporting.summary import describe_model
-from toolkit.run.augmentation import evaluation_needs_augment
 from toolkit.run.batches import Batcher, automatic_micro_batch_size, typical_length
 from toolkit.run.folder import RunFolder
-from toolkit.run.independence import check_independence
+from toolkit.run.independence import check_independence, evaluation_needs_augment
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.prepared import accelerator_for, prepare
 from toolkit.run.process_settings import deterministic_kernels
@@ -51,10 +50,10 @@ def score_model(
 
     with folder.locked():
         on_main(accelerator, lambda: folder.inspect(settings))
-    size = automatic_micro_batch_size(accelerator, model, settings, typical_length(first, objective))
-    settings.micro_batch_size = settings.micro_batch_size or size
     prepared = prepare(accelerator, model, objective, settings, first)
     check_independence(prepared, first, training=False)
+    size = automatic_micro_batch_size(accelerator, model, settings, typical_length(first, objective))
+    settings.micro_batch_size = settings.micro_batch_size or size
     batcher = Batcher.create(prepared)
     batcher.augments_evaluation = evaluation_needs_augment(prepared, first)
     with folder.locked(create=True):

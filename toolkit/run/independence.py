@@ -1,6 +1,6 @@
-"""A trial of what the promise rests on: that an example's loss does not depend on the others in its micro-batch."""
+"""Trials of an objective: whether an example's result depends on its micro-batch, and whether it needs `augment`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum
 from functools import partial, wraps
@@ -28,9 +28,8 @@ from toolkit.models.blocks import blocks_of, has_experts
 from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, zeros_filled
 from toolkit.reporting.compare import DEPENDS
 from toolkit.run.held import modules_for_the_device
-from toolkit.run.loss_module import LossModule
 from toolkit.run.objective import Objective, is_built_in
-from toolkit.run.prepared import Prepared
+from toolkit.run.prepared import LossModule, Prepared
 from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
 
@@ -164,14 +163,13 @@ class _Trial:
     def __init__(self, prepared: Prepared, data: Any) -> None:
         self.prepared = prepared
         objective = prepared.objective
-        sample = sorted(fetch(data, list(spread(len(data), 64))), key=objective.length)
-        self.sample = [objective.augment(example, 0) for example in sample]
-        lengths = [objective.length(example) for example in sample]
-        self.short = self.sample[next((place for place, length in enumerate(lengths) if length > 1), 0)]
+        self.sample = sample = sorted(fetch(data, list(spread(len(data), 64))), key=objective.length)
+        self.short = objective.augment(next((item for item in sample if objective.length(item) > 1), sample[0]), 0)
         self.middle = objective.augment(sample[len(sample) // 2], 1)
         self.long = objective.augment(sample[-1], 2)
         # Where lengths do not tell examples apart, one pair may be alike by chance, as in its counts of targets.
-        self.candidates = self.sample[:PAIRS] if set(lengths) == {1} else [self.short]
+        others = sample[1:PAIRS] if objective.length(sample[0]) == objective.length(sample[-1]) == 1 else []
+        self.candidates = [self.short, *(objective.augment(example, 0) for example in others)]
 
     def cause(self, training: bool) -> Cause | None:
         module = self.prepared.loss_module
@@ -193,8 +191,8 @@ class _Trial:
 
     def _output(self, examples: list[Any]) -> Any:
         objective: Any = self.prepared.objective
-        batch = batch_to_device(objective.collate(examples), self.prepared.accelerator.device)
-        return objective.model_output(self.prepared.model, batch)
+        batch = objective.collate([objective.augment(example, 0) for example in examples])
+        return objective.model_output(self.prepared.model, batch_to_device(batch, self.prepared.accelerator.device))
 
     def _is_independent(self) -> bool:
         """If not, `short` is left as an example that shows it."""
@@ -285,3 +283,33 @@ class _WithoutDropout(TorchFunctionMode):
         if function is F.scaled_dot_product_attention and len(args) <= 4:
             kwargs = kwargs | {"dropout_p": 0.0}
         return function(*args, **kwargs)
+
+
+def evaluation_needs_augment(prepared: Prepared, data: Any) -> bool:
+    """Whether `augment` gives a batch another form, as by adding the noise to be predicted, or cropping to one size."""
+    objective = prepared.objective
+    has_decided = type(objective).augment_for_evaluation is not Objective.augment_for_evaluation
+    if has_decided or getattr(objective.augment, "__func__", None) is Objective.augment:
+        return False
+    with prepared.trial():
+        examples = fetch(data, list(spread(len(data), 8)))
+        augmented = [objective.augment(example, 0) for example in examples]
+        if type(augmented[0]).__module__.startswith("toolkit."):  # it hands on to MaskedLM's
+            return True
+        form = _form(objective.collate(augmented))
+        with suppress(ToolkitError, *TRIAL_ERRORS):
+            if _form(objective.collate(examples)) == form:
+                return False
+    note("augment runs in evaluation too, since batches have another form without it. See augment_for_evaluation.")
+    return True
+
+
+def _form(item: Any) -> Any:
+    """Token ids may differ in length, but pixels and features may not."""
+    if isinstance(item, Mapping):
+        return {name: _form(value) for name, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_form(part) for part in item]
+    if isinstance(item, Tensor):
+        return item.dtype, item.shape if item.is_floating_point() else item.ndim
+    return type(item)

@@ -18,10 +18,9 @@ from toolkit.distributed.roll_call import Call, roll_call
 from toolkit.gradients import backward
 from toolkit.loss import Loss, Scores
 from toolkit.reporting.reporter import Reporter
-from toolkit.run.batches import require_examples
+from toolkit.run.batches import WAY_OUT, explained, require_examples
 from toolkit.run.compiling import Compiled, compile_for
 from toolkit.run.feed import Feed, Prefetcher
-from toolkit.run.memory import WAY_OUT, explained
 from toolkit.run.prepared import Prepared
 from toolkit.run.process_settings import nondeterminism_explained
 from toolkit.run.whole_batch import WholeBatch

@@ -24,9 +24,9 @@ from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.precision import precision_of
-from toolkit.run.batches import EVALUATION_CHUNK
+from toolkit.run.batches import EVALUATION_CHUNK, explained
 from toolkit.run.folder import RunFolder
-from toolkit.run.memory import explained
+from toolkit.run.independence import check_predictions
 from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output
 from toolkit.run.prepared import accelerator_for, place
@@ -61,6 +61,8 @@ def predict(
     output = Output(folder.path, LINES)
     fix_threads(settings)
     place(accelerator, model, settings, ())
+    first = [example["input"] for examples in sets.values() for example in islice(examples, 64)]
+    check_predictions(accelerator, model, objective, settings, [given for given in first if given is not None])
     size = settings.micro_batch_size or settings.batch_size
 
     def append(lines: Iterator[dict[str, Any]]) -> None:

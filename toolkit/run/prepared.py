@@ -1,9 +1,10 @@
 """A model and its objective made ready: on the device, checked, and wrapped for autocast and gradient sync."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
@@ -23,7 +24,7 @@ from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.launcher import launcher_sharding
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import shards_of
+from toolkit.distributed.shards import in_pass, shards_of
 from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
@@ -33,10 +34,78 @@ from toolkit.models.sharding import asks_to_shard, shard, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
-from toolkit.run.loss_module import LossModule
 from toolkit.run.objective import Objective, is_built_in
 from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
+
+
+class LossModule(nn.Module):
+    """With the loss inside the wrappers, an objective may call any part of the model and still get autocast and
+    gradient sync. The user's model itself is never wrapped, so another run can take it as it is."""
+
+    def __init__(self, model: nn.Module, objective: Objective, fast_paths: FastPaths) -> None:
+        super().__init__()
+        self.model = model
+        self.objective = objective
+        self.fast_paths = fast_paths
+        self.objectives = [item for item in reachable([objective], model) if isinstance(item, Objective)]
+        self._frozen_norms = _frozen_norms(model)
+        self._modes_in_training: list[bool] = []
+
+    def forward(self, batch: Any, whole_batch: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        with self.lent(whole_batch):
+            return in_pass(self.model, partial(self.objective, self.model, batch, **options))
+
+    @contextmanager
+    def lent(self, whole_batch: Callable[..., Any] | None = None) -> Iterator[None]:
+        """Inside, the objective and any objectives that it holds have `fast_paths`, and a way to the whole batch."""
+        for objective in self.objectives:
+            objective.fast_paths = self.fast_paths
+            objective.over_whole_batch = whole_batch
+        try:
+            yield
+        finally:
+            for objective in self.objectives:
+                del objective.fast_paths
+                del objective.over_whole_batch
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen part of the objective, such as a teacher, stays in the mode that it was given in."""
+        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
+        frozen = {
+            inner for part in parts if part is not self.objective and _is_frozen(part) for inner in part.modules()
+        }
+        modes = {part: part.training for part in frozen.difference(self.model.modules())}
+        super().train(mode)
+        for part, training in modes.items():
+            part.training = training
+        for layer in self._frozen_norms:
+            layer.eval()
+        return self
+
+    def ensure_training(self, modules: list[nn.Module]) -> None:
+        """Before every step, so that a `model.eval()` in the loop does not last. `modules` are all of its own."""
+        if [module.training for module in modules] != self._modes_in_training:
+            self.train()
+            self._modes_in_training = [module.training for module in modules]
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {weight.requires_grad for weight in module.parameters()} == {False}
+
+
+def _frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """Layers with running statistics that were left in eval mode on purpose: under a training parent, by themselves
+    or within a part with no trainable weights.
+
+    Eval mode alone shows no purpose: `from_pretrained` leaves a whole model in it, and peft wraps that as it is.
+    """
+    parts = [part for parent in model.modules() if parent.training for part in parent.children() if not part.training]
+    found = []
+    for part in parts:
+        layers = [part] if any(weight.requires_grad for weight in part.parameters()) else part.modules()
+        found += [layer for layer in layers if getattr(layer, "track_running_stats", False) and not layer.training]
+    return found
 
 
 @dataclass

@@ -19,18 +19,16 @@ from toolkit.reporting.journal import data_events
 from toolkit.reporting.reporter import Reporter
 from toolkit.reporting.summary import announce
 from toolkit.run import hub, identity
-from toolkit.run.augmentation import evaluation_needs_augment
 from toolkit.run.average import Average
-from toolkit.run.batches import Batcher, require_examples, typical_length
+from toolkit.run.batches import Batcher, choose_micro_batch_size, require_examples, typical_length
 from toolkit.run.compiling import should_compile
 from toolkit.run.evaluator import Evaluator
 from toolkit.run.export import rehearse_export
 from toolkit.run.feed import Feed
 from toolkit.run.folder import RunFolder
-from toolkit.run.independence import check_independence
+from toolkit.run.independence import check_independence, evaluation_needs_augment
 from toolkit.run.inputs import weights_key
 from toolkit.run.loop import Loop
-from toolkit.run.memory import choose_micro_batch_size
 from toolkit.run.objective import Objective
 from toolkit.run.optimizers import Optimizers
 from toolkit.run.passes import Passes

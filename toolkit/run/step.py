@@ -12,7 +12,7 @@ from toolkit.gradients import Update, scale_gradients, update
 from toolkit.loss import Scores
 from toolkit.reporting.reporter import Reporter
 from toolkit.run.average import Average
-from toolkit.run.memory import explained
+from toolkit.run.batches import explained
 from toolkit.run.optimizers import Optimizers
 from toolkit.run.passes import Passes
 from toolkit.run.position import Position

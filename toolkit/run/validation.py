@@ -16,8 +16,7 @@ from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
-from toolkit.run.batches import Batcher, require_examples
-from toolkit.run.memory import explained
+from toolkit.run.batches import Batcher, explained, require_examples
 from toolkit.run.objective import Objective
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.run import Settings

@@ -17,8 +17,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, at_places, target_places
 from toolkit.models.fast.paths import FastPaths, LazyLogits
 from toolkit.settings.generation import DistillSettings
-from toolkit.tasks.causal_lm.frozen import frozen_paths, run_frozen
-from toolkit.tasks.causal_lm.objective import forward_pass
+from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen
 from toolkit.tasks.chat.generation import stop_generation_at, stop_ids_of
 from toolkit.tasks.chat.template import ChatTemplate
 from toolkit.tasks.replies import Replies

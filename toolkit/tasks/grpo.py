@@ -37,11 +37,10 @@ from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
-from toolkit.run.memory import explained
+from toolkit.run.batches import explained
 from toolkit.settings.generation import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.answers import is_exact
-from toolkit.tasks.causal_lm.frozen import frozen_paths, run_frozen
-from toolkit.tasks.causal_lm.objective import score_next_tokens
+from toolkit.tasks.causal_lm import frozen_paths, run_frozen, score_next_tokens
 from toolkit.tasks.chat.conversations import is_conversation
 from toolkit.tasks.chat.dialogue import DialogueEncoder, prompt_part
 from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of

@@ -12,7 +12,7 @@ from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
-from toolkit.tasks.causal_lm.objective import LanguageObjective
+from toolkit.tasks.causal_lm import LanguageObjective
 from toolkit.tasks.scorer import perplexity
 
 

@@ -37,13 +37,13 @@ from toolkit.precision import precision_of, upcast_weights
 from toolkit.reporting.saved_run import read_object
 from toolkit.run.batches import CPU_TOKENS_PER_PASS, Batcher, typical_length
 from toolkit.run.identity import data_fingerprint, weights_fingerprint
-from toolkit.run.loss_module import LossModule
+from toolkit.run.prepared import LossModule
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import score_set
 from toolkit.settings.generation import PreferenceSettings
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.tasks.built_in import BuiltInObjective
-from toolkit.tasks.causal_lm.objective import CausalLM, score_next_tokens
+from toolkit.tasks.causal_lm import CausalLM, score_next_tokens
 from toolkit.tasks.chat.conversations import Message, is_conversation, prompt_of
 from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder, Tokens, prompt_part
 from toolkit.tasks.chat.template import turns

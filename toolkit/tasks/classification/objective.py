@@ -18,7 +18,7 @@ from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
 from toolkit.models.fast.paths import FastPaths
-from toolkit.models.trial import trial
+from toolkit.models.trial import in_fp32, trial
 from toolkit.settings.finetuning import Task
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.scorer import Scorer
@@ -171,7 +171,7 @@ class Classification(BuiltInObjective):
             return in_pass(model, lambda: model(**inputs)).logits[0].float()
 
         # A model that cannot be called so is a subclass's business.
-        with suppress(ToolkitError), trial(model) as (_, ids), torch.no_grad():
+        with suppress(ToolkitError), trial(model) as (_, ids), in_fp32(model):
             alone = logits(sample[:1], left=False)
             on_right = (logits([sample[0], sample[-1]], left=False) - alone).norm()
             if on_right > 1e-3 * alone.norm():

@@ -3,8 +3,9 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ SECOND = (slice(None), slice(4, 8))  # the halves of a trial batch's rows
 ROUTED = "routed_tokens"  # in a batch: how many of each row count in the balancing of experts
 NEARLY_FULL = 0.98  # leaving out less padding than this costs more than it saves
 OTHER_INPUTS = {"pixel_values", "pixel_values_videos", "input_features", "input_values", "inputs_embeds"}
+T = TypeVar("T")
 
 
 class LanguageObjective(BuiltInObjective):
@@ -292,3 +294,19 @@ def experts_chosen(model: nn.Module) -> int | None:
 
     with trial(model) as (inner, ids):
         return precisely(inner, find)
+
+
+def frozen_paths(model: nn.Module, like: FastPaths) -> FastPaths:
+    """Freeze a teacher or a reference, and try on it the fast paths of the model that trains, which are `like`."""
+    model.eval().requires_grad_(False)
+    paths = FastPaths(None if like.model is None else model)
+    paths.try_fused_loss(forward)
+    if like.unpadding is not None:
+        paths.try_unpadding(causal=True, prefixes=like.unpadding.shares_prefixes)
+    return paths
+
+
+def run_frozen(model: nn.Module, paths: FastPaths, like: FastPaths, work: Callable[[], T]) -> T:
+    """Run `work` on such a frozen model, which skips padding whenever the model that trains does."""
+    with torch.no_grad(), paths.in_training() if like.unpadding_now() else nullcontext():
+        return in_pass(model, work)
