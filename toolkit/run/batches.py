@@ -214,7 +214,9 @@ def examples_that_fit(prepared: Prepared, data: Any) -> int:
             return _saved_bytes(prepared, objective.collate([objective.augment(longest, 0)] * count))
 
         try:
-            saved = max(0, saved_by(3) - saved_by(2))  # casts of the weights cancel; batch norm refuses one alone
+            # In the difference, casts of the weights cancel. But three long examples are more than a pass would take.
+            is_long = accelerator.device.type == "cpu" and objective.length(longest) > CPU_TOKENS_PER_PASS
+            saved = saved_by(1) if is_long else max(0, saved_by(3) - saved_by(2))  # batch norm refuses one alone
         except (RuntimeError, MemoryError) as error:
             if prepared.settings.shard or not is_out_of_memory(error):
                 raise
