@@ -88,10 +88,11 @@ class EmbeddingEncoder(Encoder):
         if most is not None and len(negatives) > most:
             tell(f"lists of negatives cut to --max-negatives {most}")
         negative_ids = [self._cut(1, text, tell) for text in negatives[: MOST_NEGATIVES if most is None else most]]
-        if most is None and (len(negatives) > MOST_NEGATIVES or sum(map(len, negative_ids)) > MOST_NEGATIVE_TOKENS):
+        padded = len(negatives) * max(map(len, negative_ids), default=0)
+        if most is None and (len(negatives) > MOST_NEGATIVES or padded > MOST_NEGATIVE_TOKENS):
             raise row.error(
-                f"{len(negatives):,} negatives, but the limit is {MOST_NEGATIVES} with {MOST_NEGATIVE_TOKENS:,} tokens "
-                "in all, since they share one pass. Pass --max-negatives N to keep the first N, whatever their length."
+                f"{len(negatives):,} negatives share one pass, with {padded:,} tokens after padding. The limits are "
+                f"{MOST_NEGATIVES} and {MOST_NEGATIVE_TOKENS:,}. Pass --max-negatives N to keep the first N."
             )
         anchor_ids = self._cut(0, anchor, tell)
         for positive in positives:
