@@ -36,6 +36,7 @@ def read(name, record, tokenizer=None, *, predict=False, **changes):
         ({"prompt": ASKED}, {}, ASKED, "<end>"),
         ({"prompt": ASKED}, {"as_chat": False}, ASKED, "</s>"),
         ({"prompt": ASKED.removeprefix("<s>") + "In the "}, {}, ASKED + "In the ", "<end>"),
+        ({"prompt": [{"role": "user", "content": ASKED}]}, {}, ASKED, "<end>"),
         ({"instruction": ASKED, "input": ""}, {}, ASKED, "<end>"),
         ({"prompt": "Is <turn>user a token?"}, {}, ASKED.replace("Where?", "Is <turn>user a token?"), "<end>"),
         ({"prompt": BEGUN}, {}, ASKED + "In the ", "<end>"),

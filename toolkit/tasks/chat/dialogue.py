@@ -117,15 +117,15 @@ class DialogueEncoder(Encoder):
             return row.text(part)
         messages = self.prompt_messages(row)
         with self._using_template(row) as template:
-            if is_conversation(row.get(part)):
-                is_prefilled = messages and messages[-1]["role"] == "assistant"
-                return template.prefilled(self.tokenizer, messages, tools_of(row)) if is_prefilled else messages
-            text = row.text(part)
+            is_text = not is_conversation(row.get(part))
+            if not is_text and messages and messages[-1]["role"] == "assistant":
+                return template.prefilled(self.tokenizer, messages, tools_of(row))
+            text = row.text(part) if is_text else messages[0]["content"] if len(messages) == 1 else ""
             if template.is_rendered(text):
                 if not all(message["content"].strip() in text for message in messages):
                     raise row.error("the prompt is already rendered, so its system, history or input cannot be added.")
                 return text
-            if TEMPLATE_MARKER.match(text):
+            if is_text and TEMPLATE_MARKER.match(text):
                 raise TemplateError("the prompt seems to be rendered by another chat template (--no-as-chat keeps it).")
         return messages
 
