@@ -66,10 +66,10 @@ if TYPE_CHECKING:
     from toolkit.tasks.classification.objective import Classification as Classification
     from toolkit.tasks.classification.settings import ClassifySettings as ClassifySettings
     from toolkit.tasks.distillation import Distillation as Distillation
-    from toolkit.tasks.embedding.embedder import Embedder as Embedder
-    from toolkit.tasks.embedding.encoder import EmbeddingEncoder as EmbeddingEncoder
-    from toolkit.tasks.embedding.objective import InBatchNegatives as InBatchNegatives
     from toolkit.tasks.embedding.settings import EmbedSettings as EmbedSettings
+    from toolkit.tasks.embedding.task import Embedder as Embedder
+    from toolkit.tasks.embedding.task import EmbeddingEncoder as EmbeddingEncoder
+    from toolkit.tasks.embedding.task import InBatchNegatives as InBatchNegatives
     from toolkit.tasks.grpo import GRPO as GRPO
     from toolkit.tasks.grpo import PromptEncoder as PromptEncoder
     from toolkit.tasks.grpo import Rollouts as Rollouts

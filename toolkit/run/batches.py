@@ -215,7 +215,7 @@ def examples_that_fit(prepared: Prepared, data: Any) -> int:
 
         try:
             # In the difference, casts of the weights cancel. But three long examples are more than a pass would take.
-            is_long = accelerator.device.type == "cpu" and objective.length(longest) > CPU_TOKENS_PER_PASS
+            is_long = accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS
             saved = saved_by(1) if is_long else max(0, saved_by(3) - saved_by(2))  # batch norm refuses one alone
         except (RuntimeError, MemoryError) as error:
             if prepared.settings.shard or not is_out_of_memory(error):

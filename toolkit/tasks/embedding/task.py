@@ -1,0 +1,469 @@
+"""Text embedders: a model's sentence-transformers settings, its examples, and in-batch negatives as the loss."""
+
+import copy
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tokenizers import normalizers
+from torch import Tensor, nn
+
+from toolkit.base import private
+from toolkit.base.errors import ToolkitError
+from toolkit.base.seeds import derive_seed
+from toolkit.base.transfers import batch_to_device
+from toolkit.data.columns import Columns, Row, as_structure, as_text
+from toolkit.data.encoder import Encoded, Encoder, Tell, decode
+from toolkit.data.long_texts import enough_of
+from toolkit.data.padding import pad, padded_inputs
+from toolkit.loss import Loss, Scores
+from toolkit.models.fast.paths import FastPaths
+from toolkit.models.loading import DEFAULT_LENGTH, loading
+from toolkit.run.export import EXTRA_FILES
+from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.embedding.settings import EmbedSettings
+from toolkit.tasks.scorer import Scorer
+
+SWITCHES = {  # each pooling mode's key, in the form that every version of the library reads
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+MODULES = ["Transformer", "Pooling", "Normalize"]
+ENCODER_NAMES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
+# A model's files may have the settings that are followed here or change no vector, and others at these values only.
+FOLLOWED = {
+    *("max_seq_length", "do_lower_case", "unpad_inputs", "backend", "__version__"),
+    *("embedding_dimension", "word_embedding_dimension", "pooling_mode", *SWITCHES.values(), "include_prompt"),
+    *("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"),
+}
+ENCODER = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
+ENCODER_OUTPUT = {"modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}}
+NORMALIZE = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+
+ANCHOR_NAMES = "anchor", "query question", "premise title prompt"
+POSITIVE_NAMES = (
+    "positive pos positives positive_passage positive_passages positive_text positive_document pos_doc pos_text",
+    "answer answers passage document context",
+    "text",
+)
+PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")]
+PAIRS += [("sent0", "sent1"), ("source", "target")]
+NEGATIVE_NAME = re.compile(
+    r"(hard[ _-]?)?neg(ative)?s?([ _-]?(passage|doc|document|text|sentence)s?)?([ _-]?\d+)?", re.IGNORECASE
+)
+VERDICT_NAMES = "label score labels is_duplicate similarity relevance"
+MOST_NEGATIVES = 100  # of a record, unless --max-negatives is given
+MOST_NEGATIVE_TOKENS = 4096
+
+ABSENT = 0  # the key where an example has fewer texts than another
+DEPTH = 10
+QUERIES_AT_ONCE = 256
+
+
+@dataclass
+class Embedder:
+    """By default, the mean over a text's tokens. The results of several `pooling` modes are joined."""
+
+    pooling: list[str] = field(default_factory=lambda: ["mean"])
+    pools_prompt: bool = True
+    normalizes: bool = False  # of the export alone, since training compares cosines
+    lowercases: bool = False
+    max_length: int | None = None
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
+
+    @staticmethod
+    def load(settings: EmbedSettings, model: Any = None) -> "Embedder":
+        """Read the settings of `settings.model`, or of where `model` was loaded from. Flags override them.
+
+        A model is refused if it has a module or a setting that would give other vectors in `SentenceTransformer`.
+        """
+        if model is not None:
+            settings = replace(settings, model=getattr(model, "name_or_path", ""))
+        modules = _read(settings, "modules.json")
+        if not modules:
+            return Embedder(max_length=settings.max_length, prompts=_prompts(settings, {}))
+        kinds = [re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules]
+        if kinds not in (MODULES, MODULES[:2]) or modules[0]["path"]:
+            raise ToolkitError(
+                f"--model {settings.model} has the modules {', '.join(kinds)}. Use a model with only a Transformer in "
+                "its top folder, a Pooling and perhaps a Normalize."
+            )
+        encoders = (_read(settings, f"sentence_{name}_config.json", ENCODER | ENCODER_OUTPUT) for name in ENCODER_NAMES)
+        encoder: dict[str, Any] = next(filter(None, encoders), {})
+        pooling, *normalize = (_read(settings, f"{module['path']}/config.json", NORMALIZE) for module in modules[1:])
+        about = _read(settings, "config_sentence_transformers.json", {"model_type": "SentenceTransformer"})
+        similarity = about.get("similarity_fn_name") or "cosine"
+        is_cosine = similarity == "cosine" or (similarity == "dot" and normalize and not about.get("truncate_dim"))
+        if not (is_cosine or settings.cosine or settings.predict):
+            raise ToolkitError(
+                f"--model {settings.model} compares vectors by {similarity!r}, but training and scoring use the "
+                "cosine. To change the model to the cosine, pass --cosine."
+            )
+        modes = pooling.get("pooling_mode") or [mode for mode, key in SWITCHES.items() if pooling.get(key)] or "mean"
+        modes = [modes] if isinstance(modes, str) else modes
+        if not SWITCHES.keys() >= set(modes):
+            raise ToolkitError(f"--model {settings.model} pools by {modes}, which is not supported. Use another model.")
+        return Embedder(
+            pooling=modes,
+            pools_prompt=pooling.get("include_prompt", True),
+            normalizes=bool(normalize),
+            lowercases=encoder.get("do_lower_case", False),
+            max_length=settings.max_length or encoder.get("max_seq_length") or _long_limit(settings),
+            prompts=_prompts(settings, about),
+            default_prompt_name=about.get("default_prompt_name"),
+            truncate_dim=about.get("truncate_dim"),
+        )
+
+    def prompt(self, role: str) -> str:
+        """Return the text that comes before a "query" or a "document"."""
+        return self.prompts.get(role) or ""
+
+    def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """Return [texts, width] from [texts, length, width]. `mask` is true on a stretch of each text's tokens."""
+        return torch.cat([_pool(mode, hidden.float(), mask) for mode in self.pooling], dim=1)
+
+    def describe_in_exports(self, model: Any, max_length: int) -> None:
+        """Have the model's exports load in `SentenceTransformer`."""
+        pooling: dict[str, Any] = {"word_embedding_dimension": model.config.get_text_config().hidden_size}
+        pooling |= {key: mode in self.pooling for mode, key in SWITCHES.items()}
+        if len(self.pooling) > 1:
+            pooling["pooling_mode"] = self.pooling  # for their order
+        paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if self.normalizes else {})
+        vars(model)[EXTRA_FILES] = {
+            "modules.json": [
+                {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+                for number, (kind, path) in enumerate(paths.items())
+            ],
+            "1_Pooling/config.json": pooling | {"include_prompt": self.pools_prompt},
+            "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": self.lowercases},
+            "config_sentence_transformers.json": {
+                "prompts": self.prompts,
+                "default_prompt_name": self.default_prompt_name,
+                "similarity_fn_name": "cosine",
+                "truncate_dim": self.truncate_dim,
+            },
+        }
+
+
+def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
+    if mode == "max":
+        return hidden.masked_fill(~mask[..., None], -torch.inf).amax(1)
+    weights = mask.float()
+    if mode == "cls":
+        weights = weights * (mask.cumsum(1) == 1)
+    elif mode == "lasttoken":
+        weights = weights * (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    elif mode == "weightedmean":
+        weights = weights * torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    total = weights.sum(1, keepdim=True).clamp(min=1)
+    summed = (hidden.where(mask[..., None], 0) * weights[..., None]).sum(1)
+    return summed / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+def _prompts(settings: EmbedSettings, about: dict[str, Any]) -> dict[str, str]:
+    """Return the model's prompts with those of the flags. Versions of the library differ on a role that has none."""
+    prompts = dict(about.get("prompts") or {})
+    default = {about.get("default_prompt_name")} - {"query", "document"}
+    for role, others in {"query": default, "document": default | {"passage", "corpus"}}.items():
+        given = getattr(settings, f"{role}_prompt")
+        other = next((text for name, text in prompts.items() if text and name in others), None)
+        if given is not None:
+            prompts[role] = given
+        elif other and not prompts.get(role):
+            raise ToolkitError(
+                f"--model {settings.model} has no {role} prompt, but has the prompt {other!r}. "
+                f"Pass --{role}-prompt {other!r} to use that, or --{role}-prompt '' for none."
+            )
+    return prompts
+
+
+def _long_limit(settings: EmbedSettings) -> int | None:
+    """Return the length that the library takes from the tokenizer and the model, if it is above our default."""
+    tokens = _read(settings, "tokenizer_config.json").get("model_max_length") or math.inf
+    length = min(tokens, _read(settings, "config.json").get("max_position_embeddings") or math.inf)
+    return int(length) if DEFAULT_LENGTH < length < 2**31 else None
+
+
+def _read(settings: EmbedSettings, name: str, fixed: dict[str, Any] | None = None) -> Any:
+    """Return the content of a model's JSON file, or {}. With `fixed`, refuse any setting that is not understood."""
+    if not settings.model:
+        return {}
+    with loading("--model", settings.model) as source:
+        path = private.file_if_any(source, name, settings.revision)
+        content = json.loads(Path(path).read_bytes()) if path else {}
+    for key, value in content.items() if fixed else ():
+        if key not in FOLLOWED and value not in (None, False, {}, (fixed or {}).get(key)):
+            raise ToolkitError(
+                f"--model {settings.model} sets {key} to {value} in {name}, which is not supported. Use another model."
+            )
+    return content
+
+
+class EmbeddingEncoder(Encoder):
+    """An example has `texts`, the anchor first and its positive second, and for each its `ids` and its `keys`.
+
+    Equal texts have equal keys. `skipped` is how many tokens pooling leaves out at the start of each.
+    """
+
+    plain = "pairs"
+    settings: EmbedSettings
+
+    def __init__(self, tokenizer: Any, settings: EmbedSettings, embedder: Embedder) -> None:
+        super().__init__(tokenizer, settings)
+        if any(tokenizer("a").get("token_type_ids", [])) or (embedder.lowercases and not tokenizer.is_fast):
+            raise ToolkitError("The model needs token types, or lower case from a slow tokenizer. Use another --model.")
+        if embedder.lowercases:  # as the library does it, which leaves special tokens as they are
+            self.tokenizer = copy.deepcopy(tokenizer)
+            backend = self.tokenizer.backend_tokenizer
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        self.prompts = [embedder.prompt("query"), embedder.prompt("document")]
+        alone = [self._ids(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
+        self.skipped = [len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0 for ids in alone]
+
+    def detect(self, columns: Columns) -> Mapping[str, str | None]:
+        settings = self.settings
+        negatives = [columns.require("--negative-columns", name) for name in settings.negative_columns]
+        negatives = negatives or _negative_columns(columns.first.values)
+        verdicts = [name for name in columns.first.values if name.lower() in VERDICT_NAMES.split()]
+        given = settings.anchor_column or settings.text_column
+        anchor = columns.find("--anchor-column", given, *ANCHOR_NAMES, taken=[settings.positive_column])
+        positive = columns.find("--positive-column", settings.positive_column, *POSITIVE_NAMES, taken=[anchor])
+        if anchor is None and positive is None:
+            anchor, positive = columns.named_pair([*PAIRS, ("1", "2")]) or (None, None)
+        beside = [positive, *negatives, *verdicts] if positive else []
+        anchor = anchor or columns.require("--anchor-column", None, beside=beside)
+        positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
+        matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
+        parts = {"anchor": anchor, "positive": positive, "matches": matches}
+        if negatives or isinstance(as_structure(columns.first.values.get(positive)), list):
+            # These are a teacher's scores, which are not needed, or marks, which `_matches` asks about.
+            parts |= {f"scores {n}": name for n, name in enumerate(_score_lists(columns.first.values), 1)}
+        return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
+
+    def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
+        """Yield an example for each of the record's positives."""
+        row.require("anchor")
+        anchor = row.text("anchor")
+        # In JSON, the first record may lack some.
+        parts = self.settings.negative_columns or _negative_columns(row.record.values)
+        positives, negatives = self._matches(row)
+        negatives += [text for part in parts for text in _texts(row, part) if text.strip()]
+        if not anchor.strip() or not positives:
+            tell("records dropped because their anchor or positive is empty")
+            return
+        most = self.settings.max_negatives
+        if most is not None and len(negatives) > most:
+            tell(f"lists of negatives cut to --max-negatives {most}")
+        negative_ids = [self._cut(1, text, tell) for text in negatives[: MOST_NEGATIVES if most is None else most]]
+        padded = len(negatives) * max(map(len, negative_ids), default=0)
+        if most is None and (len(negatives) > MOST_NEGATIVES or padded > MOST_NEGATIVE_TOKENS):
+            raise row.error(
+                f"{len(negatives):,} negatives share one pass, with {padded:,} tokens after padding. The limits are "
+                f"{MOST_NEGATIVES} and {MOST_NEGATIVE_TOKENS:,}. Pass --max-negatives N to keep the first N."
+            )
+        anchor_ids = self._cut(0, anchor, tell)
+        for positive in positives:
+            texts = [anchor, positive, *negatives[:most]]
+            ids = [anchor_ids, self._cut(1, positive, tell), *negative_ids]
+            example = {"ids": ids, "keys": [derive_seed(text.strip()) or 1 for text in texts], "texts": texts[:2]}
+            yield Encoded(example | {"skipped": self.skipped + self.skipped[1:] * len(negative_ids)}, anchor)
+
+    def _matches(self, row: Row) -> tuple[list[str], list[str]]:
+        """Split the texts of the positive column into those that match and those that do not."""
+        row.require("positive")
+        texts = _texts(row, "positive")
+        column = row.columns["positive"]
+        chosen = self.settings.matches
+        marks = [1] + [int(chosen != "first")] * (len(texts) - 1)
+        if chosen is None and isinstance(as_structure(row.get("positive")), list):
+            for name, size in _score_lists(row.whole or row.record.values).items():
+                if size == len(texts) and not re.search("^(pos|neg)|(ids?|start|end)$", name.lower()):
+                    raise row.error(
+                        f"{name!r} scores each text in {column!r}, so some may not match. Pass --matches first if only "
+                        f"the first does, --matches {name} if that marks them with 1 and 0, or --matches all."
+                    )
+        elif chosen not in (None, "all", "first"):
+            marks = as_structure(row.get("matches"))
+            if not isinstance(marks, list) or len(marks) != len(texts) or any(mark not in (0, 1) for mark in marks):
+                raise row.error(f"{chosen!r} should have a 1 or a 0 for each text in {column!r}. See --matches.")
+        marked = [(text, mark) for text, mark in zip(texts, marks, strict=False) if text.strip()]
+        return [text for text, mark in marked if mark], [text for text, mark in marked if not mark]
+
+    def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
+        """An anchor is embedded as a query, and any other text as a document."""
+        settings = self.settings
+        document = settings.positive_column or settings.text_column
+        anchor = columns.find("--anchor-column", settings.anchor_column, *(() if document else ANCHOR_NAMES[:2]))
+        if anchor is not None:
+            return {"query": anchor}
+        return {"document": columns.sole("--text-column", document, "text sentence content", *POSITIVE_NAMES)}
+
+    def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
+        (part,) = row.columns
+        role = ("query", "document").index(part)
+        if not row.text(part).strip():
+            tell("records left out because they have no text")
+            return None
+        return {"ids": [self._cut(role, row.text(part), tell)], "skipped": [self.skipped[role]]}
+
+    def _cut(self, role: int, text: str, tell: Tell) -> list[int]:
+        text = enough_of(self.prompts[role] + text, self.tokenizer, self.max_length)
+        ids = self._ids(text)
+        if len(ids) <= self.max_length:
+            return ids
+        tell(f"texts cut to --max-length {self.max_length}")
+        return self._ids(text, truncation=True, max_length=self.max_length)
+
+    def _ids(self, text: str, **options: Any) -> list[int]:
+        return self.tokenizer(text, verbose=False, **options)["input_ids"]
+
+    def input_tokens(self, encoded: Encoded) -> Any:
+        return encoded.example["ids"][0]
+
+    def length(self, example: Mapping[str, Any]) -> int:
+        return sum(map(len, example["ids"]))
+
+    def show(self, example: Mapping[str, Any]) -> str:
+        anchor, positive, *negatives = (decode(self.tokenizer, ids) for ids in example["ids"])
+        return "\n".join([anchor, f"⟦{positive}⟧", *(f"not: {text}" for text in negatives)])
+
+
+def _negative_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if NEGATIVE_NAME.fullmatch(name.strip())]
+
+
+def _score_lists(values: Mapping[str, Any]) -> dict[str, int]:
+    """Return the length of each list that holds numbers or has a name such as `labels`, by column."""
+    lists = {name: cell for name, value in values.items() if isinstance(cell := as_structure(value), list) and cell}
+    return {n: len(c) for n, c in lists.items() if isinstance(c[0], int | float) or n.lower() in VERDICT_NAMES.split()}
+
+
+def _texts(row: Row, part: str) -> list[str]:
+    """Return the cell's text, or each text of its list."""
+    cell = as_structure(row.get(part))
+    is_list = isinstance(cell, list) and all(item is None or isinstance(item, str) for item in cell)
+    return list(map(as_text, cell)) if is_list else [row.text(part)]
+
+
+class InBatchNegatives(BuiltInObjective):
+    """Each anchor has to pick its positive from all the positives and negatives of the batch (Henderson et al., 2017).
+
+    That is the cross-entropy over `scale` times the cosines. Examples are those of `EmbeddingEncoder`.
+    `metrics` are further `evaluate` modules, which get 1 for each query whose nearest text is right, against all 1s.
+    """
+
+    def __init__(
+        self, tokenizer: Any, embedder: Embedder | None = None, scale: float = 20.0, metrics: Sequence[str] = ()
+    ) -> None:
+        self.scorer = Scorer(None, metrics)
+        self.pad_id = tokenizer.pad_token_id
+        self.embedder = embedder or Embedder()
+        self.scale = scale
+
+    def length(self, example: Any) -> int:
+        return sum(map(len, example["ids"]))
+
+    def collate(self, examples: list[Any]) -> dict[str, Tensor]:
+        """The model gets every text as a row. `rows` and `keys`, [examples, texts], say whose they are."""
+        keys = pad((example["keys"] for example in examples), ABSENT)
+        rows = (keys != ABSENT).flatten().cumsum(0).view_as(keys) - 1
+        return self._texts(examples) | {"keys": keys, "rows": rows}
+
+    def _texts(self, examples: list[Any]) -> dict[str, Tensor]:
+        batch = padded_inputs([ids for example in examples for ids in example["ids"]], self.pad_id)
+        skipped = torch.tensor([count for example in examples for count in example["skipped"]])
+        return batch | {"pooled": batch["attention_mask"].cumsum(1) > skipped[:, None]}
+
+    def _pool(self, batch: Mapping[str, Tensor], output: Any) -> Tensor:
+        return self.embedder.pool(output.last_hidden_state, batch["pooled"] & batch["attention_mask"].bool())
+
+    def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
+        """Return the vectors that the export gives in `SentenceTransformer`."""
+        batch = batch_to_device(self._texts(examples), model.device)
+        vectors = self._pool(batch, self.model_output(model, batch))
+        vectors = F.normalize(vectors) if self.embedder.normalizes else vectors
+        return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
+
+    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options)
+
+    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
+        output = fast_paths.call_encoder(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        return self.loss_from_output(model, batch, output)
+
+    def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
+        keys = batch["keys"]
+        pooled = self._pool(batch, output)[:, : self.embedder.truncate_dim]
+        vectors = F.normalize(pooled)[batch["rows"]] * (keys != ABSENT)[..., None]
+        return Loss(self.whole_batch(self.ranking_loss, vectors, keys), predictions={"vectors": vectors, "keys": keys})
+
+    def ranking_loss(self, vectors: Tensor, keys: Tensor) -> Tensor:
+        """Of each example, from unit `vectors`, [examples, texts, width], whose first two are anchor and positive."""
+        count = len(keys)
+        candidates = keys[:, 1:].T.flatten()  # all the positives, and then the negatives
+        logits = self.scale * vectors[:, 0] @ vectors[:, 1:].transpose(0, 1).flatten(0, 1).T
+        # No negative of an anchor: the text of its positive, its own text, and the positive of an equal anchor.
+        excluded = (candidates == keys[:, 1:2]) | (candidates == keys[:, :1]) | (candidates == ABSENT)
+        excluded[:, :count] |= keys[:, 0] == keys[:, :1]
+        own = torch.arange(count, device=keys.device)
+        excluded &= own[:, None] != torch.arange(len(candidates), device=keys.device)
+        return F.cross_entropy(logits.masked_fill(excluded, -torch.inf), own, reduction="none")
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        queries = {}
+        documents: dict[int, Tensor] = {}
+        relevant: dict[int, set[int]] = {}
+        for vectors, keys in zip(scores.predictions["vectors"], scores.predictions["keys"], strict=True):
+            anchor, *others = keys.tolist()
+            queries[anchor] = vectors[0]
+            documents |= {key: vector for key, vector in zip(others, vectors[1:], strict=True) if key != ABSENT}
+            relevant.setdefault(anchor, set()).add(others[0])
+        by_query = retrieval_scores(queries, documents, relevant)
+        right = [int(found["recall_at_1"] > 0) for found in by_query]
+        means = {name: fmean(found[name] for found in by_query) for name in by_query[0]}
+        return means | self.scorer(right, [1] * len(right))
+
+    def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
+        anchor, positive = example["texts"]
+        vectors = prediction["vectors"]
+        return {"anchor": anchor, "positive": positive, "cosine": float(vectors[0] @ vectors[1])}
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        self._paths_to_try(model).try_unpadding()
+        self.scorer.rehearse([1, 1])
+
+
+def retrieval_scores(
+    queries: Mapping[int, Tensor], documents: Mapping[int, Tensor], relevant: Mapping[int, set[int]]
+) -> list[dict[str, float]]:
+    """Score each query. Vectors and relevant documents are given by key. A query is not its own wrong answer."""
+    keys = list(documents)
+    corpus = torch.stack(list(documents.values()))
+    nearest = []
+    for block in torch.stack(list(queries.values())).split(QUERIES_AT_ONCE):
+        nearest += (block @ corpus.T).topk(min(DEPTH + 1, len(keys))).indices.tolist()
+    scores = []
+    for query, places in zip(queries, nearest, strict=True):
+        wanted = relevant[query]
+        ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:DEPTH]
+        ranks = [rank for rank, key in enumerate(ranking, 1) if key in wanted]
+        ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), DEPTH) + 1))
+        found = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, DEPTH)}
+        found[f"mrr_at_{DEPTH}"] = 1 / ranks[0] if ranks else 0.0
+        found[f"ndcg_at_{DEPTH}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
+        scores.append(found)
+    return scores
