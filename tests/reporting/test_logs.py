@@ -1,9 +1,10 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import plain
+import toolkit as tk
+from tests.support import models, plain, tasks
 from tests.support.processes import launch, outcomes
-from tests.support.runs import train
+from tests.support.runs import TRAIN, VALID, settings, train
 
 
 @pytest.mark.slow
@@ -24,6 +25,16 @@ def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(t
         assert plain.logged(broken, name) == expected
         assert [event.step for event in events.Scalars(name)] == steps
         assert [event.value for event in events.Scalars(name)] == pytest.approx(list(expected.values()))
+
+
+def test_a_steps_evaluations_share_one_row_also_across_a_resume(tmp_path):
+    for name in ("first", "second"):
+        run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), valid=VALID)
+        run.fit()
+        run.evaluate({name: VALID[:3]})
+    rows = tasks.read_jsonl(tmp_path / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 2]
+    assert {"eval_loss", "eval_first_loss", "eval_second_loss"} <= rows[-1].keys()
 
 
 def test_a_crash_before_the_first_save_starts_the_log_again(tmp_path):

@@ -21,6 +21,7 @@ from toolkit.base.seeds import seeded
 from toolkit.models.quantization import dequantized_copy, layers_in_4_bits
 
 CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
+PLAIN_STARTS = (True, False, "gaussian")  # other values of peft's init_lora_weights may change the base
 PREFIX = "base_model.model."  # of the names in an adapter's file
 
 
@@ -70,8 +71,8 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
     config = model.peft_config[name]
     if getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None) or trained:
         return "a head, token embeddings or other weights were trained beside the adapter"
-    if others or _adapted_and_tied(model):
-        return "several adapters are active" if others else "the adapter is on tied embeddings"
+    if others or _adapted_and_tied(model) or getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
+        return "the adapter is on tied embeddings, changed its base when it began, or is one of several"
     if not getattr(base, "name_or_path", ""):
         return None  # the script builds the base, and so it can load the adapter too
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
@@ -80,8 +81,6 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
     try:
         saved = type(base.config).from_pretrained(base.name_or_path, **where)
     except (OSError, ValueError):
-        saved = None
-    if saved is None or not saved.architectures:
         return "the base is not in a folder or in the Hub's cache"
     try:
         generation = GenerationConfig.from_pretrained(base.name_or_path, **where)
@@ -91,7 +90,7 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(saved), type(base)) if saved.sub_configs else type(base)
     differences = {
         "class for text generation": text_only is not type(base),  # whose layers have other names
-        "head": base.base_model is not base and type(base).__name__ not in saved.architectures,
+        "head": base.base_model is not base and type(base).__name__ not in (saved.architectures or ()),
         "labels": saved.id2label != base.config.id2label,
         "vocabulary": len(sizes) > 1,
         "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),

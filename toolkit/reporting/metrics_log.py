@@ -14,22 +14,22 @@ Row = dict[str, Any]
 Point = tuple[int, float]
 
 MOST_POINTS = 800  # in a drawn curve: about two to a pixel
+LEFT_OUT = ("_dropped", "_truncated")  # counts of the examples that could not be scored in full
 
 
-def each_row(path: Path, unread: list[int] | None = None) -> Iterator[Row]:
-    """Yield the log's rows, without a line that a kill has torn. `unread[0]` counts the other lines left out."""
-    if not path.exists():
-        return
-    with path.open("rb") as lines:
+def each_line(path: Path) -> Iterator[tuple[str, Row | None]]:
+    """Yield each line of the log with its row, or with None if it is no row. A kill may have torn the last line."""
+    with (path if path.exists() else Path(os.devnull)).open(encoding="utf-8-sig", errors="replace") as lines:
         for line in lines:
             try:
                 row = json.loads(line)
             except ValueError:
                 row = None
-            if isinstance(row, dict) and is_number(row.get("step")):
-                yield row
-            elif unread and line.strip() and line.endswith(b"\n"):
-                unread[0] += 1
+            yield line, row if isinstance(row, dict) and is_number(row.get("step")) else None
+
+
+def each_row(path: Path) -> Iterator[Row]:
+    return (row for _, row in each_line(path) if row)
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -42,12 +42,12 @@ def is_training_row(row: Row) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_score(name: str) -> bool:
-    """Return whether `name` is a score, and not the size of what was scored."""
-    return not name.endswith(("_examples", "_count"))
+    """Return whether `name` is a score, and not a count of examples."""
+    return not name.endswith(("_examples", "_count", *LEFT_OUT))
 
 
 def series(rows: Iterable[Row], name: str) -> list[Point]:
@@ -55,8 +55,13 @@ def series(rows: Iterable[Row], name: str) -> list[Point]:
     return sorted({row["step"]: row[name] for row in rows if is_number(row.get(name))}.items())
 
 
+def shown_scores(scores: Mapping[str, float]) -> dict[str, str]:
+    kept = (name for name, value in scores.items() if is_score(name) or (value and name.endswith(LEFT_OUT)))
+    return {name: f"{scores[name]:.5g}" for name in kept}
+
+
 def format_scores(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {scores[name]:.5g}" for name in filter(is_score, scores))
+    return "  ".join(map(" ".join, shown_scores(scores).items()))
 
 
 def thinned(points: Sequence[Point]) -> Sequence[Point]:
@@ -88,30 +93,32 @@ class MetricsLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last_evaluated: int | None = None
+        self._last_evaluated: int | None = None  # the step that may have an evaluation in the log already
 
     def cut_after(self, step: int) -> None:
         """Drop the rows past a checkpoint, which the resumed run will write again."""
-        self._last_evaluated = None
-        self._rewrite(row for row in each_row(self.path) if row["step"] <= step)
+        self._last_evaluated = step
+        kept = (line for line, row in each_line(self.path) if row and row["step"] <= step and line.endswith("\n"))
+        atomic.write_text(self.path, kept)
 
     def add(self, row: Row) -> None:
         """Append a row. A step's second evaluation is merged into its first."""
-        if is_training_row(row) or row["step"] != self._last_evaluated:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(self._line(row))
-        else:
-            rows = each_row(self.path)
-            self._rewrite(old | row if old["step"] == row["step"] and not is_training_row(old) else old for old in rows)
+        if not is_training_row(row):
+            if row["step"] == self._last_evaluated:
+                atomic.write_text(self.path, self._merged(row))
+                return
+            self._last_evaluated = row["step"]
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(atomic.strict_json(row) + "\n")
 
     def flush(self) -> None:
         with self.path.open("a") as file:
             os.fsync(file.fileno())
 
-    def _line(self, row: Row) -> str:
-        if not is_training_row(row):
-            self._last_evaluated = row["step"]
-        return atomic.strict_json(row) + "\n"
-
-    def _rewrite(self, rows: Iterable[Row]) -> None:
-        atomic.write_text(self.path, map(self._line, rows))
+    def _merged(self, row: Row) -> Iterator[str]:
+        for line, old in each_line(self.path):
+            if old and old["step"] == row["step"] and not is_training_row(old):
+                row = old | row
+            else:
+                yield line
+        yield atomic.strict_json(row) + "\n"

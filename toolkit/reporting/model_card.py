@@ -1,4 +1,4 @@
-"""An export's `README.md`: its scores, data and settings, in the form that the Hub shows."""
+"""The `README.md` of an export: its scores, data and settings, in the form that the Hub shows."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import yaml
 
 from toolkit.base import atomic
 from toolkit.base.run_files import CARD
-from toolkit.reporting.metrics_log import is_score
+from toolkit.reporting.metrics_log import shown_scores
 from toolkit.reporting.saved_run import SavedRun, read_object
 
 ABOUT_THE_MACHINE = ("output_dir", "cache_dir")
@@ -22,7 +22,7 @@ def write_card(export: Path, run: SavedRun, step: int) -> None:
     total = run.journal.total_steps or step
     parts = [f"---\n{_yaml(_metadata(export, run.settings))}---", f"# {_code(run.name)}"]
     parts.append(f"The weights of step {step:,} of {total:,}. {_loading(export)}")
-    scores = {name: f"{value:.5g}" for name, value in run.scores.items() if is_score(name)}
+    scores = shown_scores(run.scores)
     if scores and run.results.get("step") == step:
         rows = "".join(f"\n| {_code(name, in_table=True)} | {value} |" for name, value in scores.items())
         parts += ["## Scores", f"| On {run.scores['eval_examples']:,} examples | Score |\n|---|---|{rows}"]

@@ -16,17 +16,16 @@ from toolkit.loss import Scores
 from toolkit.models.flops import Flops, product_rate
 from toolkit.precision import DTYPES
 from toolkit.reporting import page
-from toolkit.reporting.journal import Journal
 from toolkit.reporting.live import LiveCurve, can_show_panels
 from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores
 from toolkit.reporting.profile import Profile
-from toolkit.reporting.saved_run import SavedRun
+from toolkit.reporting.saved_run import Journal, SavedRun
 from toolkit.reporting.trackers import PATIENCE_SECONDS, Tracker, require_trackers, tell_of_failure
 from toolkit.settings.run import Settings
 
 
 def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
-    """From the main process, outside the loop if `with_page`. A failure is not worth ending a run for."""
+    """Write `about.json` and, if `with_page`, the report. A failure does not end the run."""
     try:
         journal.write(run_folder)
         if with_page:
@@ -38,7 +37,7 @@ def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) 
 
 
 def show_samples(samples: Iterable[str | Mapping[str, Any]]) -> list[dict[str, str]]:
-    """Print them, and return them as a journal keeps them."""
+    """Print the samples, and return them as the journal keeps them."""
     samples = [samples] if isinstance(samples, str | Mapping) else samples
     given = [sample if isinstance(sample, Mapping) else {"sample": sample} for sample in samples]
     kept = [{str(name): str(text) for name, text in parts.items()} for parts in given]
@@ -66,10 +65,8 @@ class Reporter:
         self._bar: ProgressBar | LiveCurve | None = None
         self._trackers: list[Tracker] = []
         self._given_up: list[Any] = []  # of the trackers that the user started on the accelerator
-        self._tokens = 0
-        self._since = time.perf_counter()
+        self._restart_clock()
         self._flops = flops
-        self._work = 0.0
         self._peak = 0.0
         if accelerator.is_main_process and (accelerator.device.type != "cpu" or settings.profile):
             self._peak = accelerator.num_processes * product_rate(accelerator.device, DTYPES[settings.precision])
@@ -98,9 +95,7 @@ class Reporter:
             else:
                 self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
         self.is_training = True
-        self._tokens = 0
-        self._work = 0.0
-        self._since = time.perf_counter()
+        self._restart_clock()
         try:
             yield
         finally:
@@ -136,9 +131,7 @@ class Reporter:
             row = row | scores.terms | self._halved
             self._halved = {}
             self._write(row | ({"skipped": update.skipped} if update.skipped else {}))
-            self._tokens = 0
-            self._work = 0.0
-            self._since = now
+            self._restart_clock()
         if update.skipped and update.skipped not in self._told:
             self._told.add(update.skipped)
             note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")
@@ -171,6 +164,9 @@ class Reporter:
         if events:
             self._journal.events |= events
             self._report(with_page=False)
+
+    def _restart_clock(self) -> None:
+        self._tokens, self._work, self._since = 0, 0.0, time.perf_counter()
 
     def _plot(self, row: Row) -> None:
         if isinstance(self._bar, LiveCurve):

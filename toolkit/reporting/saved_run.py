@@ -1,27 +1,67 @@
-"""A run folder as it stands, whether its run is finished, stopped or still going. Imports nothing heavy."""
+"""Reading a run folder, whether its run is finished, stopped or still going. Nothing heavy is imported."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from toolkit.base import atomic
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.paths import checkpoint_paths
-from toolkit.reporting.journal import Journal
-from toolkit.reporting.metrics_log import Curves, each_row, format_scores, is_number
+from toolkit.reporting.metrics_log import Curves, each_line, each_row, format_scores, is_number
 from toolkit.settings.direction import is_higher_better
 
 if TYPE_CHECKING:
     import pandas
 
 LOCK = ".toolkit-run.lock"
+JOURNAL = "about.json"
 EARLIER_NAMES = {"reply": "true_reply", "prediction": "generated_reply"}  # predictions.jsonl has both
+
+
+@dataclass
+class Journal:
+    """`about.json`: what a report needs to know about a run, beyond its settings, log and results."""
+
+    total_steps: int | None = None
+    lines: dict[str, str] = field(default_factory=dict)  # the run's first lines, by their label
+    events: dict[str, dict[str, int]] = field(default_factory=dict)  # what was dropped or altered, in which data
+    starts: list[int] = field(default_factory=list)  # the steps after which the loop began, or began again
+    samples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # by step
+
+    @staticmethod
+    def read(run_folder: Path) -> "Journal":
+        """Return an empty journal if the file is missing or damaged, since no result depends on it."""
+        try:
+            saved = json.loads((run_folder / JOURNAL).read_bytes())
+            return Journal(**{item.name: saved[item.name] for item in fields(Journal) if item.name in saved})
+        except (OSError, ValueError, TypeError):
+            return Journal()
+
+    def write(self, run_folder: Path) -> None:
+        atomic.write_json(run_folder / JOURNAL, asdict(self))
+
+    def cut_after(self, step: int) -> None:
+        """Forget what came after a checkpoint, as the log does."""
+        self.starts = [start for start in self.starts if start <= step]
+        self.samples = {at: samples for at, samples in self.samples.items() if int(at) <= step}
+
+
+def data_events(**kinds: Iterable[Any]) -> dict[str, dict[str, int]]:
+    """Add up the `events` of the toolkit's own data sets, for each kind of data."""
+    found: dict[str, Counter[str]] = {f"{kind} data": Counter() for kind in kinds}
+    for total, sets in zip(found.values(), kinds.values(), strict=True):
+        for data in sets:
+            if type(data).__module__.startswith("toolkit."):
+                total.update(getattr(data, "events", {}))
+    return {kind: dict(total) for kind, total in found.items() if total}
 
 
 def history(run_folder: str | os.PathLike[str]) -> "pandas.DataFrame":
@@ -29,8 +69,11 @@ def history(run_folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     import pandas
 
     rows = each_row(SavedRun(run_folder).path / "metrics.jsonl")
-    frames = [pandas.DataFrame(chunk) for chunk in iter(lambda: list(islice(rows, 10_000)), [])]
-    return pandas.concat(frames or [pandas.DataFrame({"step": []})]).groupby("step").last()
+    steps = ({k: v for row in same for k, v in row.items()} for _, same in groupby(rows, lambda row: row["step"]))
+    chunks = iter(lambda: list(islice(steps, 10_000)), [])
+    frame = pandas.concat([pandas.DataFrame(chunk).set_index("step") for chunk in chunks] or [pandas.DataFrame()])
+    frame.index.name = "step"
+    return frame if frame.index.is_monotonic_increasing else frame.groupby("step").last()
 
 
 class SavedRun:
@@ -44,15 +87,16 @@ class SavedRun:
         self.results = read_object(path / "results.json")
         self.journal = Journal.read(path)
         self._skipped: Counter[str] = Counter()
-        self._unread = [0]
+        self._unread = 0
 
     @cached_property
     def curves(self) -> Curves:
         """The numbers in the log, which is read once, on first use."""
         curves = Curves()
-        for row in each_row(self.path / "metrics.jsonl", self._unread):
-            curves.add(row)
-            if row.get("skipped"):
+        for line, row in each_line(self.path / "metrics.jsonl"):
+            self._unread += row is None and line.endswith("\n") and not line.isspace()
+            curves.add(row or {})
+            if row and row.get("skipped"):
                 self._skipped[str(row["skipped"])] += 1
         return curves
 
@@ -70,7 +114,7 @@ class SavedRun:
 
     @property
     def scores(self) -> dict[str, float]:
-        """The final ones, if any."""
+        """The final scores, if the run has any."""
         return {name: value for name, value in self.results.items() if name.startswith("eval_") and is_number(value)}
 
     @cached_property
@@ -94,9 +138,8 @@ class SavedRun:
             raise ToolkitError(f"Could not read {self.path / 'predictions.jsonl'}: {error}.") from error
 
     def summary(self) -> dict[str, str]:
-        """By label. A value may have several lines."""
+        """Return the summary's texts by their labels. A text may have several lines."""
         losses = self.curves.points("loss")
-        (unread,) = self._unread
         total = self.journal.total_steps
         saved = list(checkpoint_paths(self.path))
         step = max([self.last_step, *saved])
@@ -114,7 +157,7 @@ class SavedRun:
             "Rows dropped": "\n".join(dropped) or ("none" if self.journal.lines else "not recorded"),
             "Data notes": "\n".join(line for line in events if line not in dropped),
             "Steps skipped": ", ".join(f"{count:,} ({why})" for why, count in self._skipped.items()) or "none",
-            "Lines not read": f"{unread:,} in metrics.jsonl, which are no JSON with a step" * bool(unread),
+            "Lines not read": f"{self._unread:,} in metrics.jsonl, which are not JSON with a step" * bool(self._unread),
         }
         return {label: text for label, text in (lines | self.journal.lines).items() if text}
 
@@ -146,7 +189,7 @@ def read_object(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except ValueError as error:
-        raise ToolkitError(f"{path} is not valid JSON ({error}). Mend it, or move it away.") from error
+        raise ToolkitError(f"{path} is not valid JSON ({error}). Fix it, or move it away.") from error
     return values if isinstance(values, dict) else {}
 
 

@@ -25,7 +25,7 @@ def announce(
     data_from: int,
     reuse: int,
 ) -> dict[str, str]:
-    """Print them, and return them by label."""
+    """Print the device, model, data and batch, and return those lines by their labels."""
     lines: dict[str, str] = {}
 
     def tell(label: str, text: str) -> None:
@@ -50,11 +50,8 @@ def announce(
     batch = settings.batch_size if endless else min(settings.batch_size, len(data))
     micro = settings.micro_batch_size or 1
     for name, part in data.sources.items() if mixed else ():
-        epochs = (
-            ""
-            if is_streamed(part)
-            else f", {data.taken((steps - data_from) // reuse * batch)[name] / len(part):.3g} epochs"
-        )
+        taken = data.taken((steps - data_from) // reuse * batch)[name]
+        epochs = "" if is_streamed(part) else f", {taken / len(part):.3g} epochs"
         tell("Data", f"{name}: {float(data.shares[name]):.1%} of the examples, from {_size(part, 1)}{epochs}")
     if not mixed:
         tell("Data", _size(data, typical_length))
@@ -64,8 +61,6 @@ def announce(
         after = f" after step {data_from:,}" if data_from else ""
         passes = f" ({(steps - data_from) / reuse / steps_per_epoch(len(data), settings.batch_size):.3g} epochs{after})"
     tell("Batch", f"{batch:,} in micro-batches of up to {min(micro, batch):,}, for {steps:,} steps{passes}")
-    if batch < settings.batch_size:
-        note(f"--batch-size is {settings.batch_size}, but there are only {len(data)} examples.")
     busy = math.ceil(batch / micro)
     if busy < processes:
         way_out = f"Lower --micro-batch-size to {batch // processes}" if batch >= processes else "Raise --batch-size"
