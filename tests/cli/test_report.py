@@ -94,6 +94,7 @@ def test_a_classifiers_page_counts_its_confusions_and_keeps_all_text_as_text(tmp
         data=rows,
         eval_data=rows[:20],
         allow_overlap=True,
+        task="single_label",
         output_dir=folder,
     )
     page = Page(folder / "report.html")

@@ -209,7 +209,7 @@ def test_the_columns_that_were_trained_on_are_the_ones_read(tmp_path):
         found = [max(line["probabilities"].values()) for line in predicted("classify", values, data)]
         assert found == pytest.approx(expected, abs=1e-5)
     with pytest.raises(tk.ToolkitError, match="holds what --predict wrote"):
-        tasks.run("classify", values, eval_data=rows, eval_only=True)
+        tasks.run("classify", values, eval_data=rows, eval_only=True, ignore_columns="*")
 
 
 def test_a_model_of_pairs_refuses_single_texts(tmp_path):

@@ -18,6 +18,8 @@ from markdown_it import MarkdownIt
 import toolkit as tk
 from tests.support import models, runs, tasks
 
+IDS = torch.tensor([[3, 4, 5]])
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -127,6 +129,13 @@ def test_a_language_model_with_lora_loads_as_it_was_trained(build, changes, is_m
     assert (tmp_path / "run/adapter").exists() == (tmp_path / "run/model/config.json").exists() == is_merged
 
 
+@pytest.mark.hub
+def test_a_chat_model_from_the_hub_is_exported_as_an_adapter_alone(tmp_path):
+    values = {"data": tasks.records("finetune", 8), "steps": 1, "batch_size": 2, "samples": 0, "output_dir": tmp_path}
+    tasks.run("finetune", values, model="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=2)
+    assert [path.name for path in tmp_path.rglob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
 def added(model, config, name="default"):
     model.add_adapter(config, name)
     return model
@@ -152,9 +161,6 @@ def test_an_adapter_is_exported_however_it_was_added(adapt, merge, tmp_path):
     for folder in ["model", *["adapter"] * merge]:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / folder)
         torch.testing.assert_close(loaded(IDS).logits, model.eval()(IDS).logits)
-
-
-IDS = torch.tensor([[3, 4, 5]])
 
 
 def test_weights_that_were_unfrozen_under_an_adapter_are_in_both_forms(tmp_path):

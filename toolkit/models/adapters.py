@@ -77,13 +77,12 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
         return None  # the script builds the base, and so it can load the adapter too
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
-    where = {"revision": config.revision, "local_files_only": True}
     try:
-        saved = type(base.config).from_pretrained(base.name_or_path, **where)
+        saved = type(base.config).from_pretrained(base.name_or_path, revision=config.revision)
     except (OSError, ValueError):
-        return "the base is not in a folder or in the Hub's cache"
+        return "the base cannot be found"
     try:
-        generation = GenerationConfig.from_pretrained(base.name_or_path, **where)
+        generation = GenerationConfig.from_pretrained(base.name_or_path, revision=config.revision)
     except OSError:
         generation = GenerationConfig.from_model_config(saved)
     sizes = {getattr(own.get_text_config(), "vocab_size", None) for own in (saved, base.config)}
@@ -149,7 +148,7 @@ def _wrapped(model: Any) -> Any:
     spare = copy.deepcopy(model.peft_config[active[0]])
     spare.init_lora_weights = True  # some other initialisations change the base
     with seeded(0), warnings.catch_warnings(action="ignore"):
-        wrapped = peft.PeftModel(model, spare, "spare")
+        wrapped: Any = peft.PeftModel(model, spare, "spare")
         wrapped.set_adapter(active[0])
         wrapped.base_model.set_adapter(active)
         wrapped.delete_adapter("spare")
