@@ -119,7 +119,7 @@ def test_an_interrupted_cell_goes_on_in_the_kernel_and_on_launched_processes(cel
                     run.evaluate()
                 if run.steps_done == 3 and run.accelerator.is_main_process:
                     print("now", flush=True)
-                    while not run._loop.preemption.signalled:
+                    while not run._preemption.signalled:
                         time.sleep(0.01)
             return run.results
 

@@ -12,7 +12,7 @@ WITHOUT: dict[str, tuple[str, Any]] = {
     "first": ("toolkit.models.fast.padding.read_at_first_tokens", lambda *_: []),
     "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
     "cuts": ("toolkit.run.batches.CPU_PASS_COST", (10**9, 0)),
-    "malloc": ("toolkit.run.loop.freed_memory_kept", nullcontext),
+    "malloc": ("toolkit.run.run.freed_memory_kept", nullcontext),
 }
 
 

@@ -28,7 +28,7 @@ def train_with(folder, trouble, *arguments, **changes):
     class Troubled(tk.CausalLM):
         def __call__(self, model, batch):
             if run.steps_done == 5 and model.training and run.accelerator.is_last_process and not fired:
-                run._loop.saver.checkpoints.wait()  # so that the trouble does not meet step 5's save
+                run._checkpoints.wait()  # so that the trouble does not meet step 5's save
                 fired.append(trouble(run, *arguments))
             return super().__call__(model, batch)
 

@@ -93,7 +93,7 @@ def prefetched_losses(folder, is_ahead):
     objective = tk.CausalLM()
     objective.seen = []
     run = tk.Run(tasks.decoder(), stream, objective, tk.Settings(output_dir=folder, steps=12, batch_size=6))
-    run._loop.step.passes.prefetcher._is_on = is_ahead  # as on a GPU
+    run._passes.prefetcher._is_on = is_ahead  # as on a GPU
     losses = []
     for batch in run:
         losses.append(run.step(batch).loss)

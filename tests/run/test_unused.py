@@ -28,7 +28,7 @@ def searches(folder):
     for name, (build, objective) in cases.items():
         run = tk.Run(build(), TRAIN, objective, settings(folder / name, steps=2))
         run.fit()
-        found[name] = find_ddp(run._loop.step.prepared.wrapped).find_unused_parameters
+        found[name] = find_ddp(run._prepared.wrapped).find_unused_parameters
     return found
 
 

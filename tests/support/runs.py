@@ -35,7 +35,7 @@ def train(folder, build=models.llama, dropout=0.0, kill_at=None, **changes):
         if run.every(run.settings.eval_every):
             run.evaluate()
         if run.steps_done == kill_at:
-            run._loop.saver.checkpoints.wait()  # so that the test knows which save was the last
+            run._checkpoints.wait()  # so that the test knows which save was the last
             run.accelerator.wait_for_everyone()
             os.kill(os.getpid(), signal.SIGKILL)
         if run.every(run.settings.save_every):

@@ -15,12 +15,12 @@ from toolkit.reporting.metrics_log import format_scores
 from toolkit.reporting.reporter import show_samples, write_report
 from toolkit.reporting.summary import describe_model
 from toolkit.run.batches import Batcher, automatic_micro_batch_size, typical_length
+from toolkit.run.evaluator import write_evaluation
 from toolkit.run.folder import RunFolder
 from toolkit.run.independence import check_independence, evaluation_needs_augment
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.prepared import accelerator_for, prepare
 from toolkit.run.process_settings import deterministic_kernels
-from toolkit.run.results import write_evaluation
 from toolkit.run.validation import named_sets, score_sets
 from toolkit.settings.run import Settings
 

@@ -15,9 +15,9 @@ from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.state import State
 from toolkit.data.order import steps_per_epoch
 from toolkit.distributed.ranks import on_main
+from toolkit.gradients import Update
 from toolkit.run import identity
-from toolkit.run.optimizers import Optimizers
-from toolkit.run.schedule import learning_rate_factor
+from toolkit.run.schedule import Optimizers, last_step_at_peak, learning_rate_factor
 from toolkit.settings.fields import Interval
 from toolkit.settings.run import Settings
 
@@ -52,6 +52,8 @@ class Position:
     saved_step: int | None = None  # that of the newest checkpoint, unless it is out of date
     awaits_update: bool = False  # between a step's first backward pass and its first update
     results: dict[str, Any] = field(default_factory=dict)
+    _bad_before: int = 0  # non-finite steps in a row before the present one
+    _is_bad: bool = False  # whether any update of the present step was not finite
 
     @property
     def first_step(self) -> int:
@@ -75,6 +77,41 @@ class Position:
     @property
     def exports_best(self) -> bool:
         return (self.settings.export or ("best" if self.settings.patience else "last")) == "best"
+
+    @property
+    def steps_to_keep(self) -> list[int | None]:
+        return [self.best.step, *self.record.pinned]
+
+    def advance(self, cursors: dict[str, Any], *, follows_schedule: bool) -> None:
+        """Move to the next step. The last step before a wsd decay is kept, so that a branch can start there."""
+        self.step += 1
+        self.record.cursors = cursors
+        self.awaits_update = False
+        self._bad_before, self._is_bad = self.record.bad_in_a_row, False
+        decays = follows_schedule and self.settings.schedule == "wsd"
+        if decays and self.step == last_step_at_peak(self.settings, self.total_steps):
+            self.record.pinned.append(self.step)
+
+    def count_update(self, outcome: Update, *, is_first: bool) -> None:
+        """Count a skipped or idle update, and stop after too many steps in a row that were not finite."""
+        record = self.record
+        if outcome.skipped:
+            record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
+        if not outcome.skipped and outcome.grad_norm:
+            record.idle_steps = 0
+        elif is_first and record.idle_steps == self.step - 1 - (record.source[1] if record.source else 0):
+            record.idle_steps += 1
+        self._is_bad |= outcome.skipped == "non-finite"
+        if self._is_bad:
+            record.bad_in_a_row = self._bad_before + 1
+        elif not outcome.skipped:
+            record.bad_in_a_row = 0
+        if record.bad_in_a_row >= self.settings.max_skipped:
+            raise ToolkitError(
+                f"The loss or gradient was not finite for {record.bad_in_a_row} steps in a row, up to step "
+                f"{self.step}. None of them changed the weights, and the checkpoints are intact. Look at the "
+                "data, or go on with a lower --learning-rate and --allow-change."
+            )
 
     def batch_of(self, step: int) -> int:
         """Which batch of the data's order that step is on. Both count from 1."""
