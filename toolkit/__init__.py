@@ -56,15 +56,17 @@ if TYPE_CHECKING:
     from toolkit.settings.generation import PreferenceSettings as PreferenceSettings
     from toolkit.settings.generation import ReplySettings as ReplySettings
     from toolkit.settings.generation import Seq2SeqSettings as Seq2SeqSettings
+    from toolkit.settings.labels import ClassifySettings as ClassifySettings
+    from toolkit.settings.labels import ImageSettings as ImageSettings
+    from toolkit.settings.labels import TagSettings as TagSettings
     from toolkit.settings.presets import PRESETS as PRESETS
     from toolkit.settings.presets import find_preset as find_preset
     from toolkit.settings.recipe import RecipeSettings as RecipeSettings
     from toolkit.settings.run import Settings as Settings
     from toolkit.tasks.causal_lm import CausalLM as CausalLM
     from toolkit.tasks.chat.generation import stop_generation_at as stop_generation_at
-    from toolkit.tasks.classification.encoder import ClassificationEncoder as ClassificationEncoder
-    from toolkit.tasks.classification.objective import Classification as Classification
-    from toolkit.tasks.classification.settings import ClassifySettings as ClassifySettings
+    from toolkit.tasks.classification import Classification as Classification
+    from toolkit.tasks.classification import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.distillation import Distillation as Distillation
     from toolkit.tasks.embedding.settings import EmbedSettings as EmbedSettings
     from toolkit.tasks.embedding.task import Embedder as Embedder
@@ -73,10 +75,9 @@ if TYPE_CHECKING:
     from toolkit.tasks.grpo import GRPO as GRPO
     from toolkit.tasks.grpo import PromptEncoder as PromptEncoder
     from toolkit.tasks.grpo import Rollouts as Rollouts
-    from toolkit.tasks.images.encoder import ImageEncoder as ImageEncoder
-    from toolkit.tasks.images.objective import ImageClassification as ImageClassification
-    from toolkit.tasks.images.pretrained import PretrainedVision as PretrainedVision
-    from toolkit.tasks.images.settings import ImageSettings as ImageSettings
+    from toolkit.tasks.images import ImageClassification as ImageClassification
+    from toolkit.tasks.images import ImageEncoder as ImageEncoder
+    from toolkit.tasks.images import PretrainedVision as PretrainedVision
     from toolkit.tasks.masked_lm import MaskedLM as MaskedLM
     from toolkit.tasks.preference import DPO as DPO
     from toolkit.tasks.preference import PreferenceEncoder as PreferenceEncoder
@@ -86,9 +87,8 @@ if TYPE_CHECKING:
     from toolkit.tasks.seq2seq import Seq2Seq as Seq2Seq
     from toolkit.tasks.seq2seq import Seq2SeqEncoder as Seq2SeqEncoder
     from toolkit.tasks.seq2seq import configure_seq2seq as configure_seq2seq
-    from toolkit.tasks.tagging.encoder import TaggingEncoder as TaggingEncoder
-    from toolkit.tasks.tagging.objective import Tagging as Tagging
-    from toolkit.tasks.tagging.settings import TagSettings as TagSettings
+    from toolkit.tasks.tagging import Tagging as Tagging
+    from toolkit.tasks.tagging import TaggingEncoder as TaggingEncoder
 
 # The imports above are the one list of public names. Type checkers follow them, and this reads them.
 _MODULES = {

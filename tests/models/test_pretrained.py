@@ -39,11 +39,12 @@ def test_a_head_of_several_layers_and_a_new_pooler_reach_the_adapter(family, tmp
     assert tasks.run("classify", values, **again)["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-6)
 
 
-def test_a_users_adapter_that_leaves_the_head_frozen_is_refused(tmp_path):
+def test_a_users_adapter_that_leaves_a_new_head_frozen_is_exported_with_that_head(tmp_path):
     values = tasks.workplace("classify", tmp_path)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(values["model"], num_labels=3)
-    with pytest.raises(tk.ToolkitError, match="leaves pre_classifier, classifier frozen"):
-        run_on("classify", peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_lin"])), values)
+    own = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_lin"]))
+    run_on("classify", own, values)
+    assert_same("classify", load("classify", tmp_path / "run/model"), own)
 
 
 def test_new_tokens_leave_an_untied_t5_head_as_it_was(tmp_path):

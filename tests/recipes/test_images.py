@@ -1,6 +1,8 @@
 """Image classification: reading files as people see them, folders and tables, and the export."""
 
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from PIL import Image
 import toolkit as tk
 from tests.support import plain, tasks
 from tests.support.models import build
-from toolkit.tasks.images.reading import read_image
+from toolkit.tasks.images import read_image
 
 RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (100, 100, 100)
 
@@ -104,7 +106,7 @@ def test_batch_norms_statistics_are_frozen_unless_asked_for(trains, tmp_path, ca
 
 def test_augmentation_is_seeded_and_is_off_in_evaluation(tmp_path):
     values = tasks.workplace("images", tmp_path) | {"learning_rate": 0, "batch_size": 17, "eval_every": 1, "steps": 3}
-    values["eval_data"] = values["data"]
+    values |= {"eval_data": values["data"], "allow_overlap": True}
     tasks.run("images", values)
     tasks.run("images", values, augment="none", output_dir=tmp_path / "plain")
     (loss,) = set(plain.logged(tmp_path / "run", "eval_loss").values())
@@ -230,10 +232,23 @@ def test_deep_pixels_are_scaled_by_one_stated_range(mode, black, white, tmp_path
     assert read(tmp_path, pixel_range=(black, white)) == [("dark", 51), ("light", 153)]
 
 
+def deep_colour_png(value):
+    """One pixel. Pillow cannot write such a file."""
+    pixels = zlib.compress(struct.pack(">B3H", 0, value, value, value))
+    chunks = b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT" + pixels, b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 def test_an_image_that_would_lose_its_content_is_refused(tmp_path):
     saved(tmp_path / "icons", "a/a.png", "b/b.png", image=halves("LA", (255, 255), (255, 0)))
     with pytest.raises(tk.ToolkitError, match="white on a transparent background"):
         read(tmp_path / "icons")
+    for name in "ab":  # 12 bits in each of three 16-bit channels
+        (tmp_path / "colour" / name).mkdir(parents=True)
+        (tmp_path / "colour" / name / "a.png").write_bytes(deep_colour_png(4095))
+    with pytest.raises(tk.ToolkitError, match="16-bit colour"):
+        read(tmp_path / "colour", pixel_range=(0, 4095))
     saved(tmp_path / "stacks", "a/a.tif", "b/b.tif")
     halves("L", 0, 9).save(tmp_path / "stacks/a/a.tif", save_all=True, append_images=[halves("L", 9, 0)])
     with pytest.raises(tk.ToolkitError, match="holds several images"):

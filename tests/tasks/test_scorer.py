@@ -9,7 +9,7 @@ from tests.support import tasks
 from tests.support.processes import launch
 from toolkit.tasks.scorer import Scorer
 
-SPANS = "toolkit.tasks.tagging.metrics:Spans"
+SPANS = "toolkit.tasks.label_metrics:Spans"
 
 MODULE = """
 import datasets
@@ -64,8 +64,8 @@ def test_each_tagging_scheme_marks_the_same_spans(tags):
 
 def test_sets_with_nothing_to_find_are_scored_without_error():
     assert Scorer(SPANS)([["O"]], [["O"]]) == {"precision": 0, "recall": 0, "f1": 0, "accuracy": 1}
-    assert math.isnan(Scorer("toolkit.tasks.classification.metrics:Correlation")([1.0, 1.0], [1.0, 2.0])["pearson"])
-    assert Scorer("toolkit.tasks.classification.metrics:MultiLabel")([[0, 0]], [[0, 0]])["accuracy"] == 1
+    assert math.isnan(Scorer("toolkit.tasks.label_metrics:Correlation")([1.0, 1.0], [1.0, 2.0])["pearson"])
+    assert Scorer("toolkit.tasks.label_metrics:MultiLabel")([[0, 0]], [[0, 0]])["accuracy"] == 1
 
 
 @pytest.mark.parametrize("words", ["the Cat sat on mats", "кот сидел на тёплом ковре"])
@@ -106,7 +106,7 @@ def score_often(module, cache):
 
     evaluate.config.HF_METRICS_CACHE = cache
     right = 1 + int(os.environ["RANK"])
-    scorer = Scorer("toolkit.tasks.classification.metrics:SingleLabel", [module])
+    scorer = Scorer("toolkit.tasks.label_metrics:SingleLabel", [module])
     return [tuple(map(scorer([1] * right + [0] * (4 - right), [1] * 4).get, ("accuracy", "same"))) for _ in range(30)]
 
 

@@ -46,9 +46,8 @@ def same_labels(known: Sequence[str] | None, labels: Sequence[str]) -> bool:
     """A lone output may have any name, and a tagger's outside tag may have been renamed to O."""
     if known is None or len(known) != len(labels):
         return False
-    return len(labels) == 1 or all(
-        new == old or (new == "O" and "O" not in known) for old, new in zip(known, labels, strict=True)
-    )
+    renamed = {new for old, new in zip(known, labels, strict=True) if new != old}
+    return len(labels) == 1 or renamed <= {"O"} - set(known)
 
 
 def name_outputs(config: Any, labels: Sequence[str], task: Task | None, pad_token_id: int | None) -> None:
@@ -72,20 +71,8 @@ def head_layers(model: Any) -> dict[str, nn.Linear]:
 
 def possibly_new_layers(model: Any) -> dict[str, nn.Linear]:
     """Return the head and any pooler, which a checkpoint of another task may have lacked."""
-    layers = model.named_modules()
-    return {name: part for name, part in layers if isinstance(part, nn.Linear) and "pooler" in name} | head_layers(
-        model
-    )
-
-
-def tell_if_frozen(model: Any) -> None:
-    """Refuse a user's adapter that neither trains nor saves a head that started from random weights."""
-    frozen = [name for name, layer in head_layers(model).items() if not layer.weight.requires_grad]
-    if frozen and not is_trained(model.config):
-        raise ToolkitError(
-            f"The adapter leaves {', '.join(frozen)} frozen, so the export would lack these random weights. List them, "
-            "and any new pooler, in the adapter's modules_to_save."
-        )
+    poolers = {name: part for name, part in model.named_modules() if isinstance(part, nn.Linear) and "pooler" in name}
+    return poolers | head_layers(model)
 
 
 def scaled_layer(model: Any) -> Any:
@@ -115,14 +102,10 @@ def standardize(model: Any, labels: list[float], sample: list[Any], predict: Cal
     before = [predict(model, example) for example in sample]
     layer.target_scale = mean, std = _moments(labels, layer)
     is_last = math.isclose((predict(model, sample[0]) - mean) / std, before[0], rel_tol=0.01, abs_tol=0.05)
-    if (
-        not is_last
-        or (hasattr(model, "peft_config") and not layer.weight.requires_grad)
-        or 0 < pstdev(labels) < std / 20
-    ):
+    if not is_last or 0 < pstdev(labels) < std / 20:
         raise ToolkitError(
-            "The labels' mean and scale cannot be folded into this model's head, which needs a last linear layer that "
-            "is exported and, for labels far from 0, a bias. Scale the labels yourself, and give --no-standardize."
+            "The labels' mean and scale cannot be folded into this model's head, which needs a linear last layer "
+            "and, for labels far from 0, a bias. Scale the labels yourself, and give --no-standardize."
         )
     error = math.dist(before, [example["label"] for example in sample]) / math.sqrt(len(sample)) / std
     trained = is_trained(getattr(model, "config", None))

@@ -114,8 +114,6 @@ class Pretrained:
                 heads.name_outputs(model.config, labels, task, getattr(self.tokenizer, "pad_token_id", None))
             if hasattr(model, "peft_config"):
                 lora.check_existing(model, settings, self.tokenizer)
-                if labels is not None and self._given is not None:
-                    heads.tell_if_frozen(model)
             else:
                 model = self._extend(model, in_full, stop_ids)
         if settings.dropout == 0 and not settings.lora_dropout:

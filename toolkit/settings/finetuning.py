@@ -68,6 +68,7 @@ class LabelSettings(FinetuneSettings):
     class_weights: list[str] = setting(
         [], "balanced, a weight for each label in order, or some by name: spam=5.", kind="identity"
     )
+    strict_labels: bool = setting(True, "Whether data that could be read in two ways is refused.", has_flag=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -50,10 +50,10 @@ def as_iobes(tag: str, scheme: re.Pattern[str]) -> str:
     return tag.upper() + "-span" if tag.upper() in ("B", "I") else f"I-{tag}"
 
 
-def tag_names(ids: Iterable[int], labels: Sequence[str], unknown: Iterable[str]) -> list[str]:
-    """Each negative id stands for the next of the `unknown` tags."""
-    names = iter(unknown)
-    return [labels[number] if number >= 0 else next(names) for number in ids]
+def tag_names(example: Mapping[str, Any], labels: Sequence[str]) -> list[str]:
+    """Return an example's true tags. Each negative id stands for the next of its `unknown` tags."""
+    unknown = iter(example.get("unknown", []))
+    return [labels[number] if number >= 0 else next(unknown) for number in example["tags"]]
 
 
 def unclear_outside(tags: Collection[str], counts: Mapping[str, int]) -> list[str]:

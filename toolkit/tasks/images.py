@@ -1,16 +1,25 @@
-"""Images with a label, several labels or a number, from a folder for each class or from a table of paths."""
+"""Image classification: the model, examples from folders or tables of paths, and reading the files."""
 
 import glob
+import math
 import os
+import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import transformers
+from accelerate import Accelerator
+from torch import Tensor, nn
+
 from toolkit.base.console import note, say
-from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.run_files import without_runs_files
 from toolkit.data.columns import Columns, Row
@@ -21,14 +30,60 @@ from toolkit.data.records import Record
 from toolkit.data.sources import short_names, some_names, walk
 from toolkit.data.split_names import split_of
 from toolkit.data.tables import Table
-from toolkit.settings.finetuning import FinetuneSettings
-from toolkit.tasks.classification.encoder import LABEL_NAMES, ClassEncoder
-from toolkit.tasks.images.settings import ImageSettings
+from toolkit.models import heads, lora
+from toolkit.models.loading import loading
+from toolkit.models.pretrained import Pretrained
+from toolkit.settings.finetuning import FinetuneSettings, Task
+from toolkit.settings.labels import ImageSettings
+from toolkit.tasks.classification import LABEL_NAMES, ClassEncoder, Classification
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
 SUFFIXES |= {".avif", ".heic", ".heif"}
 PATH_NAMES = "image", "path image_path img_path filepath file_path", "file file_name filename image_name img"
 PRETRAINING_LABELS = 1000  # a head with so many is not kept for a few of them
+LEAST_AREA = 0.6  # of a crop, as a share of the image
+MOST_STRETCH = 4 / 3
+
+
+class PretrainedVision(Pretrained):
+    """A transformers or timm classifier, with its image `processor`. Batch norm's statistics are frozen."""
+
+    def __init__(self, settings: ImageSettings, model: Any = None, processor: Any = None) -> None:
+        require_extra("PIL", "pillow", "Reading images")
+        super().__init__(settings, "images", model, processor)
+        self.processor = self.tokenizer
+        if model is None and self.config.model_type == "timm_wrapper":  # whose config does not name its class
+            self.labels = heads.known_labels(self.config, trained=True) or None
+
+    def load(self, accelerator: Accelerator, *args: Any, **options: Any) -> Any:
+        model = super().load(accelerator, *args, **options).train()
+        for part in model.modules():
+            if getattr(part, "track_running_stats", False) and not self.settings.train_batch_norm:
+                part.eval()  # a Run leaves it so
+        return model
+
+    def _outline(self, settings: FinetuneSettings, head: Any) -> tuple[Any, Any]:
+        with loading("--model", self._source) as source:
+            entries, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=self._revision)
+        if "pretrained_cfg" in entries:
+            require_extra("timm", "timm", f"--model {settings.model}")
+        return super()._outline(settings, head)
+
+    def _load_tokenizer(self, settings: FinetuneSettings) -> Any:
+        with loading("--model", self._source) as source:
+            return transformers.AutoImageProcessor.from_pretrained(source, revision=self._revision)
+
+    def _prepare_for_text(self, outline: Any, head: Any) -> None:
+        """An image model has no tokenizer to prepare."""
+
+    def _extend(self, model: Any, in_full: list[str], stop_ids: Sequence[int]) -> Any:
+        if not self.settings.lora_rank or self.settings.eval_only:
+            return model
+        layers = {name: part for name, part in model.named_modules() if name not in in_full}
+        targets = self.settings.lora_targets
+        if not targets and not any(isinstance(part, nn.Linear) for part in layers.values()):
+            targets = [name for name, part in layers.items() if isinstance(part, nn.Conv2d) and part.groups == 1]
+        return lora.adapt(model, replace(self.settings, lora_targets=targets), None, in_full, [], self._revision)
 
 
 class ImageEncoder(ClassEncoder):
@@ -79,8 +134,7 @@ class ImageEncoder(ClassEncoder):
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         image = self.detect_input(columns)
         given = self.settings.label_column
-        flags = self.flag_columns(columns)
-        if flags:
+        if flags := self.flag_columns(columns):
             return {**image, **flags}
         return {**image, "label": columns.require("--label-column", given, *LABEL_NAMES, beside=[image["image"]])}
 
@@ -104,14 +158,14 @@ class ImageEncoder(ClassEncoder):
             yield Encoded(image | {"digest": digest} | label, digest, classes)
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        from toolkit.tasks.images.reading import UNREADABLE, read_image
+        from PIL import Image, ImageCms
 
         path = _path(row)
         settings = self.settings
         origin: dict[str, Any] = {"path": str(path.absolute()), "pixel_range": settings.pixel_range}
         try:
             read_image(**origin, strict=settings.strict_labels)
-        except UNREADABLE as error:
+        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
             if settings.skip_broken:
                 tell("images dropped because they cannot be read")
                 return None
@@ -157,14 +211,12 @@ def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
             "the labels from the folders' names."
         )
     if others:
-        note(f"{spec}: files left out as no images: {len(others):,} ({some_names([file.name for file in others])}).")
+        note(f"{spec}: other files than images, left out: {len(others):,} ({some_names([f.name for f in others])}).")
     names = {file: file.relative_to(root).as_posix() if root.is_dir() else str(file) for file in images}
     if settings.predict:
         return {"": _table(spec, [Record({"image": name}, str(file)) for file, name in names.items()])}
 
-    folders = {
-        file: file.relative_to(root).parts[:-1] if root.is_dir() else (file.absolute().parent.name,) for file in images
-    }
+    folders = {file: Path(names[file]).parts[:-1] if root.is_dir() else file.absolute().parts[-2:-1] for file in images}
     splits = {parts[0]: split_of(parts[0]) for parts in folders.values() if len(parts) > 1}
     has_splits = "train" in splits.values() or bool(splits and all(splits.values()))
     records: dict[str, list[Record]] = {}
@@ -174,9 +226,7 @@ def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
         if split is None:
             raise ToolkitError(f"{root / parts[0]} is beside a folder of training images, but is no split. Move it.")
         if not inner and split != "test":  # test images often come without labels
-            raise ToolkitError(
-                f"{file} is in no class's folder. Move it into one, or give a table of paths and labels."
-            )
+            raise ToolkitError(f"{file} is in no class's folder. Move it into one, or give a table of labels.")
         if len(inner) > 1 and not settings.label_folder:
             raise ToolkitError(
                 f"The class of {file} could be {inner[0]!r} or {inner[-1]!r}. Give --label-folder outer or inner."
@@ -206,3 +256,96 @@ def _files_key(paths: Iterable[Path]) -> str:
         stat = path.stat() if os.path.isfile(path) else None
         key = fingerprint(key, str(path.absolute()), stat and (stat.st_size, stat.st_mtime_ns))
     return key
+
+
+class ImageClassification(Classification):
+    """For the examples of `ImageEncoder`. `augment` may have "crop" and "flip", which apply in training alone."""
+
+    pads = False
+
+    def __init__(
+        self,
+        processor: Any,
+        labels: Sequence[str],
+        task: Task,
+        metrics: Sequence[str] = (),
+        augment: Sequence[str] = (),
+    ) -> None:
+        super().__init__(processor, labels, task, metrics)
+        self.processor = processor
+        self.augmentations = list(augment)
+
+    def augment(self, example: Any, seed: int) -> Any:
+        """The image is read later, by the process that runs it."""
+        return example | {"seed": seed}
+
+    def augment_for_evaluation(self, example: Any, seed: int) -> Any:
+        return example
+
+    def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
+        """Each image is shrunk before the next is read, so that only one is in memory at its full size."""
+        parts = [self.processor([self.image_of(example)], return_tensors="pt") for example in examples]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def image_of(self, example: Any) -> Any:
+        """Return the image as the processor gets it."""
+        image = read_image(**example[ORIGIN])
+        if "seed" in example:
+            draw = random.Random(example["seed"])
+            if "crop" in self.augmentations:
+                image = image.crop(_box(image.width, image.height, draw))
+            if "flip" in self.augmentations and draw.random() < 0.5:
+                image = image.transpose(0)  # FLIP_LEFT_RIGHT
+        is_grey = np.shape(getattr(self.processor, "image_mean", ())) == (1,)
+        return image.convert("L") if is_grey else image
+
+
+def _box(width: int, height: int, draw: random.Random) -> tuple[int, int, int, int]:
+    side = math.sqrt(draw.uniform(LEAST_AREA, 1))
+    stretch = math.sqrt(MOST_STRETCH ** draw.uniform(-1, 1))
+    across = max(1, round(width * min(1, side * stretch)))
+    down = max(1, round(height * min(1, side / stretch)))
+    left = draw.randint(0, width - across)
+    top = draw.randint(0, height - down)
+    return left, top, left + across, top + down
+
+
+def read_image(path: str | Path, pixel_range: Sequence[float] | None = None, *, strict: bool = False) -> Any:
+    """Return the image in RGB: upright, by the colour profile of a CMYK file, and on white where it is transparent.
+
+    `pixel_range` has the values of black and white in an image of more than 8 bits. `strict` refuses an image that
+    would lose most of its content.
+    """
+    from PIL import Image, ImageCms, ImageOps  # pillow is optional
+
+    with Image.open(path) as file:
+        is_deep = any(re.search(";16[BLN]", str(tile[3])) for tile in file.tile)
+        if strict and file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
+            raise ToolkitError(f"{path} holds several images. Save the one to use as a file of its own.")
+        image: Any = file
+        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+    if image.mode.startswith("I") or image.mode == "F":  # which `convert` would clip at 255
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        black, white = pixel_range or (0, 1 if image.mode == "F" else 65535)
+        is_outside = image.mode == "I" or values.min() < black or values.max() > white
+        if black == white or (not pixel_range and (is_outside or (strict and np.ptp(values) < white / 4))):
+            raise ToolkitError(
+                f"{path} has pixel values from {values.min():g} to {values.max():g}, for which black and white are "
+                "not clear. Give --pixel-range BLACK WHITE for all images, such as 0 4095 for 12 bits."
+            )
+        image = Image.fromarray(((values - black) / (white - black) * 255).round().clip(0, 255).astype(np.uint8))
+    elif strict and is_deep and (list(pixel_range) != [0, 65535] if pixel_range else np.ptp(image.convert("RGB")) < 64):
+        raise ToolkitError(
+            f"{path} has 16-bit colour, of which only the upper 8 bits can be read. Convert the images to 8 bits, or "
+            "give --pixel-range 0 65535 if they use that whole range."
+        )
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        profile = ImageCms.ImageCmsProfile(BytesIO(image.info["icc_profile"]))
+        image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
+        if strict and np.min(image) == 255 and np.ptp(layer.getchannel("A")):
+            raise ToolkitError(f"{path} is white on a transparent background, so it is blank. Give it a background.")
+    return image if image.mode == "RGB" else image.convert("RGB")

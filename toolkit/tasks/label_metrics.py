@@ -1,13 +1,17 @@
-"""A classifier's scores, as `evaluate` modules."""
+"""The scores of classifiers and taggers, as `evaluate` modules. This module is slow to import."""
 
 import math
 import warnings
 from typing import Any
 
 import numpy as np
+import seqeval.metrics
 from datasets import List, Value
+from scipy import stats
+from sklearn import metrics
 
 from toolkit.tasks.metric import OfflineMetric
+from toolkit.tasks.spans import as_iobes, scheme_of
 
 
 class SingleLabel(OfflineMetric):
@@ -16,8 +20,6 @@ class SingleLabel(OfflineMetric):
     kind = Value("int64")
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        from sklearn import metrics
-
         with warnings.catch_warnings(action="ignore"):  # about sets with one class, or with many
             return {
                 "accuracy": metrics.accuracy_score(references, predictions),
@@ -32,8 +34,6 @@ class MultiLabel(OfflineMetric):
     kind = List(Value("int64"))
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        from sklearn import metrics
-
         predicted = np.array(predictions)
         true = np.array(references)
         in_play = np.flatnonzero((predicted | true).any(0)).tolist() or None
@@ -52,11 +52,28 @@ class Correlation(OfflineMetric):
     kind = Value("float64")
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        from scipy import stats
-
         if len({*predictions}) < 2 or len({*references}) < 2:
             return {"pearson": math.nan, "spearman": math.nan}
         return {
             "pearson": stats.pearsonr(predictions, references).statistic,
             "spearman": stats.spearmanr(predictions, references).statistic,
         }
+
+
+class Spans(OfflineMetric):
+    """Precision, recall and F1 of whole spans, as CoNLL's scorer counts them, also by type; and accuracy per word."""
+
+    kind = List(Value("string"))
+
+    def _compute(self, predictions: Any, references: Any) -> dict[str, Any]:
+        sides = predictions, references
+        scheme = scheme_of(tag for side in sides for tags in side for tag in tags)
+        predicted, true = ([[as_iobes(tag, scheme) for tag in tags] for tags in side] for side in sides)
+        report = {"micro avg": {"precision": 0, "recall": 0, "f1-score": 0}}
+        if any(tag != "O" for tags in predicted + true for tag in tags):
+            report = seqeval.metrics.classification_report(true, predicted, output_dict=True, zero_division=0)
+        rows = {name: {key.removesuffix("-score"): float(n) for key, n in row.items()} for name, row in report.items()}
+        per_class = {name: row | {"support": int(row["support"])} for name, row in rows.items() if name[-4:] != " avg"}
+        scores = {name: rows["micro avg"][name] for name in ("precision", "recall", "f1")}
+        accuracy = seqeval.metrics.accuracy_score(list(references), list(predictions))
+        return scores | {"accuracy": accuracy, "per_class": per_class}

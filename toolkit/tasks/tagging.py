@@ -1,4 +1,4 @@
-"""Words with a tag each, or a text with character spans."""
+"""A tag for each word, from lists of words or from character spans: the examples, and their loss and scores."""
 
 import re
 import shlex
@@ -8,15 +8,36 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
+from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
 from toolkit.data.encoder import Encoded, Encoder, Tell, decode, special_edges
-from toolkit.data.padding import IGNORED
+from toolkit.data.order import spread
+from toolkit.data.padding import IGNORED, pad, padded_inputs
+from toolkit.loss import Loss, Scores
+from toolkit.models.cross_entropy import token_losses
+from toolkit.models.fast.paths import FastPaths
+from toolkit.settings.labels import TagSettings
+from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.labels import Labels, label_text, refuse_unclear, require_trained
-from toolkit.tasks.tagging.settings import TagSettings
-from toolkit.tasks.tagging.spans import as_tags, has_spans, spans_of, split_text, tag_names, text_of, unclear_outside
+from toolkit.tasks.scorer import Scorer
+from toolkit.tasks.spans import (
+    as_spans,
+    as_tags,
+    has_spans,
+    marks_spans,
+    spans_of,
+    split_text,
+    tag_names,
+    text_of,
+    unclear_outside,
+)
 
 WORD_NAMES = "tokens", "words word token", "text sentence", "data"
 TAG_NAMES = "tags", "ner_tags ner", "labels label tag", "upos pos_tags"
@@ -44,7 +65,7 @@ class TaggingEncoder(Encoder):
         if not tokenizer.is_fast:
             raise ToolkitError("Tagging needs a tokenizer that tells where each token came from. Use a fast one.")
         self.known = known and [*map(self._renamed, known)]
-        (self._before, self._after) = special_edges(tokenizer)
+        self._before, self._after = special_edges(tokenizer)
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
@@ -90,9 +111,7 @@ class TaggingEncoder(Encoder):
             raise ToolkitError(f"A tagger needs two tags or more, and the data has {self._labels}.")
         if self.settings.outside_tag not in ([], ["O"]) and "O" not in self._labels:
             raise ToolkitError(f"--outside-tag names none of the tags, which are {self._labels}.")
-        self._require_outside(
-            self.labels, {self.labels[self._labels[n]]: counts[n] for n in counts if n in self._labels}
-        )
+        self._require_outside(self.labels, counts)
         given = counts.keys() - {"O"}
         if given and not any(name in self._labels for name in given):
             raise ToolkitError(f"The model has none of the data's tags. It has {self._labels}.")
@@ -127,8 +146,8 @@ class TaggingEncoder(Encoder):
         for name in dict.fromkeys(unknown.values()):
             self._require_outside([*self.labels, name], {})
             tell(f"sentences with the tag {name[:40]!r}, which the model lacks, so that it counts as missed")
-        pieces = in_text.pop("pieces", None) or self._pieces(words, tell)
-        example = {"words": words, "tags": tags, "windows": self._fitted(pieces, tell)} | in_text
+        pieces = in_text.pop("pieces", None) or self._pieces(words)
+        example = {"words": words, "tags": tags, "windows": self._windows(pieces, tell)} | in_text
         if unknown:
             example["unknown"] = list(unknown.values())
         if self._weights:
@@ -147,35 +166,32 @@ class TaggingEncoder(Encoder):
             text = " ".join(words)
             ends = accumulate(len(word) + 1 for word in words)
             bounds = [[end - len(word) - 1, end - 1] for word, end in zip(words, ends, strict=True)]
-            pieces = self._pieces(words, tell)
+            pieces = self._pieces(words)
         else:
             bounds, pieces = split_text(self.tokenizer, text)
         if not bounds:
             tell("records dropped because they have no words")
             return None
-        return {"text": text, "bounds": bounds, "windows": self._fitted(pieces, tell), "is_list": is_list}
+        return {"text": text, "bounds": bounds, "windows": self._windows(pieces, tell), "is_list": is_list}
 
     def _read(self, row: Row, tell: Tell, *, any_spans: bool) -> tuple[list[str], list[str], dict[str, Any]]:
         """Return the words, their tags and, from spans, where the words are in the text and its tokens."""
+        in_text: dict[str, Any] = {}
         if not has_spans(row) and not (any_spans and not as_structure(row.get("tags")) and text_of(row) is not None):
             words, tags = _sentence(row)
-            if not words:
-                tell("records dropped because they have no words")
-            return words, [*map(self._renamed, tags)], {}
-        text = text_of(row)
-        if text is None:
+        elif (text := text_of(row)) is None:
             raise row.error("the spans count characters, but the text is a list of words. Name it with --text-column.")
-        spans = spans_of(row, text, tell)
-        if spans is None:
+        elif (spans := spans_of(row, text, tell)) is None:
             return [], [], {}
-        bounds, pieces = split_text(self.tokenizer, text)
-        if not bounds:
+        else:
+            bounds, pieces = split_text(self.tokenizer, text)
+            words, tags = [text[start:end] for start, end in bounds], as_tags(bounds, spans, tell)
+            in_text = {"text": text, "bounds": bounds, "pieces": pieces}
+        if not words:
             tell("records dropped because they have no words")
-        words = [text[start:end] for start, end in bounds]
-        tags = [*map(self._renamed, as_tags(bounds, spans, tell))]
-        return words, tags, {"text": text, "bounds": bounds, "pieces": pieces}
+        return words, [*map(self._renamed, tags)], in_text
 
-    def _pieces(self, words: list[str], tell: Tell) -> list[list[int]]:
+    def _pieces(self, words: list[str]) -> list[list[int]]:
         """Return each word's tokens in the running text, which is what a pipeline will give the model."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         pieces: list[list[int]] = [[] for _ in words]
@@ -188,8 +204,8 @@ class TaggingEncoder(Encoder):
                 pieces[first + np.searchsorted(ends, end)].append(token)
         return pieces
 
-    def _fitted(self, pieces: list[list[int]], tell: Tell) -> list[dict[str, list[int]]]:
-        """Return the windows, after giving each word at least one token and at most as many as fit."""
+    def _windows(self, pieces: list[list[int]], tell: Tell) -> list[dict[str, list[int]]]:
+        """Cut a sentence into overlapping windows. Each word has at least one token, and at most as many as fit."""
         room = self.max_length - len(self._before) - len(self._after)
         for word in pieces:
             if not word:
@@ -198,13 +214,7 @@ class TaggingEncoder(Encoder):
             if len(word) > room:
                 tell(self.cut_event)
                 del word[room:]
-        windows = list(self._windows(pieces))
-        if len(windows) > 1:
-            tell(f"sentences read in several windows of --max-length {self.max_length}")
-        return windows
-
-    def _windows(self, pieces: list[list[int]]) -> Iterator[dict[str, list[int]]]:
-        room = self.max_length - len(self._before) - len(self._after)
+        windows = []
         starts = np.array([0, *accumulate(map(len, pieces))])  # of each word, in tokens
         first = 0
         margin = room // 4
@@ -215,14 +225,17 @@ class TaggingEncoder(Encoder):
             last = right if right == len(pieces) else max(first + 1, last)
             ids = [token for word in pieces[left:right] for token in word]
             places = starts[first:last] - starts[left] + len(self._before)
-            yield {"input_ids": self._before + ids + self._after, "places": places.tolist()}
+            windows.append({"input_ids": self._before + ids + self._after, "places": places.tolist()})
             first = last
+        if len(windows) > 1:
+            tell(f"sentences read in several windows of --max-length {self.max_length}")
+        return windows
 
     def length(self, example: Mapping[str, Any]) -> int:
         return sum(len(window["input_ids"]) for window in example["windows"])
 
     def show(self, example: Mapping[str, Any]) -> str:
-        tags = iter(tag_names(example["tags"], self.labels, example.get("unknown", [])))
+        tags = iter(tag_names(example, self.labels))
         lines = []
         for window in example["windows"]:
             tokens = [decode(self.tokenizer, [token]).strip() for token in window["input_ids"]]
@@ -239,3 +252,87 @@ def _sentence(row: Row) -> tuple[list[str], list[str]]:
     if len(words) != len(tags):
         raise row.error(f"{len(words)} words, but {len(tags)} tags. Give each word one tag.")
     return [as_text(word) for word in words], [label_text(tag) for tag in tags]
+
+
+class Tagging(BuiltInObjective):
+    """Cross-entropy on each word's first piece, for `TaggingEncoder`'s examples. A sentence is scored whole, however
+    many windows it takes. `metrics` are further `evaluate` modules, which get each sentence's list of tag names."""
+
+    def __init__(self, tokenizer: Any, labels: Sequence[str], metrics: Sequence[str] = ()) -> None:
+        self.pad_id = tokenizer.pad_token_id
+        self.labels = list(labels)
+        self.scorer = Scorer("toolkit.tasks.label_metrics:Spans", metrics)
+
+    def length(self, example: Any) -> int:
+        return sum(len(window["input_ids"]) for window in example["windows"])
+
+    def collate(self, examples: list[Any]) -> dict[str, Any]:
+        """`places` is [sentence, word]: where the word's first piece is, among all the windows' tokens end to end."""
+        batch: dict[str, Any] = self._windows(examples)
+        if "weights" in examples[0]:
+            batch["weights"] = pad_sequence([torch.tensor(e["weights"]) for e in examples], batch_first=True)
+        names = [tag_names(example, self.labels) for example in examples]  # the head may lack some of them
+        return batch | {"tags": pad((example["tags"] for example in examples), IGNORED), "names": names}
+
+    def _windows(self, examples: list[Any]) -> dict[str, Tensor]:
+        batch = padded_inputs([window["input_ids"] for e in examples for window in e["windows"]], self.pad_id)
+        starts = iter(range(0, batch["input_ids"].numel(), batch["input_ids"].shape[1]))
+        places = [
+            [start + place for window, start in zip(e["windows"], starts, strict=False) for place in window["places"]]
+            for e in examples
+        ]
+        return batch | {"places": pad(places, 0)}
+
+    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options)
+
+    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
+        output = fast_paths.call_encoder(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        return self.loss_from_output(model, batch, output)
+
+    def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
+        words = F.embedding(batch["places"], output.logits.flatten(0, 1))
+        predictions = {"ids": words.argmax(-1), "true": batch["names"]}
+        losses = token_losses(words, batch["tags"])
+        weights = batch["weights"] if model.training and "weights" in batch else batch["tags"] != IGNORED
+        return Loss((losses * weights).sum(1), weights.sum(1), predictions=predictions)
+
+    def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
+        batch = batch_to_device(self._windows(examples), model.device)
+        best = self.model_output(model, batch).logits.argmax(-1).flatten()[batch["places"]].cpu()
+        lines = []
+        for example, ids in zip(examples, best, strict=True):
+            tags = self._names(ids, example["bounds"])
+            spans = as_spans(example["text"], example["bounds"], tags, self.labels)
+            lines.append({"prediction": spans} | ({"predicted_tags": tags} if example["is_list"] else {}))
+        return lines
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        found = self.scorer(*self._sentences(scores.predictions))
+        if all(name.isdigit() for name in self.labels):  # "outside" would count as an entity
+            return {name: value for name, value in found.items() if name not in ("precision", "recall", "f1")}
+        return found
+
+    def details(self, predictions: Any) -> dict[str, Any]:
+        return {"per_class": self.scorer.own(*self._sentences(predictions))["per_class"]}
+
+    def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
+        predicted = self._names(prediction["ids"], prediction["true"])
+        line = {"tokens": example["words"], "tags": prediction["true"], "prediction": predicted}
+        if "text" not in example:
+            return line
+        spans = as_spans(example["text"], example["bounds"], predicted, self.labels)
+        return line | {"text": example["text"], "predicted_spans": spans}
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        self._paths_to_try(model).try_unpadding()
+        self.scorer.rehearse([tag_names(data[place], self.labels) for place in spread(len(data), 64)])
+
+    def _names(self, ids: Tensor, words: Sequence[Any]) -> list[str]:
+        return [self.labels[number] for number in ids[: len(words)].tolist()]
+
+    def _sentences(self, predictions: Mapping[str, list[Any]]) -> list[list[list[str]]]:
+        """Return the predicted tags and the true ones. Tags that mark no spans each begin one."""
+        prefix = "" if marks_spans(self.labels) else "B-"
+        sides = map(self._names, predictions["ids"], predictions["true"]), predictions["true"]
+        return [[[prefix + tag for tag in tags] for tags in side] for side in sides]

@@ -1,1 +1,0 @@
-"""One label, several labels or a number for each text."""
