@@ -51,27 +51,27 @@ if TYPE_CHECKING:
     from toolkit.run.run import Run as Run
     from toolkit.settings.fields import setting as setting
     from toolkit.settings.finetuning import FinetuneSettings as FinetuneSettings
-    from toolkit.settings.generation import DistillSettings as DistillSettings
-    from toolkit.settings.generation import GRPOSettings as GRPOSettings
-    from toolkit.settings.generation import PreferenceSettings as PreferenceSettings
-    from toolkit.settings.generation import ReplySettings as ReplySettings
-    from toolkit.settings.generation import Seq2SeqSettings as Seq2SeqSettings
-    from toolkit.settings.labels import ClassifySettings as ClassifySettings
-    from toolkit.settings.labels import ImageSettings as ImageSettings
-    from toolkit.settings.labels import TagSettings as TagSettings
     from toolkit.settings.presets import PRESETS as PRESETS
     from toolkit.settings.presets import find_preset as find_preset
     from toolkit.settings.recipe import RecipeSettings as RecipeSettings
     from toolkit.settings.run import Settings as Settings
+    from toolkit.settings.tasks import ClassifySettings as ClassifySettings
+    from toolkit.settings.tasks import DistillSettings as DistillSettings
+    from toolkit.settings.tasks import EmbedSettings as EmbedSettings
+    from toolkit.settings.tasks import GRPOSettings as GRPOSettings
+    from toolkit.settings.tasks import ImageSettings as ImageSettings
+    from toolkit.settings.tasks import PreferenceSettings as PreferenceSettings
+    from toolkit.settings.tasks import ReplySettings as ReplySettings
+    from toolkit.settings.tasks import Seq2SeqSettings as Seq2SeqSettings
+    from toolkit.settings.tasks import TagSettings as TagSettings
     from toolkit.tasks.causal_lm import CausalLM as CausalLM
     from toolkit.tasks.chat.generation import stop_generation_at as stop_generation_at
     from toolkit.tasks.classification import Classification as Classification
     from toolkit.tasks.classification import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.distillation import Distillation as Distillation
-    from toolkit.tasks.embedding.settings import EmbedSettings as EmbedSettings
-    from toolkit.tasks.embedding.task import Embedder as Embedder
-    from toolkit.tasks.embedding.task import EmbeddingEncoder as EmbeddingEncoder
-    from toolkit.tasks.embedding.task import InBatchNegatives as InBatchNegatives
+    from toolkit.tasks.embedding import Embedder as Embedder
+    from toolkit.tasks.embedding import EmbeddingEncoder as EmbeddingEncoder
+    from toolkit.tasks.embedding import InBatchNegatives as InBatchNegatives
     from toolkit.tasks.grpo import GRPO as GRPO
     from toolkit.tasks.grpo import PromptEncoder as PromptEncoder
     from toolkit.tasks.grpo import Rollouts as Rollouts

@@ -7,7 +7,7 @@ import transformers
 import toolkit as tk
 from tests.support import tasks
 from tests.support.text import EOS
-from toolkit.tasks.answers import is_exact
+from toolkit.tasks.scorer import is_exact
 
 OLD_BOXED = r"boxed\{(.*?)\}"
 

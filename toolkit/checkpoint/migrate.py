@@ -49,7 +49,7 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     if "held_out_by" in saved:
         return saved
     is_first = command.get("rules", 1) == 1
-    implied = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
+    implied: Values = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
     implied["folders_have_splits"] = not is_pretraining
     if "group_size" in saved:
         implied["last_reply"] = "drop"

@@ -1,10 +1,14 @@
-"""LoRA through peft, which is imported only where there is an adapter."""
+"""Which weights train: LoRA through peft, which is imported only where there is an adapter, and `--freeze`."""
 
 import warnings
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import HAS_ADAPTER
 from toolkit.models.loading import has_own_head, vocabulary_size
@@ -101,3 +105,17 @@ def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> No
             raise ToolkitError(
                 f"The model has an adapter already, which leaves out {target}. Leave out --lora-targets."
             )
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """A pattern has shell wildcards, and matches whole parts of a weight's dotted name: `layer.1` is not `layer.10`."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matched = {weight for name, weight in weights.items() if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        if not matched:
+            names = list(weights)
+            shown = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
+            raise ToolkitError(f"--freeze {pattern} matches no weight. Their names are such as {shown}.")
+        for weight in matched:
+            weight.requires_grad_(False)
+        say(f"Frozen  {pattern}: {sum(weight.numel() for weight in matched):,} weights")

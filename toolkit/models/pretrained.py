@@ -18,7 +18,6 @@ from toolkit.checkpoint.saved_settings import complete_settings, describe_in_exp
 from toolkit.distributed.ranks import main_first
 from toolkit.models import heads, lora
 from toolkit.models.adapters import require_mergeable
-from toolkit.models.freezing import freeze
 from toolkit.models.loading import (
     default_max_length,
     extend_embeddings,
@@ -28,6 +27,7 @@ from toolkit.models.loading import (
     require_positions,
     vocabulary_size,
 )
+from toolkit.models.lora import freeze
 from toolkit.models.quantization import keep_trainable_layout, nf4_options, release_weight_files
 from toolkit.models.saved_model import SUFFIXES, Head, SavedModel
 from toolkit.models.sharding import asks_to_shard, build_once
@@ -61,7 +61,9 @@ class Pretrained:
         fixed = ["precision"] if model is None else ["precision", "model"]  # the Accelerator exists already
         self.settings = settings = replace(complete_settings(settings, fixed=fixed))
         self._may_stay_half = bool(settings.lora_rank)
-        self._saved: Any = SavedModel(settings, head) if model is None else None
+        self._saved: Any = None
+        if model is None:
+            self._saved = SavedModel(settings, head)
         self._adapter = self._saved and self._saved.adapter
         self._source = self._saved.base if self._saved else settings.model
         self._revision = self._saved.revision if self._saved else settings.revision

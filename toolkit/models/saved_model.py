@@ -45,6 +45,11 @@ class SavedModel:
                 import peft
 
                 self.adapter = peft.PeftConfig.from_pretrained(source, revision=settings.revision)
+        if self.adapter and not self.adapter.base_model_name_or_path:
+            raise ToolkitError(
+                f"--model {settings.model} is an adapter that names no base. Set base_model_name_or_path in its "
+                "adapter_config.json."
+            )
         self.base = self.adapter.base_model_name_or_path if self.adapter else settings.model
         self.revision = self.adapter.revision if self.adapter else settings.revision
 

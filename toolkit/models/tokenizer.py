@@ -7,7 +7,6 @@ from typing import Any
 from tokenizers import AddedToken
 
 from toolkit.base.errors import ToolkitError
-from toolkit.checkpoint.saved_settings import MEMO as MEMO
 from toolkit.data.decoding import read_lines
 from toolkit.models.loading import require_tokenizer
 from toolkit.settings.finetuning import FinetuneSettings

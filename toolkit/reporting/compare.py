@@ -14,9 +14,9 @@ import torch
 
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.checkpoint.tensors import describe_tensors, read_tensors
 from toolkit.reporting.metrics_log import Row, is_number, is_score, is_training_row, read_rows, series
-from toolkit.reporting.saved_run import read_object
 
 REPEATED = "a repeated row"
 DEPENDS = "the result depends on the micro-batch size, because"  # how a run's note on that begins

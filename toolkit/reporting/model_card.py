@@ -9,8 +9,9 @@ import yaml
 
 from toolkit.base import atomic
 from toolkit.base.run_files import CARD
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.metrics_log import shown_scores
-from toolkit.reporting.saved_run import SavedRun, read_object
+from toolkit.reporting.saved_run import SavedRun
 
 ABOUT_THE_MACHINE = ("output_dir", "cache_dir")
 

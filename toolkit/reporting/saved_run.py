@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from toolkit.base import atomic
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.metrics_log import Curves, each_line, each_row, format_scores, is_number
 from toolkit.settings.direction import is_higher_better
 
@@ -180,17 +181,6 @@ class SavedRun:
         best = self.results.get("best_step")
         step = best if best in scores else pick(scores, key=scores.__getitem__)
         return f"{name} {scores[step]:.5g} at step {step:,}"
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file's entries, or none if there is no file."""
-    try:
-        values = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise ToolkitError(f"{path} is not valid JSON ({error}). Fix it, or move it away.") from error
-    return values if isinstance(values, dict) else {}
 
 
 def _steps(steps: list[int]) -> str:

@@ -16,7 +16,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, get_availa
 from toolkit.base import atomic
 from toolkit.base.console import note_once
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.reporting.saved_run import read_object
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.settings.fields import values_of
 from toolkit.settings.run import Settings
 

@@ -10,9 +10,9 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.distributed.ranks import on_main
 from toolkit.loss import LossFunction
-from toolkit.reporting.journal import Journal, data_events
 from toolkit.reporting.metrics_log import format_scores
 from toolkit.reporting.reporter import show_samples, write_report
+from toolkit.reporting.saved_run import Journal, data_events
 from toolkit.reporting.summary import describe_model
 from toolkit.run.batches import Batcher, automatic_micro_batch_size, typical_length
 from toolkit.run.evaluator import write_evaluation

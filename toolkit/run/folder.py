@@ -1,6 +1,11 @@
-"""The run folder: whose it is, and what goes into it. All ranks lock and search it; the main one writes."""
+"""The run folder: whose it is, what goes into it, and the inputs that it must not delete.
 
+All ranks lock and search the folder, and the main one writes.
+"""
+
+import glob
 import json
+import os
 import platform
 import uuid
 from collections.abc import Iterable, Iterator
@@ -16,21 +21,25 @@ from filelock import FileLock, Timeout
 from toolkit.base import atomic
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import EXPORTS, FILES, PROFILES
+from toolkit.base.fingerprint import fingerprint
+from toolkit.base.run_files import EXPORTS, FILES, PROFILES, without_runs_files
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.checkpoint.recovery import newest_whole, remove_all
+from toolkit.checkpoint.saved_settings import read_object
+from toolkit.data.cache import cache_root, content_key
 from toolkit.distributed.ranks import on_main
 from toolkit.reporting import page, trackers
 from toolkit.reporting.metrics_log import each_row, is_training_row
-from toolkit.reporting.saved_run import LOCK, read_object
-from toolkit.run.inputs import input_at_risk
+from toolkit.reporting.saved_run import LOCK
 from toolkit.run.outputs import Marker, Output
-from toolkit.settings.fields import values_of
+from toolkit.settings.fields import flag, values_of
+from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, is_about_training
 
 LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
+WEIGHT_FILES = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")  # the first kind that is there is read
 
 
 class RunFolder:
@@ -182,10 +191,10 @@ class RunFolder:
 
     def _publish(self, name: str, lines: Iterable[str]) -> None:
         """Write the file, unless it would be empty. Outside a training run, the earlier one is kept."""
-        text = "".join(line + "\n" for line in lines)
+        text = "".join(line + "\n" for line in lines).encode()
         sources = [*getattr(self.settings, "eval_data", ()), *getattr(self.settings, "data", ()), "earlier"]
         source = None if self.holds_training() else sources[0]
-        Output(self.path, name).publish(lambda draft: text and atomic.write_text(draft / name, text), source=source)
+        Output(self.path, name).publish(lambda draft: text and (draft / name).write_bytes(text), source=source)
 
     def begin_training(self) -> None:
         self.claim()
@@ -209,3 +218,71 @@ def start_again(settings: Settings) -> str:
     """The last ways out of a refusal. --overwrite is not one where it would delete what the command reads."""
     is_safe = not input_at_risk(settings, overwrite=True)
     return "start again with --overwrite, " * is_safe + "or use another --output-dir"
+
+
+def input_at_risk(settings: Settings, model_name: str = "", *, overwrite: bool) -> str | None:
+    """An input that this run would delete or replace, in words. `model_name` is where the model was loaded from."""
+    folder = Path(settings.output_dir).expanduser()
+    names = [*FILES, *PROFILES, "predictions.csv"]
+    if overwrite:
+        names += ["checkpoints", *EXPORTS]
+    elif isinstance(settings, RecipeSettings) and not settings.eval_only:
+        names += ["adapter"]
+    replaced = [(folder / name).resolve() for name in names]
+    for words, path in _inputs(settings, model_name):
+        holds_the_run = overwrite and words.startswith(("--model", "--tokenizer")) and path == folder.resolve()
+        if holds_the_run or any(map(path.is_relative_to, replaced)):
+            return words
+    return None
+
+
+def _inputs(settings: Settings, model_name: str) -> Iterator[tuple[str, Path]]:
+    """Whatever a setting names that exists, the base of any adapter among that, and what a pattern matches alone."""
+    given = [("the model's source,", model_name)]
+    for name, value in values_of(settings, "identity", "free").items():
+        if name not in ("output_dir", "cache_dir") and value != getattr(Settings, name, None):
+            given += [(flag(name), item) for item in (value if isinstance(value, list) else [value])]
+    for label, name in reversed(given):
+        if isinstance(name, str) and name:
+            pattern = os.path.expanduser(name)
+            is_pattern = label in ("--data", "--eval-data", "--predict") and not os.path.exists(pattern)
+            matches = [Path(match) for match in glob.glob(pattern, recursive=True)] if is_pattern else [Path(pattern)]
+            for path in without_runs_files([match for match in matches if os.path.exists(match)]):
+                yield f"{label} {name}", path.resolve()
+                base = _base_of(path)
+                if base and os.path.exists(base):
+                    yield f"{base}, the base of {label} {name}", Path(base).resolve()
+
+
+def _base_of(adapter: Path) -> str | None:
+    return read_object(adapter / "adapter_config.json").get("base_model_name_or_path") if adapter.is_dir() else None
+
+
+def weights_key(settings: Settings) -> str | None:
+    """A digest of the weight files of `--model`, of its base, and of any teacher. None if none were read."""
+    if not isinstance(settings, RecipeSettings) or not getattr(settings, "pretrained", True):
+        return None
+    keys = []
+    folder = _local_copy(settings.model, settings.revision)
+    base = _base_of(folder) if folder else None
+    teacher = _local_copy(getattr(settings, "teacher", None), None)
+    for source in filter(None, [folder, _local_copy(base, None), teacher]):
+        files: list[Path] = next(filter(None, (sorted(source.glob(pattern)) for pattern in WEIGHT_FILES)), [])
+        keys += [content_key(cache_root(settings.cache_dir), file) for file in files]
+    return fingerprint(keys) if keys else None
+
+
+def _local_copy(name: str | None, revision: str | None) -> Path | None:
+    """A model's folder, or its place in the Hub's cache."""
+    import huggingface_hub
+
+    if not name or os.path.isdir(os.path.expanduser(name)):
+        return Path(name).expanduser() if name else None
+    for file in ("adapter_config.json", "config.json"):
+        try:
+            found = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+        except ValueError:  # no Hub id
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None

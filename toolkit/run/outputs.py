@@ -17,7 +17,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint
 from toolkit.base.run_files import CARD, EXPORTS, MARKER
 from toolkit.checkpoint.migrate import migrate_marker
-from toolkit.reporting.saved_run import read_object
+from toolkit.checkpoint.saved_settings import read_object
 
 
 class Marker:

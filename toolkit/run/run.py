@@ -27,9 +27,8 @@ from toolkit.distributed.roll_call import Call, roll_call
 from toolkit.gradients import Update, scale_gradients, update
 from toolkit.loss import LossFunction, Scores
 from toolkit.models.flops import Flops
-from toolkit.reporting.journal import data_events
 from toolkit.reporting.reporter import Reporter
-from toolkit.reporting.saved_run import history
+from toolkit.reporting.saved_run import data_events, history
 from toolkit.reporting.summary import announce
 from toolkit.run import hub, identity
 from toolkit.run.average import Average
@@ -38,9 +37,8 @@ from toolkit.run.compiling import should_compile
 from toolkit.run.evaluator import Evaluator
 from toolkit.run.export import export, rehearse_export
 from toolkit.run.feed import Feed
-from toolkit.run.folder import RunFolder
+from toolkit.run.folder import RunFolder, weights_key
 from toolkit.run.independence import check_independence, evaluation_needs_augment
-from toolkit.run.inputs import weights_key
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.passes import Passes
 from toolkit.run.position import find_position

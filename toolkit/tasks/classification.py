@@ -28,7 +28,7 @@ from toolkit.models import heads
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import in_fp32, trial
 from toolkit.settings.finetuning import Task
-from toolkit.settings.labels import ClassifySettings, ClassSettings
+from toolkit.settings.tasks import ClassifySettings, ClassSettings
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.label_column import FLAGS, MOST_LABELS, Cell, LabelColumn, Reading
 from toolkit.tasks.labels import Labels, label_key, label_text, require_trained

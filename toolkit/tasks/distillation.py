@@ -16,7 +16,7 @@ from toolkit.data.padding import IGNORED
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, at_places, target_places
 from toolkit.models.fast.paths import FastPaths, LazyLogits
-from toolkit.settings.generation import DistillSettings
+from toolkit.settings.tasks import DistillSettings
 from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen
 from toolkit.tasks.chat.generation import stop_generation_at, stop_ids_of
 from toolkit.tasks.chat.template import ChatTemplate

@@ -38,13 +38,13 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
 from toolkit.run.batches import explained
-from toolkit.settings.generation import EXACT_MATCH, GRPOSettings
-from toolkit.tasks.answers import is_exact
+from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.causal_lm import frozen_paths, run_frozen, score_next_tokens
 from toolkit.tasks.chat.conversations import is_conversation
 from toolkit.tasks.chat.dialogue import DialogueEncoder, prompt_part
 from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.replies import Replies
+from toolkit.tasks.scorer import is_exact
 
 ANSWER_NAMES = "answer", "ground_truth final_answer", "solution target", "completion output response label"
 RENAMED = {"prompt": "prompt_column", "completion": "completion_column"}  # as a reward gets such columns

@@ -34,7 +34,7 @@ from toolkit.models import heads, lora
 from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
 from toolkit.settings.finetuning import FinetuneSettings, Task
-from toolkit.settings.labels import ImageSettings
+from toolkit.settings.tasks import ImageSettings
 from toolkit.tasks.classification import LABEL_NAMES, ClassEncoder, Classification
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}

@@ -13,7 +13,7 @@ import regex
 
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.finetuning import Task
-from toolkit.settings.labels import ClassSettings
+from toolkit.settings.tasks import ClassSettings
 from toolkit.tasks.labels import as_number, label_key, label_text, refuse_unclear, visible
 
 Cell = str | float | tuple[str, ...]

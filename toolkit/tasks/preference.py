@@ -20,6 +20,7 @@ from toolkit.base import private
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint, weights_sketch
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Row
 from toolkit.data.encoder import Encoded, Tell
@@ -34,14 +35,13 @@ from toolkit.models.cross_entropy import score_logits
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.hub_kernels import choose_kernels
 from toolkit.precision import precision_of, upcast_weights
-from toolkit.reporting.saved_run import read_object
 from toolkit.run.batches import CPU_TOKENS_PER_PASS, Batcher, typical_length
 from toolkit.run.identity import data_fingerprint, weights_fingerprint
 from toolkit.run.prepared import LossModule
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import score_set
-from toolkit.settings.generation import PreferenceSettings
 from toolkit.settings.recipe import RecipeSettings
+from toolkit.settings.tasks import PreferenceSettings
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.causal_lm import CausalLM, score_next_tokens
 from toolkit.tasks.chat.conversations import Message, is_conversation, prompt_of

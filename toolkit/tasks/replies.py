@@ -19,7 +19,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored
 from toolkit.models.loading import usable_positions
 from toolkit.reporting.saved_run import EARLIER_NAMES
-from toolkit.settings.generation import ReplySettings
+from toolkit.settings.tasks import ReplySettings
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.chat.conversations import is_conversation, prompt_of
 from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder, is_trained, prompt_part

@@ -24,7 +24,7 @@ from toolkit.models.blocks import attention_of
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import TRIAL_ERRORS, trial
-from toolkit.settings.generation import Seq2SeqSettings
+from toolkit.settings.tasks import Seq2SeqSettings
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.chat.generation import count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.scorer import Scorer, perplexity

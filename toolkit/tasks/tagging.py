@@ -23,7 +23,7 @@ from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import token_losses
 from toolkit.models.fast.paths import FastPaths
-from toolkit.settings.labels import TagSettings
+from toolkit.settings.tasks import TagSettings
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.labels import Labels, label_text, refuse_unclear, require_trained
 from toolkit.tasks.scorer import Scorer

@@ -13,13 +13,13 @@ from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
+from toolkit.checkpoint.saved_settings import read_object
 from toolkit.cli.check.script import LaunchFailed, Script
 from toolkit.distributed.launcher import device_type
 from toolkit.distributed.processes import device_count
 from toolkit.precision import has_native_bf16
 from toolkit.reporting.compare import FINAL, REPEATED, Comparison, Difference, compare_logs, is_tie, weight_gap
 from toolkit.reporting.metrics_log import read_rows, series
-from toolkit.reporting.saved_run import read_object
 
 SAVE_EVERY = 2
 EVAL_EVERY = 3

@@ -14,7 +14,7 @@ from toolkit.data.encoder import Encoder, Tell, decode, special_edges
 from toolkit.data.long_texts import enough_of
 from toolkit.data.padding import IGNORED
 from toolkit.models.tokenizer import make_special
-from toolkit.settings.generation import ChatSettings
+from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of
 from toolkit.tasks.chat.template import REPLY, ChatTemplate, Passage, TemplateError, complete_template, turns
 

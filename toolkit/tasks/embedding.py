@@ -27,8 +27,8 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.loading import DEFAULT_LENGTH, loading
 from toolkit.run.export import EXTRA_FILES
+from toolkit.settings.tasks import EmbedSettings
 from toolkit.tasks.built_in import BuiltInObjective
-from toolkit.tasks.embedding.settings import EmbedSettings
 from toolkit.tasks.scorer import Scorer
 
 SWITCHES = {  # each pooling mode's key, in the form that every version of the library reads

@@ -1,14 +1,56 @@
-"""The flags of the recipes that generate text. Nothing heavy is imported, so `--help` answers at once."""
+"""The flags of each fine-tuning task. Nothing heavy is imported, so `--help` answers at once."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.fields import setting
-from toolkit.settings.finetuning import FinetuneSettings, GenerationSettings
+from toolkit.settings.finetuning import FinetuneSettings, GenerationSettings, LabelSettings, Task
 
 EXACT_MATCH = "exact_match"
 TINY = 1e-6  # the least value of a setting that must be above 0
+
+
+@dataclass(kw_only=True)
+class ClassSettings(LabelSettings):
+    """The settings of any task that gives an input one label, several labels or a number."""
+
+    label_column: str | None = setting(None, "The column of labels, or several of 0 and 1: a,b,c. Default: detected.")
+    label_separator: str | None = setting(None, "What separates several labels in one cell. Default: detected.")
+    decimal_mark: Literal["point", "comma"] | None = setting(None, "The mark before decimals. Default: detected.")
+    drop_labels: list[str] = setting([], "Leave out rows with one of these labels, or with none; '' for only those.")
+    keep_labels: list[str] = setting([], "Labels such as NA or -1 that are real, and do not stand for a missing one.")
+    task: Task | None = setting(None, "binary has one output, as a reranker has. Default: detected.", kind="identity")
+    standardize: bool = setting(True, "Train a regression on targets of mean 0 and variance 1.", kind="identity")
+
+
+@dataclass(kw_only=True)
+class ClassifySettings(ClassSettings):
+    text_pair_column: str | None = setting(None, "The column of each pair's second text. Default: detected.")
+
+
+@dataclass(kw_only=True)
+class TagSettings(LabelSettings):
+    label_column: str | None = setting(None, "The column of tags; in CoNLL, its number. Default: detected.")
+    outside_tag: list[str] = setting([], "Tags of words in no span, to read as O. Add O if the rest are entities.")
+
+
+@dataclass(kw_only=True)
+class ImageSettings(ClassSettings):
+    UNUSED = ("max_length", "tokenizer", "add_tokens", "special_tokens", "text_column")
+
+    image_column: str | None = setting(None, "In a table, the column of paths. Default: detected.")
+    label_folder: Literal["outer", "inner"] | None = setting(None, "Which of an image's folders names its class.")
+    pixel_range: tuple[float, float] | None = setting(
+        None, "The values of black and white in images of more than 8 bits, such as 0 4095.", kind="identity"
+    )
+    augment: list[Literal["crop", "flip", "none"]] = setting(
+        ["crop"], "What is done to each training image at random. flip mirrors it.", kind="identity"
+    )
+    train_batch_norm: bool = setting(
+        False, "Update batch norm's statistics, by micro-batch: the result then depends on the layout.", kind="identity"
+    )
+    skip_broken: bool = setting(False, "Leave out images that cannot be read, and count them.")
 
 
 @dataclass(kw_only=True)
@@ -105,3 +147,23 @@ class Seq2SeqSettings(GenerationSettings):
     max_target_length: int | None = setting(None, "Default: --max-length.", kind="identity", at_least=4)
     max_new_tokens: int | None = setting(None, "Most tokens to generate. Default: --max-target-length.", at_least=1)
     num_beams: int = setting(1, "Beams in generation; 1 is greedy.", at_least=1)
+
+
+@dataclass(kw_only=True)
+class EmbedSettings(FinetuneSettings):
+    anchor_column: str | None = setting(None, "The column of queries, or several to join: a,b. Default: detected.")
+    positive_column: str | None = setting(None, "The column of texts that match them. Default: detected.")
+    negative_columns: list[str] = setting([], "Columns of texts, or lists of texts, that do not. Default: detected.")
+    matches: str | None = setting(
+        None, "Which texts of a list of positives match: all, first, or a column of 1s and 0s. The rest are negatives."
+    )
+    max_negatives: int | None = setting(None, "Keep the first N negatives of each record.", at_least=0)
+    query_prompt: str | None = setting(None, "Text before each anchor. Default: the model's.", kind="identity")
+    document_prompt: str | None = setting(None, "Text before the others. Default: the model's.", kind="identity")
+    cosine: bool = setting(False, "Use the cosine, although the model asks for another similarity function.")
+    scale: float = setting(20.0, "What cosines are multiplied by: one over the temperature.", kind="identity")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scale <= 0:
+            raise ToolkitError(f"--scale must be above 0, not {self.scale}.")

@@ -1,1 +1,0 @@
-"""Text embedders, trained on pairs with in-batch negatives."""
