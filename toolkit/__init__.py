@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from toolkit.cli.flags import parse_settings as parse_settings
     from toolkit.cli.flags import run_command as run_command
     from toolkit.cli.launch import launch as launch
-    from toolkit.data.bpe import train_bpe as train_bpe
-    from toolkit.data.corpora import load_corpora as load_corpora
-    from toolkit.data.encoder import Encoded as Encoded
-    from toolkit.data.encoder import Encoder as Encoder
+    from toolkit.data.corpus import load_corpora as load_corpora
+    from toolkit.data.examples import Encoded as Encoded
+    from toolkit.data.examples import Encoder as Encoder
     from toolkit.data.examples import load_examples as load_examples
     from toolkit.data.mixture import mix as mix
     from toolkit.data.packing import CausalRows as CausalRows
     from toolkit.data.packing import MaskedRows as MaskedRows
     from toolkit.data.stream import Stream as Stream
     from toolkit.data.tokens import tokenize as tokenize
+    from toolkit.data.tokens import train_bpe as train_bpe
     from toolkit.distributed.gathering import gathered as gathered
     from toolkit.distributed.ranks import main_first as main_first
     from toolkit.evaluation import evaluate as evaluate

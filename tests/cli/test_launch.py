@@ -69,7 +69,7 @@ def test_what_cannot_travel_is_named():
 
 def test_an_encoder_from_a_cell_is_not_cached_under_the_workers_own_source():
     def keys():
-        from toolkit.data.encoder import _code_print
+        from toolkit.data.examples import _code_print
 
         return [_code_print(type("FromACell", (tk.Encoder,), {"__module__": "__main__"})) for _ in range(2)]
 

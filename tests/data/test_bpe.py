@@ -10,7 +10,7 @@ import transformers
 import toolkit as tk
 from tests.support.processes import ROOT
 from tests.support.text import corpus_of, prose
-from toolkit.data import bpe
+from toolkit.data import tokens
 
 TEXTS = [prose(60, seed) for seed in range(30)]
 AWKWARD = [
@@ -91,7 +91,7 @@ def test_the_held_out_part_teaches_it_nothing(tmp_path):
 def test_too_little_text_and_a_sampled_corpus_are_told(tmp_path, capsys, monkeypatch):
     assert len(tk.train_bpe(corpus_of(["ab"], tmp_path), 300)) == 258
     assert "only enough for 258 of the 300" in capsys.readouterr().err
-    monkeypatch.setattr(bpe, "MOST_CHARACTERS", sum(map(len, TEXTS)) / 2)
+    monkeypatch.setattr(tokens, "MOST_CHARACTERS", sum(map(len, TEXTS)) / 2)
     sampled = tk.train_bpe(corpus_of(TEXTS, tmp_path), 600)
     assert "random 50.0% of the text" in capsys.readouterr().err
     monkeypatch.undo()

@@ -7,8 +7,8 @@ import pytest
 import toolkit as tk
 from tests.support.text import corpus_of, prose
 from toolkit.data import corpus as corpus_module
+from toolkit.data import files
 from toolkit.data.corpus import hold_out
-from toolkit.data.formats import text as text_format
 
 
 def contents(corpus):
@@ -102,7 +102,7 @@ def write(folder, **texts):
 
 
 def test_one_huge_file_is_split_by_its_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_format, "LONGEST_PIECE", 500)
+    monkeypatch.setattr(files, "LONGEST_PIECE", 500)
     lines = [f"{text}\n" for text in many(300)]
     train, scored = load(tmp_path, data=write(tmp_path / "data", all="".join(lines)))
     trained, held = ("".join(contents(part)).splitlines(keepends=True) for part in (train, scored[""]))

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import toolkit as tk
+from toolkit.data import files
 from toolkit.data.documents import Reader
 from toolkit.data.formats import json_values
-from toolkit.data.formats import text as text_format
 
 TEXT = "The café — “open”.\n\n\tSecond line \nno end"
 TEXTS = ["The café opened.\nTwo lines", "NA", "a\u2028b\x85c"]
@@ -70,7 +70,7 @@ def test_an_unknown_encoding_and_cut_utf16_are_refused(read):
 
 
 def test_a_huge_text_file_is_cut_at_line_ends_and_loses_nothing(read, monkeypatch):
-    monkeypatch.setattr(text_format, "LONGEST_PIECE", 10)
+    monkeypatch.setattr(files, "LONGEST_PIECE", 10)
     pieces = ["abc\ndef\n", "ghi\n", "0123456789", "012\nend"]
     assert read("a.txt", "".join(pieces)) == pieces
     assert list(read.events.values()) == [3]

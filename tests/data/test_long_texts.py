@@ -9,8 +9,7 @@ from tokenizers import pre_tokenizers
 import toolkit as tk
 from tests.support import tasks
 from tests.support.text import corpus_of, prose
-from toolkit.data import long_texts
-from toolkit.data.formats import text as plain_text
+from toolkit.data import files, tokens
 
 TEXT = prose(20_000)
 
@@ -21,8 +20,8 @@ def test_pieces_give_the_tokens_of_the_whole(text, marks_the_start, tmp_path, mo
     tokenizer = tk.train_bpe(corpus_of([TEXT], tmp_path), 400)
     if marks_the_start:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    monkeypatch.setattr(long_texts, "PIECE", 5000)
-    pieces = list(long_texts.ids_by_piece(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
+    monkeypatch.setattr(tokens, "PIECE", 5000)
+    pieces = list(tokens.ids_by_piece(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
     assert len(pieces) > 20
     assert [token for piece in pieces for token in piece] == tokenizer.encode(text, add_special_tokens=False)
 
@@ -52,7 +51,7 @@ def test_what_will_be_cut_off_is_not_tokenised(kind, record, monkeypatch):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(plain_text, "LONGEST_LINE", 2_000_000)
+    monkeypatch.setattr(files, "LONGEST_LINE", 2_000_000)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 4_000_000))
     with pytest.raises(tk.ToolkitError, match="has a line of over 2,000,000 characters"):
-        list(plain_text.text_rows(tmp_path / "a.txt.gz", None, Counter()))
+        list(files.text_rows(tmp_path / "a.txt.gz", None, Counter()))

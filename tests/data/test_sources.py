@@ -9,7 +9,7 @@ import pytest
 
 import toolkit as tk
 from toolkit.data.documents import Reader
-from toolkit.data.splits import find_splits
+from toolkit.data.sources import find_splits
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import toolkit as tk
-from toolkit.data import records
+from toolkit.data import columns
 from toolkit.data.tables import load_tables
 
 ROWS = [{"text": "a", "label": "x"}, {"text": "NA", "label": "y"}]
@@ -80,7 +80,7 @@ def test_every_format_gives_the_same_records_and_documents():
 def test_a_table_with_too_many_columns_is_refused(way, monkeypatch):
     frame = pd.DataFrame(ROWS)
     getattr(frame, f"to_{way.replace('xlsx', 'excel')}")(f"a.{way}")
-    monkeypatch.setattr(records, "MOST_COLUMNS", 1)
+    monkeypatch.setattr(columns, "MOST_COLUMNS", 1)
     with pytest.raises(tk.ToolkitError, match="columns, but the limit is 1"):
         read(f"a.{way}")
 

@@ -23,9 +23,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed
 from toolkit.data.corpus import Corpus
-from toolkit.data.documents import Document, up_to
+from toolkit.data.documents import Document, read_with_retries, up_to
 from toolkit.data.order import shuffled
-from toolkit.data.pieces import read_with_retries
 from toolkit.data.tokens import Part, Splitter, Tokens, join
 
 T = TypeVar("T")

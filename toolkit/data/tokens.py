@@ -1,8 +1,9 @@
-"""Documents as tokens: in memory, or a whole corpus once, into a memory-mapped file."""
+"""Turns documents into tokens, in memory or in a memory-mapped cache, and trains a tokenizer on them."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -11,17 +12,57 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, note
+from toolkit.base.console import ProgressBar, note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data.cache import cached
-from toolkit.data.corpus import Corpus
+from toolkit.data.corpus import Corpus, content_hash, survey
 from toolkit.data.documents import Document
-from toolkit.data.long_texts import PIECE, ids_by_piece
 
+PIECE = 1_000_000  # characters
+CONTEXT = 1000
+# Where one token surely ends: best before the space after a word, and else between a letter and a symbol.
+SEAMS = (re.compile(r"(?<=\w)(?= \S)"), re.compile(r"(?<=\w)(?=[^\w\'])"))
 CHARACTERS_PER_CALL = 2_000_000  # enough to busy every core; the tokenizer needs some 100 bytes for each
+MOST_CHARACTERS = 500_000_000  # the merges have long settled by then
+END = "<|endoftext|>"
+CAUSAL_TOKENS = {"bos_token": END, "eos_token": END}
+MASKED_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+# A word or a run of symbols with the space before it; up to three digits; whitespace, less a space for the next word.
+PIECES = r" ?[\p{L}\p{M}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def enough_of(text: str, tokenizer: Any, max_length: int, side: str | None = None) -> str:
+    """The text, less a part that would be cut off in any case. `side` is by default where the tokenizer cuts."""
+    size = 50 * max_length + 10 * CONTEXT
+    while size < len(text):
+        kept = text[-size:] if (side or tokenizer.truncation_side) == "left" else text[:size]
+        if size > PIECE or len(tokenizer(kept, verbose=False)["input_ids"]) > max_length + 100:
+            return kept
+        size *= 4
+    return text
+
+
+def pieces_of(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > PIECE:
+        seams = (seam.search(text, start + PIECE // 2, start + PIECE) for seam in SEAMS)
+        end = next((found.start() for found in seams if found), start + PIECE)
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def ids_by_piece(text: str, encode: Callable[[list[str]], list[list[int]]]) -> Iterator[list[int]]:
+    """Joined, they are the whole text's. Each piece is read after the end of the last, so none begins a text anew."""
+    context = ""
+    for piece in pieces_of(text):
+        before, ids = encode([context, context + piece])
+        yield ids[len(before) :] if ids[: len(before)] == before else encode([piece])[0]
+        context = piece[-CONTEXT:]
 
 
 @dataclass
@@ -198,3 +239,51 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
             size = 0
     if batch:
         yield batch
+
+
+def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
+    """A tokenizer that round-trips any text, with a decoder's special tokens or, if `masked`, an encoder's."""
+    from transformers import PreTrainedTokenizerFast  # This import is slow.
+
+    special = MASKED_TOKENS if masked else CAUSAL_TOKENS
+    names = list(dict.fromkeys(special.values()))
+    if vocab_size < 256 + len(names):
+        raise ToolkitError(f"--vocab-size must be at least {256 + len(names)}: every byte, and the special tokens.")
+
+    def build(folder: Path) -> None:
+        say(f"Training a tokenizer of {vocab_size:,} tokens on {corpus.name}")
+        tokenizer = Tokenizer(models.BPE())
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(PIECES), "isolated"), as_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=names,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            max_token_length=64,
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(_sample(corpus), trainer)
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="[CLS] $A [SEP]" if masked else f"{END} $A",
+            pair="[CLS] $A [SEP] $B [SEP]" if masked else f"{END} $A {END} $B",
+            special_tokens=[(name, index) for index, name in enumerate(names)],
+        )
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    folder = cached(corpus.cache, "bpe", fingerprint(corpus.key, vocab_size, masked), build)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)
+    if len(tokenizer) < vocab_size:
+        note(f"the text is only enough for {len(tokenizer):,} of the {vocab_size:,} tokens in --vocab-size.")
+    return tokenizer
+
+
+def _sample(corpus: Corpus) -> Iterator[str]:
+    share = MOST_CHARACTERS / survey(corpus)[1].sum()
+    if share < 1:
+        note(f"the tokenizer is trained on a random {share:.1%} of the text.")
+    for document in corpus.read(Counter()):
+        if not isinstance(document.content, str):
+            raise ToolkitError(f"{document.where} holds token ids. Name the tokenizer that made them with --tokenizer.")
+        if content_hash(document) % 2**32 < share * 2**32:
+            yield from pieces_of(document.content)

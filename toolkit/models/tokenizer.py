@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from toolkit.base.errors import ToolkitError
-from toolkit.data.decoding import read_lines
+from toolkit.data.files import read_lines
 from toolkit.models.loading import require_tokenizer
 from toolkit.settings.finetuning import FinetuneSettings
 

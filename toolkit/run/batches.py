@@ -21,8 +21,8 @@ from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.wrappers import find_ddp
 from toolkit.checkpoint.folder import Checkpoint
+from toolkit.data.mixture import Picks, stored_lengths
 from toolkit.data.order import cut, passes_of_rank, spread
-from toolkit.data.picks import Picks, stored_lengths
 from toolkit.distributed.determinism import processes_planned_for
 from toolkit.distributed.launcher import usable_memory
 from toolkit.distributed.ranks import on_all

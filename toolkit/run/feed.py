@@ -12,9 +12,8 @@ from accelerate import Accelerator, skip_first_batches
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.data.mixture import Mixture, is_streamed, parts_of
+from toolkit.data.mixture import Mixture, Picks, is_plain, is_streamed, parts_of, stored_lengths
 from toolkit.data.order import step_examples
-from toolkit.data.picks import Picks, is_plain, stored_lengths
 from toolkit.data.stream import Share
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch

@@ -16,9 +16,8 @@ from toolkit.base.seeds import seeded
 from toolkit.base.wrappers import unwrap
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.paths import checkpoint_paths
-from toolkit.data.mixture import Mixture, parts_of
+from toolkit.data.mixture import Mixture, is_plain, parts_of
 from toolkit.data.order import spread
-from toolkit.data.picks import is_plain
 from toolkit.distributed.ranks import on_all
 from toolkit.distributed.shards import shards_of
 from toolkit.loaders import fetch

@@ -18,10 +18,10 @@ from toolkit.base.modes import evaluation_mode
 from toolkit.base.transfers import batch_to_device
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, match
-from toolkit.data.encoder import Encoded, Encoder, Tell, decode
-from toolkit.data.long_texts import enough_of
+from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
+from toolkit.data.tokens import enough_of
 from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads

@@ -20,9 +20,9 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text
-from toolkit.data.encoder import Encoded, Encoder, Tell, decode
-from toolkit.data.long_texts import enough_of
+from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.padding import pad, padded_inputs
+from toolkit.data.tokens import enough_of
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.loading import DEFAULT_LENGTH, loading

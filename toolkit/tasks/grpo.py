@@ -29,7 +29,7 @@ from toolkit.base.modes import evaluation_mode
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.transfers import to_device
 from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoder import ORIGIN, Encoded, Tell, decode
+from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
 from toolkit.data.order import cut, spread
 from toolkit.data.padding import IGNORED
 from toolkit.distributed.gathering import gathered

@@ -22,13 +22,10 @@ from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.run_files import without_runs_files
-from toolkit.data.columns import Columns, Row
-from toolkit.data.compression import format_suffix
-from toolkit.data.encoder import ORIGIN, Encoded, Tell
-from toolkit.data.formats.rows import RECORD_SUFFIXES
-from toolkit.data.records import Record
+from toolkit.data.columns import Columns, Record, Row
+from toolkit.data.examples import ORIGIN, Encoded, Tell
+from toolkit.data.files import RECORD_SUFFIXES, format_suffix, split_of
 from toolkit.data.sources import short_names, some_names, walk
-from toolkit.data.split_names import split_of
 from toolkit.data.tables import Table
 from toolkit.models import heads, lora
 from toolkit.models.loading import loading

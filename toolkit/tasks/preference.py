@@ -23,10 +23,9 @@ from toolkit.base.fingerprint import fingerprint, weights_sketch
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Row
-from toolkit.data.encoder import Encoded, Tell
-from toolkit.data.mixture import Mixture
+from toolkit.data.examples import Encoded, Tell
+from toolkit.data.mixture import Mixture, stored_lengths
 from toolkit.data.order import spread
-from toolkit.data.picks import stored_lengths
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.ranks import on_main
 from toolkit.distributed.shards import shards_of

@@ -10,10 +10,10 @@ from torch import nn
 from toolkit.base.console import is_main_process
 from toolkit.base.modes import evaluation_mode
 from toolkit.data.columns import Columns, Row
-from toolkit.data.encoder import Encoded, Tell, decode, special_edges
-from toolkit.data.long_texts import ids_by_piece
+from toolkit.data.examples import Encoded, Tell, decode, special_edges
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
+from toolkit.data.tokens import ids_by_piece
 from toolkit.distributed.gathering import gathered
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored

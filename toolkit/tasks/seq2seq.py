@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from toolkit.base.errors import ToolkitError
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, match
-from toolkit.data.encoder import Encoded, Encoder, Tell, decode
-from toolkit.data.long_texts import enough_of
+from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
+from toolkit.data.tokens import enough_of
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores

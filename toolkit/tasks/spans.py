@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import regex
 
 from toolkit.data.columns import Row, as_structure
-from toolkit.data.encoder import Tell
+from toolkit.data.examples import Tell
 from toolkit.tasks.labels import label_text
 
 PREFIXED = re.compile(r"(?P<place>[BIESLUM])[-_](?P<type>.+)", re.IGNORECASE)

@@ -17,7 +17,7 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
-from toolkit.data.encoder import Encoded, Encoder, Tell, decode, special_edges
+from toolkit.data.examples import Encoded, Encoder, Tell, decode, special_edges
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores

@@ -7,7 +7,7 @@ import pytest
 
 import toolkit as tk
 from tests.support.tasks import INPUTS
-from toolkit.data import decoding
+from toolkit.data import files
 
 CLEAN = 'text,label\n"Café, then\nhome",yes\n"A ""big"" one",no\nplain,yes\n'
 ROWS = [
@@ -57,8 +57,8 @@ def test_a_central_european_file_is_read_right(read):
 )
 @pytest.mark.parametrize("blocks", [0, 2, 9])
 def test_utf8_is_read_right_whatever_comes_before_its_first_accent(read, monkeypatch, head, blocks):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(decoding, "SEARCHED_BLOCKS", 4)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(files, "SEARCHED_BLOCKS", 4)
     text = head + "a" * (64 * blocks + 63 - len(head)) + "é"  # the accent straddles two blocks
     assert read("a.txt.gz", gzip.compress(text.encode()), "documents") == [{"text": text}]
 
@@ -66,7 +66,7 @@ def test_utf8_is_read_right_whatever_comes_before_its_first_accent(read, monkeyp
 def test_a_late_accent_in_another_encoding_is_read_right_or_refused(read, monkeypatch):
     text = "plain line\n" * 30_000 + "Proszę o mały zwrot za zamówienie\n" * 2000
     assert read("a.txt", text.encode("cp1250"), "documents") == [{"text": text}]
-    monkeypatch.setattr(decoding, "SEARCHED_BLOCKS", 2)
+    monkeypatch.setattr(files, "SEARCHED_BLOCKS", 2)
     with pytest.raises(tk.ToolkitError, match=r"line 30001: .*--encoding"):
         read("b.txt", text.encode("cp1250"), "documents")
 
@@ -225,7 +225,7 @@ def test_a_broken_row_is_refused_with_its_file_and_line(read, name, content, mes
 
 def test_a_long_cell_is_read_and_an_oversized_one_refused(read, monkeypatch):
     assert read("a.csv", f"text,label\n{'a' * 200_000},x\n") == [{"text": "a" * 200_000, "label": "x"}]
-    monkeypatch.setattr(decoding, "LONGEST_TEXT", 100)
+    monkeypatch.setattr(files, "LONGEST_TEXT", 100)
     with pytest.raises(tk.ToolkitError, match="line 2: over 100 characters"):
         read("a.csv")
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import toolkit as tk
-from toolkit.data import records
+from toolkit.data import columns
 
 ROWS = [{"text": "café", "label": 1}, {"text": "NA", "label": 0}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -106,6 +106,6 @@ def test_a_list_of_texts_on_each_line_is_not_flattened(read):
 
 
 def test_an_oversized_text_is_refused(read, monkeypatch):
-    monkeypatch.setattr(records, "LONGEST_TEXT", 3)
+    monkeypatch.setattr(columns, "LONGEST_TEXT", 3)
     with pytest.raises(tk.ToolkitError, match="line 1: a text of over 3 characters"):
         read("a.jsonl", LINES)

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.data.compression import open_seekable
-from toolkit.data.records import MOST_COLUMNS, Row, check_width
+from toolkit.data.columns import MOST_COLUMNS, RawRow, check_width
+from toolkit.data.files import open_seekable
 
 ROWS_PER_BATCH = 256
 MEDIA = ("Image", "Audio", "Video", "Pdf")
@@ -41,7 +41,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
             raise ToolkitError(f"{path} is not a readable Parquet file: {reason}") from error
 
 
-def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) -> Iterator[Row]:
+def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) -> Iterator[RawRow]:
     """Yield the rows of the file, or of one of its row groups."""
     groups = None if group is None else [group]
     with open_parquet(path) as file:
@@ -55,7 +55,7 @@ def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) ->
         yield from _numbered(rows, str(path), _saved_classes(file.schema_arrow), before)
 
 
-def stream_rows(stream: Any, name: str, shard: int) -> Iterator[Row]:
+def stream_rows(stream: Any, name: str, shard: int) -> Iterator[RawRow]:
     """The rows of one shard of an `IterableDataset`."""
     part = stream.shard(stream.num_shards, shard).with_format(None)
     try:
@@ -64,7 +64,7 @@ def stream_rows(stream: Any, name: str, shard: int) -> Iterator[Row]:
         raise ToolkitError(f"Could not read shard {shard} of {name}: {first_line(error)}") from error
 
 
-def dataset_rows(dataset: Any, name: str, choose: Choose | None, before: int = 0) -> Iterator[Row]:
+def dataset_rows(dataset: Any, name: str, choose: Choose | None, before: int = 0) -> Iterator[RawRow]:
     dataset = dataset.with_format(None)
     if choose:
         columns = choose(dataset.select(range(min(1, len(dataset)))).to_list(), dataset.column_names, name)
@@ -104,7 +104,9 @@ def _saved_classes(schema: pa.Schema) -> dict[str, list[str]]:
     return _classes(Features.from_arrow_schema(schema))
 
 
-def _numbered(rows: Iterable[dict[str, Any]], name: str, classes: Mapping[str, Any], before: int = 0) -> Iterator[Row]:
+def _numbered(
+    rows: Iterable[dict[str, Any]], name: str, classes: Mapping[str, Any], before: int = 0
+) -> Iterator[RawRow]:
     for number, row in enumerate(rows, before + 1):
         where = f"{name}, row {number}"
         row |= {column: _named(row[column], names, where) for column, names in classes.items() if column in row}

@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from toolkit.base.errors import ToolkitError
-from toolkit.data.compression import format_suffix
-from toolkit.data.decoding import whole_lines
-from toolkit.data.records import Record
+from toolkit.data.columns import Record
+from toolkit.data.files import format_suffix, whole_lines
 
 SAMPLED_LINES = 500
 MOST_WORDS = 100_000

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.data.compression import format_suffix
-from toolkit.data.decoding import read_lines
-from toolkit.data.records import DEEPEST_NESTING, Row, is_message
+from toolkit.data.columns import DEEPEST_NESTING, RawRow, is_message
+from toolkit.data.files import format_suffix, read_lines
 
 LONGEST_VALUE = 1 << 28  # characters in one line, or in a file that is one value
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "samples", "results", "dataset", "train")
@@ -29,7 +28,7 @@ def holds_json(path: Path, encoding: str | None) -> bool:
     return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', "".join(islice(lines, 4))))
 
 
-def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str | None = None) -> Iterator[Row]:
+def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str | None = None) -> Iterator[RawRow]:
     """Yield the file's records or, with `key`, those in that list of the file's only object."""
     rows = _values(path, enumerate(read_lines(path, encoding, LONGEST_VALUE, events), 1))
     first = list(islice(rows, 2))
@@ -43,7 +42,7 @@ def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str |
         yield from chain(first, rows)
 
 
-def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
+def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[RawRow]:
     first = True
     name = str(path)
     for number, line in lines:
@@ -89,7 +88,7 @@ def _joined(path: Path, lines: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def _long_values(path: Path, text: str) -> Iterator[Row]:
+def _long_values(path: Path, text: str) -> Iterator[RawRow]:
     """An array's items are decoded one by one, which gives the line of each."""
     line = 1
     counted = 0

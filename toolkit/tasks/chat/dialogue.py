@@ -10,9 +10,9 @@ from typing import Any
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, match
-from toolkit.data.encoder import Encoder, Tell, decode, special_edges
-from toolkit.data.long_texts import enough_of
+from toolkit.data.examples import Encoder, Tell, decode, special_edges
 from toolkit.data.padding import IGNORED
+from toolkit.data.tokens import enough_of
 from toolkit.models.tokenizer import make_special
 from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of

@@ -1,0 +1,498 @@
+"""CSV, TSV and Excel files: how they split into cells, where the header is, and which rows are data.
+
+Every cell of a delimited file stays text. In a sheet, numbers stay numbers, and a formula gives its saved value.
+"""
+
+import csv
+import math
+import re
+import warnings
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, islice, starmap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from toolkit.base.errors import ToolkitError, first_line
+from toolkit.data.columns import LONGEST_TEXT, RawRow, check_width, match, to_python
+from toolkit.data.files import format_suffix, open_seekable, split_of, whole_lines
+from toolkit.settings.recipe import RecipeSettings
+
+SAMPLED_ROWS = 200
+MOST_TITLE_ROWS = 10
+USUAL_NAME = re.compile(
+    r"id|(text|sentence|label|token|tag|word|message|conversation|question)s?_?\d?|content|document|body|code|category"
+    r"|class|score|prompt|completion|instruction|input|output|answer|response|source|target|chosen|rejected|review"
+    r"|sentiment|premise|hypothesis|summary|comment|tweet|utterance|query|problem|article|passage|anchor|positive"
+    r"|src|image|path|file_?name|\w+_(text|path|id)",
+    re.IGNORECASE,
+)
+TOTAL = re.compile(
+    r"(((grand|sub)[ -]?)?totals?|sum|average|summe|gesamt(summe)?|totale|totaal|合计|合計):?", re.IGNORECASE
+)
+AMOUNT = re.compile(r"[\W\d]*")
+
+Cells = Sequence[Any]
+DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
+ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
+NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+DESCRIPTION = re.compile(r"read ?me|notes?|about|cover|info|instructions|legend", re.IGNORECASE)
+
+
+class Layout(NamedTuple):
+    """What the user has said about a table. None means detect it. `names` are the columns that flags name."""
+
+    header: bool | None = None
+    quoting: bool | None = None
+    names: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(settings: RecipeSettings) -> "Layout":
+        given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
+        names = {name for value in given for name in (value, *value.split(",")) if not name.isdigit()}
+        return Layout(settings.header, settings.quoting, frozenset(names))
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Its part in a digest, which is empty where the user has said nothing."""
+        return () if self.header is None and self.quoting is None else (self.header, self.quoting)
+
+    def knows(self, cell: str) -> bool:
+        return bool(USUAL_NAME.fullmatch(cell)) or match(cell, self.names) is not None
+
+
+DETECTED = Layout()
+
+
+def cell_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip().strip("\ufeff\u200b")
+
+
+def filled(row: Cells) -> list[str]:
+    return list(filter(None, map(cell_text, row)))
+
+
+def has_text(row: Cells) -> bool:
+    return any(map(cell_text, row))
+
+
+def is_misfit(row: Cells, width: int) -> bool:
+    return len(row) != width and has_text(row[width:] or row)
+
+
+def has_known_name(row: Cells, layout: Layout) -> bool:
+    return any(map(layout.knows, filled(row)))
+
+
+def _looks_like_names(names: list[str], endings: str) -> bool:
+    return all(len(name) <= 60 and name[-1] not in endings and not name[0].isdigit() for name in names)
+
+
+def find_start(rows: Sequence[Cells], layout: Layout) -> int | None:
+    """Return the index of the first row that is not blank or, if that row starts a title, of the header below it."""
+    used = [index for index, row in enumerate(rows) if has_text(row)][: MOST_TITLE_ROWS + 1]
+    if used and layout.header is not False and not has_known_name(rows[used[0]], layout):
+        for count, index in enumerate(used[1:], 1):
+            names = filled(rows[index])
+            known = sum(map(layout.knows, names))
+            widest = max(len(filled(rows[above])) for above in used[:count])
+            is_set_apart = index - 1 not in used and index + 1 in used
+            is_wider = widest < len(names) and (widest == 1 or is_set_apart or (known and count == 1))
+            if (is_wider or (known and is_set_apart) or 1 < known == len(names)) and _looks_like_names(names, ".!"):
+                return index
+    return next(iter(used), None)
+
+
+def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
+    """Return whether the first of `rows` names the columns, or None if that is not clear."""
+    first = {index: text for index, text in enumerate(map(cell_text, rows[0])) if text}
+    below = Counter(cell for row in rows[1:] if row != rows[0] for cell in enumerate(map(cell_text, row)))
+    # A value that comes again in its column is a label, even if it is a word such as "question".
+    rest = [text for index, text in first.items() if below[index, text] < 2]
+    if any(map(layout.knows, rest)) or all(text == str(index) for index, text in first.items()):  # or pandas' 0, 1
+        return True
+    sentences = all(text[-1] in ".!?" for text in rest) and any(text[-1] != "?" for text in rest)
+    if len(rest) < len(first) or sentences or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in rest):
+        return None if any(text.replace("_", "").isalpha() and text.isascii() for text in rest) else False
+    # If these are not names, the recipe will find none of its columns. It does take a lone column of any name.
+    return True if len(first) > 1 and _looks_like_names(rest, ".!?") else None
+
+
+def table_rows(
+    sample: Sequence[Cells], at: int, rows: Iterator[RawRow], layout: Layout, events: Counter[str], delimiter: str = ""
+) -> Iterator[RawRow]:
+    """Yield the records of the table that starts at `sample[at]`, which is also the first of `rows`.
+
+    The rows of a file with a `delimiter`, which is given by name, must have as many fields as the header.
+    """
+    where, first = next(rows)
+    titles = sum(map(has_text, sample[:at]))
+    has_header = _is_header(sample[at:], layout) if layout.header is None else layout.header
+    if has_header is None or (titles and not has_header):
+        raise ToolkitError(
+            f"{where}: cannot tell whether {', '.join(filled(first))[:80]!r} names the columns or is data. "
+            "Pass --header or --no-header."
+        )
+    if titles:
+        events["title lines skipped above the header"] += titles
+    if has_header:
+        return _records(rows, _columns(sample[at:]), first, events, delimiter)
+    return _records(chain([(where, first)], rows), {str(n + 1): n for n in range(len(first))}, (), events, delimiter)
+
+
+def _columns(sample: Sequence[Cells]) -> dict[str, int]:
+    """Return the index of each column of the header `sample[0]`, without row numbers and empty columns."""
+    names = [cell_text(cell) for cell in sample[0]]
+    while not names[-1]:
+        names.pop()
+
+    def values(index: int) -> list[str]:
+        return [cell_text(row[index]) if index < len(row) else "" for row in sample[1:]]
+
+    places = defaultdict(list)
+    for index, name in enumerate(names):
+        places[name].append(index)
+    differs = {name: len({tuple(values(index)) for index in found}) > 1 for name, found in places.items() if found[1:]}
+
+    columns: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name):
+            found = filled(values(index))
+            if not found or (not columns and all(map(str.isdigit, found))):
+                continue
+            name = name or f"column {index + 1}"
+        elif differs.get(name) or name in columns:
+            # Where the columns differ, none keeps the plain name, so that none is chosen by accident.
+            name = f"{name} ({bisect(places[name], index)})"
+        columns[name] = index
+    return columns
+
+
+def _records(
+    rows: Iterable[RawRow], columns: dict[str, int], header: Cells, events: Counter[str], delimiter: str
+) -> Iterator[RawRow]:
+    """Yield the `rows` below the header as records, without blank rows, repeats of the header and final totals."""
+    indices = set(columns.values())
+    first = min(indices, default=0)
+    width = max(indices, default=0) + 1
+    names = set(header)
+    usual: set[tuple[int, str]] = set()  # the first rows' short cells, among which are the labels
+    totals: list[RawRow] = []
+    inner_total = None
+    for number, (where, cells) in enumerate(rows):
+        if not has_text(cells):
+            events["blank rows skipped"] += 1
+            continue
+        if len(names) > 1 and names == set(cells):
+            if cells != header:
+                raise ToolkitError(f"{where}: the header comes again in another order. Split the table there.")
+            events["repeats of the header skipped"] += 1
+            continue
+        if delimiter and is_misfit(cells, width):
+            advice = f"Quote text that holds a {delimiter}" if len(cells) > width else "Add what is missing"
+            raise ToolkitError(f"{where}: {len(cells)} field{'s' * (len(cells) > 1)}, but expected {width}. {advice}.")
+        if len(cells) > len(indices) and has_text([c for i, c in enumerate(cells) if i > first and i not in indices]):
+            events["rows with a value in a column that has no name, which is left out"] += 1
+        row = {column: cells[index] for column, index in columns.items()}
+        if _is_total(list(row.values()), usual):
+            totals.append((where, row))
+            continue
+        if number < SAMPLED_ROWS:
+            usual.update(cell for cell in enumerate(map(cell_text, islice(row.values(), 100))) if len(cell[1]) < 20)
+        if totals:  # a row that others follow may be an example, such as the word "total" in a list of words
+            inner_total = inner_total or totals[0][0]
+            yield from totals
+            totals = []
+        yield where, row
+    if totals and inner_total:
+        raise ToolkitError(f"{inner_total}: this row looks like a total, as the last row does. Remove the totals.")
+    if totals:
+        events["rows of totals left out at the table's end"] += len(totals)
+
+
+def _is_total(cells: Cells, usual: set[tuple[int, str]]) -> bool:
+    """Return whether the row has a word such as Total and then only numbers, not all of which other rows have."""
+    if len(cells) < 2 or not TOTAL.fullmatch(next(filter(None, map(cell_text, cells)), "")):
+        return False
+    unusual = [cell for cell in enumerate(map(cell_text, cells)) if cell not in usual and not TOTAL.fullmatch(cell[1])]
+    return bool(unusual) and all(map(AMOUNT.fullmatch, filled(cells)[1:]))
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file and one way of splitting it."""
+
+    path: Path
+    encoding: str | None
+    delimiter: str = ONE_COLUMN
+    quoted: bool = True
+    padded: bool = False  # with spaces after each delimiter
+    skipped: int = 0  # lines above the header
+
+    def lines(self, events: Counter[str] | None = None) -> Iterator[str]:
+        lines = whole_lines(self.path, self.encoding, Counter() if events is None else events)
+        return islice(lines, self.skipped, None)
+
+    def rows(self, events: Counter[str] | None = None, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Each row, with the line on which it starts."""
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_TEXT))
+        reader = csv.reader(
+            self.lines(events),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.padded,
+            strict=strict,
+        )
+        line = self.skipped + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = self.skipped + reader.line_num + 1
+        except csv.Error as error:
+            problem = f"is not closed within {LONGEST_TEXT:,} characters" if "limit" in str(error) else "is not closed"
+            if "expected after" in str(error):
+                problem += " at the end of its field"
+            raise ToolkitError(
+                f'{self.path}, line {line}: a quote {problem}. Close it, and double any quote inside the text (""). '
+                "If quote marks are part of the text, give --no-quoting."
+            ) from error
+
+    def sample(self) -> list[tuple[int, list[str]]]:
+        """The first rows, as far as they can be read this way."""
+        rows = []
+        size = 0
+        try:
+            for row in islice(self.rows(strict=False), SAMPLED_ROWS):
+                rows.append(row)
+                size = size + sum(map(len, row[1])) + 50 * len(row[1])  # a cell costs memory even if it is short
+                if size > LONGEST_TEXT:
+                    break
+        except ToolkitError as error:
+            if not rows or not isinstance(error.__cause__, csv.Error):
+                raise
+        return rows
+
+
+def delimited_rows(
+    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: Layout
+) -> Iterator[RawRow]:
+    quoted = layout.quoting is not False
+    file = _with_delimiter(_File(path, encoding, quoted=quoted), delimiter, layout)
+    if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
+        file = replace(file, quoted=False)
+    sample = file.sample()
+    at = find_start([cells for _, cells in sample], layout)
+    if at is None:
+        if any(has_text(cells) for _, cells in file.rows()):
+            raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
+        return
+    check_width(len(sample[at][1]), path)
+    file = replace(file, skipped=sample[at][0] - 1, quoted=quoted)
+    is_seldom_quoted = file.delimiter == "\t" or (file.delimiter == ONE_COLUMN and format_suffix(path) != ".csv")
+    if layout.quoting is None and is_seldom_quoted and not _is_quoted(file):
+        file = replace(file, quoted=False)
+    file, trimmed = _with_padding(file)
+    first = [cells for _, cells in sample[:at] + file.sample()]
+    body = first[at + 1 :]
+    name = str(path)
+
+    def checked(line: int, cells: list[str]) -> tuple[str, list[str]]:
+        if layout.quoting is None and _holds_rows(cells, body, file.delimiter):
+            raise ToolkitError(
+                f"{path}, line {line}: a quote opens a field that holds what look like whole rows. If quote marks "
+                "are part of the text, give --no-quoting. If the field is meant so, give --quoting."
+            )
+        return f"{name}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
+
+    rows = starmap(checked, file.rows(events))
+    yield from table_rows(first, at, rows, layout, events, DELIMITERS.get(file.delimiter, "delimiter"))
+
+
+def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bool:
+    """Whether a quoted field's lines each have a row's fields, and another column's kind of values."""
+    if len(cells) < 2 or not any("\n" in cell for cell in cells):
+        return False
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    if len(lines) < 2 or any(len(line) != len(cells) for line in lines):
+        return False
+    for index in (index for index, cell in enumerate(cells) if "\n" not in cell):
+        values = [line[index] for line in lines]
+        usual = {row[index] for row in sample if len(row) == len(cells) and row[index]}
+        if usual.issuperset(values) or (len(lines) > 2 and all(map(NUMBER.fullmatch, values))):
+            return True
+    return False
+
+
+def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
+    """The delimiter that is given, or that Excel's `sep=` line names, or that splits the header and the rows alike."""
+    named = re.fullmatch(r'"?sep=([^"\n])"?[,;\t ]*\n?', next(file.lines(), ""), re.IGNORECASE)
+    if named:
+        return replace(file, delimiter=given or named[1], skipped=1)
+    if given:
+        return replace(file, delimiter=given)
+    usual = {".csv": ",", ".tsv": "\t"}.get(format_suffix(file.path))
+    tried = {mark: _fit(replace(file, delimiter=mark, padded=True), layout) for mark in DELIMITERS}
+    fits = {mark: fit for mark, fit in tried.items() if fit}
+    best = [mark for mark in fits if fits[mark] == max(fits.values())]
+    if len(best) > 1 and not usual == "\t" in best:
+        marks = " or at each ".join(DELIMITERS[mark] for mark in best)
+        raise ToolkitError(f"{file.path} could be split at each {marks}. Say which with --delimiter.")
+    return replace(file, delimiter=usual if usual in best else best[0]) if best else file
+
+
+def _fit(file: _File, layout: Layout) -> tuple[float, ...] | None:
+    """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
+    fits = []
+    for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
+        rows = [cells for _, cells in way.sample()]
+        at = find_start(rows, layout)
+        if at is not None and len(rows[at]) > 1:
+            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if has_text(row)] or [True]
+            share = sum(agree) / len(agree)
+            usual = has_known_name(rows[at], layout)
+            if share >= 0.5 or at == 0 or usual:
+                needs_no_title = at == 0 and (usual or share == 1)
+                fits.append((needs_no_title, share >= 0.5, usual, -at, share))
+    return max(fits, default=None)
+
+
+def _is_quoted(file: _File) -> bool:
+    """Excel and pandas quote a TSV as they do a CSV. Most other programs write quote marks as they come."""
+    if not any(line.startswith('"') or '\t"' in line for line in file.lines()):
+        return True
+    bare = replace(file, quoted=False)
+    as_quoted = _first_broken_line(file)
+    as_bare = _first_broken_line(bare)
+    return as_quoted > as_bare or (as_quoted == as_bare and _was_quoted(bare))
+
+
+def _first_broken_line(file: _File) -> float:
+    line = 0
+    width = 0
+    try:
+        for line, cells in file.rows():
+            width = width or len(cells)
+            if is_misfit(cells, width):
+                return line
+    except ToolkitError:
+        return line + 1
+    return math.inf
+
+
+def _was_quoted(bare: _File) -> bool:
+    """For a file that can be read both ways: whether its quote marks are where a quoting program would put them."""
+    needed = True
+    width = 0
+    for line, cells in bare.rows():
+        width = width or len(cells)
+        if len(cells) > width and any(cell.startswith('"') for cell in cells):  # a quoted tab, then an empty field
+            return True
+        for cell in cells:
+            if QUOTED.fullmatch(cell):
+                if line == bare.skipped + 1 or '""' in cell[1:-1]:
+                    return True
+                needed &= "," in cell or ";" in cell  # Excel quotes these in a TSV too
+            elif '"' in cell:
+                needed = False
+    return needed or bare.delimiter == ONE_COLUMN
+
+
+def _with_padding(file: _File) -> tuple[_File, bool]:
+    """Spaces belong to the delimiter if the header and the first rows all have them. Also: do some come before it?"""
+    rows = [cells for _, cells in file.sample() if has_text(cells)]
+    rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
+    if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
+        return file, False
+    return replace(file, padded=True), all(cell.endswith(" ") for cells in rows for cell in cells[:-1] if cell)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """What `file@title` names: a sheet of a workbook, or a list in a JSON object."""
+
+    path: Path
+    title: str
+
+
+def workbook_rows(path: Path, title: str | None, events: Counter[str], layout: Layout) -> Iterator[RawRow]:
+    """Yield the rows of the sheet `title`. By default that is the only sheet with data, or the one for training."""
+    with _opened(path) as sheets:
+        if not sheets:
+            return
+        chosen = title or _choose(path, list(_with_data(sheets)), "train")
+        sheet = next((sheet for sheet in sheets if sheet.title.strip().casefold() == chosen.strip().casefold()), None)
+        if sheet is None:
+            raise ToolkitError(f"{path} has no sheet {title!r} with rows. It has {[other.title for other in sheets]}.")
+        name = f"{path}@{title}" if title else str(path)
+        width = max(map(len, sheets[sheet]))
+        sample = [_cells(row, width) for row in sheets[sheet]]
+        at = find_start(sample, layout) or 0
+        numbered = enumerate(sheet.iter_rows(min_row=at + 1, values_only=True), at + 1)
+        rows = ((f"{name}, row {number}", _cells(row, width)) for number, row in numbered)
+        for where, row in table_rows(sample, at, rows, layout, events):
+            yield where, to_python(row, where, events)
+
+
+def sheets_with_data(path: Path) -> list[Sheet]:
+    with _opened(path) as sheets:
+        return [Sheet(path, title) for title in _with_data(sheets)]
+
+
+def sheet_to_score(path: Path, predicts: bool = False) -> Path | Sheet:
+    """Return the workbook if one sheet has data, and otherwise the sheet for validation or testing."""
+    titles = [sheet.title for sheet in sheets_with_data(path)]
+    split = "validation" if "validation" in map(split_of, titles) else "test"
+    return path if len(titles) < 2 else Sheet(path, _choose(path, titles, None if predicts else split))
+
+
+def _choose(path: Path, titles: list[str], split: str | None) -> str:
+    """Return the only title or, if every title names a split, the one that names `split`."""
+    found = titles if len(titles) == 1 else [t for t in titles if split_of(t) == split and all(map(split_of, titles))]
+    if len(found) != 1:
+        raise ToolkitError(f"{path} has the sheets {titles}. Name one as '{path}@{titles[0]}', or all as '{path}@*'.")
+    return found[0]
+
+
+def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
+    """Return the titles of the sheets, without those that are hidden or that only describe the others."""
+    visible = {sheet: rows for sheet, rows in sheets.items() if sheet.sheet_state == "visible"} or sheets
+    widths = {sheet: max(len(filled(row)) for row in rows) for sheet, rows in visible.items()}
+
+    def describes(sheet: Any) -> bool:
+        is_prose = widths[sheet] == 1 < max(widths.values()) and not split_of(sheet.title)
+        has_names = has_known_name(visible[sheet][find_start(visible[sheet], Layout()) or 0], Layout())
+        return not has_names and (is_prose or bool(DESCRIPTION.fullmatch(sheet.title.strip())))
+
+    return [sheet.title for sheet in visible if not describes(sheet)] or [sheet.title for sheet in visible]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[dict[Any, list[Any]]]:
+    """Open the workbook, and give each sheet that has any rows, with its first rows."""
+    import openpyxl  # slow to import
+
+    with open_seekable(path) as stream:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+            samples: dict[Any, list[Any]] = {}
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs write a wrong size, which would cut the rows short
+                for row in islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS):
+                    check_width(len(row), path)
+                    samples.setdefault(sheet, []).append(row)
+            yield {sheet: sample for sheet, sample in samples.items() if any(map(has_text, sample))}
+        except ToolkitError:
+            raise
+        except Exception as error:  # the zip, XML and cell readers raise many kinds
+            raise ToolkitError(f"{path} is not a readable workbook ({first_line(error)}). Save it again.") from error
+
+
+def _cells(row: Any, width: int) -> list[Any]:
+    """Pad the row to `width`, and restore the carriage returns that Excel spells out."""
+    cells = [c.replace("_x000D_", "\r").replace("\r\n", "\n") if isinstance(c, str) else c for c in row]
+    return cells + [None] * (width - len(cells))
