@@ -1,6 +1,7 @@
 """A saved run describes itself, and every command loads a model in the same way."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -57,11 +58,68 @@ def test_a_finished_runs_own_command_scores_and_predicts_with_its_model(tmp_path
     assert json.loads((tmp_path / "run/results.json").read_text())["step"] == 2
 
 
-def test_an_unfinished_run_does_not_predict_with_its_base(tmp_path):
-    values = tasks.workplace("classify", tmp_path)
-    tasks.run("classify", values, stop_after=1)
+def test_a_command_that_means_a_trained_model_never_uses_its_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = tasks.workplace("finetune", Path()) | {"steps": 2, "samples": 0, "predict": []}
+    tasks.run("finetune", values, stop_after=1)
+    values["predict"] = tmp_path / "valid.jsonl"
+    with pytest.raises(tk.ToolkitError, match="--from-checkpoint"):
+        tasks.run("finetune", values, from_checkpoint="run/checkpoints/step-1", output_dir="out")
     with pytest.raises(tk.ToolkitError, match="has not finished"):
-        tasks.run("classify", values, predict=values["eval_data"])
+        tasks.run("finetune", values)
+    shutil.rmtree("run/checkpoints")  # as it was before its first save
+    with pytest.raises(tk.ToolkitError, match="has not finished"):
+        tasks.run("finetune", values)
+    monkeypatch.chdir("base")
+    with pytest.raises(tk.ToolkitError, match="Leave out --model"):
+        tasks.run("finetune", values, model="../base", output_dir="../run")
+
+
+def test_a_runs_config_stands_for_its_trained_model(tmp_path):
+    values = tasks.workplace("finetune", tmp_path) | {"steps": 2, "samples": 0}
+    trained = tasks.run("finetune", values)
+    scoring = {"config": tmp_path / "run/config.json", "output_dir": tmp_path / "out", "eval_only": True}
+    assert command(finetune, scoring)["eval_loss"] == pytest.approx(trained["eval_loss"], abs=1e-6)
+    other = tasks.write_jsonl(tmp_path / "other.jsonl", tasks.records("finetune", 4, seed=2))
+    assert command(finetune, scoring, "--data", other)["eval_examples"] == 4
+    assert command(finetune, scoring, "--model", values["model"])["eval_loss"] > trained["eval_loss"]
+
+
+def test_a_preference_run_is_scored_against_its_base_unless_another_reference_is_given(tmp_path):
+    donor = tasks.chat_tokenizer(tasks.TURNS.replace("<turn>", "<role>"))
+    donor.add_tokens(["<role>"], special_tokens=True)
+    donor.save_pretrained(tmp_path / "donor")
+    values = tasks.workplace("preference", tmp_path) | {"steps": 2, "beta": 0.5, "chat_template": tmp_path / "donor"}
+    trained = pytest.approx(tasks.run("preference", values)["eval_loss"], abs=1e-5)
+    assert tasks.run("preference", values, eval_only=True)["eval_loss"] == trained
+    export = {"model": tmp_path / "run/model", "eval_data": values["eval_data"], "output_dir": tmp_path / "out"}
+    assert tasks.run("preference", export, eval_only=True, reference_model=values["model"])["eval_loss"] == trained
+    against_itself = tasks.run("preference", values, eval_only=True, reference_model=export["model"])
+    assert against_itself["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_an_export_ignores_the_columns_that_its_run_ignored(tmp_path):
+    rows = [
+        {"text": prose(3, -at), "review": row["text"], "label": row["label"]}
+        for at, row in enumerate(tasks.records("classify", 9), 1)
+    ]
+    values = tasks.workplace("classify", tmp_path) | {"steps": 2, "data": rows, "allow_overlap": True}
+    values["eval_data"] = tasks.write_jsonl(tmp_path / "valid.jsonl", rows)
+    trained = tasks.run("classify", values, ignore_columns=["text"])
+    export = {"model": tmp_path / "run/model", "output_dir": tmp_path / "out"}
+    scored = tasks.run("classify", export, eval_only=True, data=values["eval_data"])
+    assert scored["eval_loss"] == pytest.approx(trained["eval_loss"], abs=1e-5)
+    predicted = tasks.read_jsonl(Path(tasks.run("classify", export, predict=values["eval_data"])["path"]))
+    for line, row, own in zip(predicted, rows, tasks.read_jsonl(tmp_path / "run/predictions.jsonl"), strict=True):
+        assert row.items() <= line.items()
+        assert line["probabilities"][own["prediction"]] == pytest.approx(own["probability"], abs=1e-5)
+
+
+def test_training_keeps_the_scores_of_an_earlier_baseline(tmp_path):
+    values = tasks.workplace("classify", tmp_path) | {"steps": 2}
+    baseline = tasks.run("classify", values, eval_only=True)
+    tasks.run("classify", values)
+    assert json.loads((tmp_path / "run/valid-results.json").read_text())["eval_loss"] == baseline["eval_loss"]
 
 
 def test_a_base_without_a_head_does_not_predict(tmp_path):

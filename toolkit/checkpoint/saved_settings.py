@@ -34,7 +34,7 @@ OF_THE_MODEL = {"max_length", "max_target_length", "as_chat", "prefix", "source_
 OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}
 OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
 OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
-OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder"}
+OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder", "beta"}
 # A command that gives one setting of such a group takes none of the others from a run.
 ALTERNATIVES = [{"steps", "epochs"}, {"messages_column", "prompt_column", "source_column", "text_column"}]
 
@@ -55,28 +55,32 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     folder = Path(values["output_dir"]).expanduser()
     model = as_json(values.get("model"))
     trains = not (values.get("eval_only") or values.get("predict"))
-    saved = {} if trains and values["overwrite"] else read_run(folder)
+    saved = {} if trains and values["overwrite"] else read_run(folder, if_begun=not trains)
     source: Path | str = folder
     changes: Values = {}
-    if saved and not trains and ("model" not in given or _paths(model) in _models_of(folder, saved)):
-        saved |= _only(OF_THE_MODEL, read_export(str(folder / "model"), None))
+    if saved and not trains and ("model" not in given or _is_of_the_run(model, folder, saved)):
+        saved |= {name: value for name, value in read_export(f"{folder}/model", None).items() if name in OF_THE_MODEL}
         has_same_files = not values.get("predict") and _names_same_files(given, saved)
-        changes = {"scores_held_out": has_same_files} | ({} if has_model else _use_export(folder, saved, model))
+        changes = {"scores_held_out": has_same_files} | ({} if has_model else _use_export(folder, saved, given))
     elif saved and trains:
         is_a_look = values.get("preview") or values.get("prepare_only")
         has_same_files = not is_a_look or _names_same_files(given, saved)  # a resume compares their content
         saved = saved if has_same_files else {}
-    elif trains and values["from_checkpoint"]:
+    elif values["from_checkpoint"]:
+        if not trains:
+            raise ToolkitError("--from-checkpoint only starts a run. Leave it out, and give an export as --model.")
         source = Path(values["from_checkpoint"]).expanduser()
         saved = read_run(source.parent.parent, source)
         has_same_files = _names_same_files(given | {"eval_data": saved.get("eval_data")}, saved)
     else:
         source, saved, has_same_files = model, read_export(model, values.get("revision")), False
         if trains or not saved.keys() <= values.keys():  # the rest would mean something else to another recipe
-            saved = _only(OF_THE_MODEL, saved)
+            saved = {name: saved[name] for name in saved.keys() & OF_THE_MODEL}
     skipped = OF_THE_LAUNCH - {"threads"} if saved.get("deterministic") else set(OF_THE_LAUNCH)
     skipped |= {*given, *changes, *cls.UNUSED}
     skipped |= set() if has_same_files else OF_THE_FILES
+    if not trains and "*" not in saved.get("ignore_columns", ()):  # the model never saw the columns that it names
+        skipped -= {"ignore_columns"} - given.keys()
     for alternatives in ALTERNATIVES:
         if any(given.get(name) is not None for name in alternatives):
             skipped |= alternatives
@@ -90,13 +94,14 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     return taken | changes
 
 
-def read_run(folder: Path, checkpoint: Path | None = None) -> Values:
-    """Return the settings of the run in `folder`, in today's terms. They are empty if nothing was trained there."""
+def read_run(folder: Path, checkpoint: Path | None = None, *, if_begun: bool = False) -> Values:
+    """Return the run's settings in today's terms. They are empty until it has saved weights or, `if_begun`, a log."""
     command: Values = {}
     for path in [checkpoint] if checkpoint else checkpoint_paths(folder).values():
         with suppress(OSError, ValueError, KeyError, TypeError):  # a resume reports any damage
             command = json.loads((path / "manifest.json").read_bytes())["info"]["command"]
-    if not command and not ((folder / MARKER).exists() and any((folder / "model").glob("*"))):
+    is_run = any((folder / "model").glob("*")) or (if_begun and (folder / "metrics.jsonl").exists())
+    if not command and not (is_run and (folder / MARKER).exists()):
         return {}
     config = read_object(folder / "config.json") if (folder / MARKER).exists() else {}
     saved = command.get("identity", {}) | command.get("schedule", {}) | command.get("free", {}) | config
@@ -138,26 +143,37 @@ def _exported(saved: Values) -> Values:
     return values
 
 
-def _use_export(folder: Path, saved: Values, model: str) -> Values:
+def _use_export(folder: Path, saved: Values, given: Values) -> Values:
     """Return the changes that make a run's own command score its trained model, or predict with it."""
     if not (folder / "results.json").exists() or not any((folder / "model").glob("*")):
         raise ToolkitError(
             f"The run in {folder} has not finished, so it has no model to use yet. Run its command to finish it. "
             "To use another model, give --model and another --output-dir."
         )
-    is_named = _paths(model) in _models_of(folder, saved)[1:]
-    changes: Values = {"model": model if is_named else str(folder / "model")}
-    changes |= dict.fromkeys(["revision", "tokenizer", "chat_template", "from_checkpoint"])  # the export has all this
-    if not (Path(changes["model"]).expanduser() / "adapter_config.json").exists():
+    values = saved | given
+    model = values["model"] if is_export_of(folder, values.get("model")) else str(folder / "model")
+    changes: Values = dict.fromkeys(["revision", "tokenizer", "chat_template", "from_checkpoint"])  # it has all these
+    if not (Path(model).expanduser() / "adapter_config.json").exists():
         changes["quantize"] = None
-    if saved.get("beta") and not saved.get("reference_model"):
-        changes["reference_model"] = saved["model"]
-    return changes
+    if values.get("beta") and values.get("reference_model") in (None, saved["model"]):
+        changes |= {"reference_model": saved["model"], "revision": saved.get("revision")}
+    return {name: value for name, value in changes.items() if values.get(name) == saved.get(name)} | {"model": model}
 
 
-def _models_of(folder: Path, saved: Values) -> list[list[Path]]:
-    """The model that the run began from, and then its exports."""
-    return [_paths(name) for name in (saved.get("model"), *(folder / name for name in EXPORTS))]
+def is_export_of(folder: Path, model: Any) -> bool:
+    return _paths(model)[0] in _paths([folder / name for name in EXPORTS])
+
+
+def _is_of_the_run(model: str, folder: Path, saved: Values) -> bool:
+    """Return whether `model` is one of the run's exports, or the model that the run began from."""
+    base = Path(str(saved.get("model"))).expanduser()
+    is_own = is_export_of(folder, model) or _paths(model) == _paths(base)
+    if not is_own and Path(model).name == base.name and not base.exists():
+        raise ToolkitError(
+            f"The run in {folder} began from {base}, which may be the same as --model {model}. Leave out --model to "
+            "use the run's trained model, or give another --output-dir to use that one."
+        )
+    return is_own
 
 
 def read_object(path: Path) -> Values:
@@ -173,10 +189,6 @@ def read_object(path: Path) -> Values:
 
 def _names_same_files(given: Values, saved: Values) -> bool:
     return all(name not in given or _paths(given[name]) == _paths(saved.get(name)) for name in ("data", "eval_data"))
-
-
-def _only(names: Collection[str], values: Values) -> Values:
-    return {name: value for name, value in values.items() if name in names}
 
 
 def _paths(names: Any) -> list[Path]:

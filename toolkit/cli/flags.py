@@ -21,7 +21,7 @@ from toolkit.base.console import is_main_process, note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
 from toolkit.checkpoint.migrate import migrate_config
-from toolkit.checkpoint.saved_settings import saved_values
+from toolkit.checkpoint.saved_settings import is_export_of, read_run, saved_values
 from toolkit.distributed.launcher import leave_process_group
 from toolkit.settings.fields import default_of, describe, flag, with_flags, without_none
 from toolkit.settings.run import Settings
@@ -67,7 +67,12 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
     if "config" in flags:
         path = Path(flags.pop("config")).expanduser()
         values = read_config(path, cls)
-        if "output_dir" not in flags:
+        is_for_its_model = "model" not in flags or is_export_of(path.parent, flags["model"])
+        scores = flags.get("eval_only") or flags.get("predict")
+        if scores and is_for_its_model and path.name == "config.json" and read_run(path.parent, if_begun=True):
+            values = {"output_dir": str(path.parent)}  # it stands for the trained run, wherever the results go
+            values |= saved_values(cls, flags | values)
+        elif "output_dir" not in flags:
             values |= own_folder(path, values | flags)
     for source in (values, flags):  # a length given one way replaces a length inherited the other way
         if source.get("steps") is not None or source.get("epochs") is not None:

@@ -23,6 +23,7 @@ from toolkit.models.quantization import dequantized_copy, layers_in_4_bits
 CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
 PLAIN_STARTS = (True, False, "gaussian")  # other values of peft's init_lora_weights may change the base
 PREFIX = "base_model.model."  # of the names in an adapter's file
+RENAMED = "_toolkit_renamed"  # of a model: whether its saved weights had a wrapper's prefix
 
 
 def base_of(model: Any) -> Any:
@@ -90,6 +91,7 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
     differences = {
         "class for text generation": text_only is not type(base),  # whose layers have other names
         "head": base.base_model is not base and type(base).__name__ not in (saved.architectures or ()),
+        "weights' names": vars(base).get(RENAMED),
         "labels": saved.id2label != base.config.id2label,
         "vocabulary": len(sizes) > 1,
         "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),

@@ -140,7 +140,9 @@ class Pretrained:
             return None
         if name is None and self._given is not None:
             return copy.deepcopy(self._given)
-        own = {"revision": None, "tokenizer": None, "chat_template": None} if name else {}
+        # Where --model is a folder, a revision can only be that of the model which its run began from.
+        unset = ["tokenizer", "chat_template", *["revision"] * (not os.path.isdir(self.settings.model))]
+        own = dict.fromkeys(unset) if name else {}
         with main_first(accelerator):
             other = self._other("--reference-model", name or self.settings.model, **own)
         return other.load(accelerator)
@@ -164,8 +166,11 @@ class Pretrained:
             other = Pretrained(replace(self.settings, **changes, _defaults=None), "causal")
         except ToolkitError as error:
             raise ToolkitError(str(error).replace("--model", option).replace("the model's", f"{option}'s")) from error
-        if other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
+        is_a_base = self.settings.eval_only and option != "--teacher"  # which gets the tokens that the run added
+        added = self.tokenizer.get_added_vocab() if is_a_base else {}
+        if added | other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ToolkitError(f"{option} has another vocabulary than --model. Use one that shares it.")
+        other.tokenizer = self.tokenizer
         return other
 
     def _extend(self, model: Any, in_full: list[str], stop_ids: Sequence[int]) -> Any:

@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 from toolkit.base import private
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
-from toolkit.models.adapters import CONFIG_FOLDER, merge_adapter
+from toolkit.models.adapters import CONFIG_FOLDER, RENAMED, merge_adapter
 from toolkit.models.loading import extend_embeddings, loading, read_tokenizer, set_dropout
 from toolkit.settings.finetuning import FinetuneSettings
 from toolkit.settings.recipe import RecipeSettings
@@ -96,7 +96,7 @@ class SavedModel:
             _as_in_base(config, saved)
         with loading("--model", self.base) as source, _without_load_report():
             model, report = self.auto_class(config).from_pretrained(source, config=config, **options)
-        private.forget_renamings(model, WRAPPERS)
+        vars(model)[RENAMED] = private.forget_renamings(model, WRAPPERS)
         missing = set(report["missing_keys"])
         resized = {name for name, *_ in report["mismatched_keys"]}
         outside = _outside_the_body(model)

@@ -1,27 +1,34 @@
 """Sends each step, evaluation and sample to the console or notebook, the run folder and the trackers."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 
 from toolkit.base.console import ProgressBar, note, say
 from toolkit.base.errors import ToolkitError
+from toolkit.base.run_files import PROFILES
 from toolkit.gradients import Update
 from toolkit.loss import Scores
-from toolkit.models.flops import Flops, product_rate
+from toolkit.models.flops import Flops, product_rate, synchronised_time
 from toolkit.precision import DTYPES
 from toolkit.reporting import page
 from toolkit.reporting.live import LiveCurve, can_show_panels
 from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores
-from toolkit.reporting.profile import Profile
 from toolkit.reporting.saved_run import Journal, SavedRun
 from toolkit.reporting.trackers import PATIENCE_SECONDS, Tracker, require_trackers, tell_of_failure
 from toolkit.settings.run import Settings
+
+SKIPPED = 2  # steps before --profile records
+RECORDED = 3
+OPERATORS = 8
+SPLIT, TRACE = PROFILES
 
 
 def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
@@ -201,3 +208,82 @@ class Reporter:
                 except Exception as error:  # each tracker has its own kinds
                     tell_of_failure(tracker.name, f"could not log ({type(error).__name__})")
                     self._given_up += [tracker] * (time.monotonic() - started > PATIENCE_SECONDS / 10)
+
+
+class Profile:
+    """Records a launch's third to fifth step, or its last ones if it has fewer. Without a folder, it does nothing."""
+
+    def __init__(self, device: torch.device, folder: Path | None) -> None:
+        self.device = device
+        self.folder = folder
+        self._steps = range(0)
+        self._started = 0.0
+        self._recorder: Any = None
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._done: list[int] = []
+
+    @contextmanager
+    def over(self, steps: range) -> Iterator[None]:
+        """Around the loop, which is to take `steps`."""
+        self._steps = steps[: SKIPPED + RECORDED][-RECORDED:] if self.folder else range(0)
+        try:
+            yield
+        finally:
+            if self._steps and self._recorder is None:
+                note(f"the loop ended before step {self._steps[0]:,}, so there is no profile.")
+            self._finish()
+
+    def before(self, step: int) -> None:
+        if step not in self._steps:
+            self._finish()
+            return
+        if self._recorder is None:
+            self._recorder = torch.profiler.profile(acc_events=True)
+            self._recorder.start()
+            self._started = synchronised_time(self.device)
+        self._done.append(step)
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        if self._recorder is None:
+            yield
+            return
+        started = synchronised_time(self.device)
+        with torch.profiler.record_function(name):
+            yield
+        self._seconds[name] += synchronised_time(self.device) - started
+
+    def _finish(self) -> None:
+        if self._recorder is None or self.folder is None:
+            return
+        whole = synchronised_time(self.device) - self._started
+        recorder = self._recorder
+        recorder.stop()
+        text = self._split(whole, recorder.key_averages())
+        self._steps = range(0)
+        self._recorder = None
+        self._seconds = defaultdict(float)
+        self._done = []
+        try:
+            (self.folder / SPLIT).write_text(text + "\n", encoding="utf-8")
+            recorder.export_chrome_trace(str(self.folder / TRACE))
+        except (OSError, RuntimeError) as error:
+            raise ToolkitError(f"Could not write the profile to {self.folder}: {error}") from error
+        say(f"{text}\nThe trace is {self.folder / TRACE}")
+
+    def _split(self, whole: float, events: Any) -> str:
+        spent = self._seconds
+        count = len(self._done)
+        parts = {name: spent[name] for name in ("data", "forward")}
+        parts |= {"backward and gradient sync": spent["passes"] - spent["forward"], "update": spent["update"]}
+        parts["the rest of the loop"] = whole - sum(parts.values())
+        own = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
+        operators = {event.key: getattr(event, own) / 1e6 for event in events if event.key not in spent}
+        slowest = sorted(operators.items(), key=lambda item: -item[1])[:OPERATORS]
+
+        def line(name: str, seconds: float) -> str:
+            return f"  {1000 * seconds / count:9,.1f} ms  {seconds / whole:4.0%}  {name[:80]}"
+
+        title = f"Steps {self._done[0]:,} to {self._done[-1]:,} took {1000 * whole / count:,.1f} ms each:"
+        lines = [title, *(line(*part) for part in parts.items()), "The slowest operators:"]
+        return "\n".join(lines + [line(*operator) for operator in slowest])

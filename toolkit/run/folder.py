@@ -4,7 +4,6 @@ All ranks lock and search the folder, and the main one writes.
 """
 
 import glob
-import json
 import os
 import platform
 import uuid
@@ -112,7 +111,7 @@ class RunFolder:
             if path.exists() and not path.is_dir():
                 raise ToolkitError(f"{path} is a file, where the run needs a folder. Use another --output-dir.")
         if not self.marker.path.exists():
-            for name in (*FILES, *PROFILES, "checkpoints", "model"):
+            for name in (*FILES, *PROFILES, "checkpoints", "model", "adapter_config.json"):
                 path = self.path / name
                 if (path.is_file() or any(path.glob("*"))) and not self.marker.path.exists():  # another job's, by now
                     raise ToolkitError(f"{self.path} holds a {name} that no Run wrote. Use another --output-dir.")
@@ -181,8 +180,7 @@ class RunFolder:
         """The entries of `results.json`, if it describes the weights of `step`, and no other `scoring` is known."""
         if scoring and self.marker.read().get("scoring") not in (None, scoring):
             return {}
-        path = self.path / "results.json"
-        results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        results = read_object(self.path / "results.json")
         kept = {name: value for name, value in results.items() if name not in ("layout", "versions")}
         return kept if results.get("step") == step else {}
 
@@ -199,7 +197,7 @@ class RunFolder:
     def begin_training(self) -> None:
         self.claim()
         for name in ("results.json", "predictions.jsonl"):
-            Output(self.path, name).clear()
+            self._publish(name, [])
 
     def _clear(self) -> None:
         remove_all(self.path)

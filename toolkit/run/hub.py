@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.reporting.model_card import hub_id
 from toolkit.run.outputs import Output
 from toolkit.settings.run import Settings
 
@@ -16,6 +16,11 @@ SHADOWED_BY = {
     "adapter_config.json": "config.json",
     "model.safetensors.index.json": "model.safetensors",
 }
+
+
+def hub_id(name: Any) -> str | None:
+    found = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)([:@#].*)?", str(name), re.ASCII)
+    return found[1] if found and not os.path.exists(found[1]) else None
 
 
 def require_upload(settings: Settings) -> None:
