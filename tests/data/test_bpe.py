@@ -88,12 +88,11 @@ def test_the_held_out_part_teaches_it_nothing(tmp_path):
     assert "xx" not in vocabulary
 
 
-def test_too_little_text_and_a_sampled_corpus_are_told(tmp_path, capsys, monkeypatch):
+def test_too_little_text_is_told_and_a_large_corpus_is_sampled(tmp_path, capsys, monkeypatch):
     assert len(tk.train_bpe(corpus_of(["ab"], tmp_path), 300)) == 258
     assert "only enough for 258 of the 300" in capsys.readouterr().err
     monkeypatch.setattr(tokens, "MOST_CHARACTERS", sum(map(len, TEXTS)) / 2)
     sampled = tk.train_bpe(corpus_of(TEXTS, tmp_path), 600)
-    assert "random 50.0% of the text" in capsys.readouterr().err
     monkeypatch.undo()
     assert sampled.get_vocab() != tk.train_bpe(corpus_of(TEXTS, tmp_path / "whole"), 600).get_vocab()
 

@@ -8,7 +8,7 @@ import toolkit as tk
 from tests.support.text import corpus_of, prose
 from toolkit.data import corpus as corpus_module
 from toolkit.data import files
-from toolkit.data.corpus import hold_out
+from toolkit.data.corpus import Plan
 
 
 def contents(corpus):
@@ -16,7 +16,7 @@ def contents(corpus):
 
 
 def split(texts):
-    return [contents(part) for part in hold_out(corpus_of(texts, None))]
+    return [contents(part) for part in Plan(corpus_of(texts, None)).split()]
 
 
 def size(texts):

@@ -4,13 +4,13 @@ import json
 import lzma
 from collections import Counter
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import toolkit as tk
 from toolkit.data import files
-from toolkit.data.documents import Reader
 from toolkit.data.formats import json_values
 
 TEXT = "The café — “open”.\n\n\tSecond line \nno end"
@@ -27,13 +27,14 @@ COMPRESS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
+    def read(name, content, **flags):
         path = tmp_path / name
         if isinstance(content, list):
             pq.write_table(pa.Table.from_pylist(content), path, row_group_size=2)
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return [document.content for document in Reader(**options).read(path, name, read.events)]
+        _, scored = tk.load_corpora(tk.RecipeSettings(data=path, eval_only=True, ignore_columns=["*"], **flags))
+        return [document.content for document in scored[""].read(read.events)]
 
     read.events = Counter()
     return read
@@ -134,14 +135,28 @@ def test_a_column_is_named_or_is_the_only_text_and_a_guess_is_told(read, name):
     def saved(record):
         return [record] if name.endswith("parquet") else json.dumps(record)
 
-    assert read(name, saved({"title": "t", "text": "x"}), column="TITLE") == ["t"]
+    assert read(name, saved({"title": "t", "text": "x"}), text_column="TITLE") == ["t"]
     assert not read.events
     assert read(name, saved({"n": 1, "story": "s"})) == ["s"]
     assert "'story'" in next(iter(read.events))
-    with pytest.raises(tk.ToolkitError, match="Name one of 'title', 'story' with --text-column"):
+    with pytest.raises(tk.ToolkitError, match=r"'title', 'story'\. Name one with --text-column"):
         read(name, saved({"title": "t", "story": "s"}))
     with pytest.raises(tk.ToolkitError, match="no column 'body'"):
-        read(name, saved({"text": "x"}), column="body")
+        read(name, saved({"text": "x"}), text_column="body")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_column_of_classes_is_not_taken_for_a_second_text(streaming):
+    data = datasets.Dataset.from_dict({"story": TEXTS, "kind": [0, 1, 0]})
+    data = data.cast_column("kind", datasets.ClassLabel(names=["even", "odd"]))
+    _, scored = tk.load_corpora(tk.RecipeSettings(data=data, eval_only=True), streaming=streaming)
+    assert [document.content for document in scored[""].read(Counter())] == TEXTS
+
+
+def test_a_stream_whose_features_are_unknown_is_read():
+    data = datasets.IterableDataset.from_generator(RECORDS.__iter__)
+    _, scored = tk.load_corpora(tk.RecipeSettings(data=data, eval_only=True), streaming=True)
+    assert [document.content for document in scored[""].read(Counter())] == TEXTS
 
 
 def test_ready_ids_are_read_without_their_padding(read):
@@ -165,7 +180,6 @@ def test_ready_ids_are_read_without_their_padding(read):
         ('{"input_ids": [1.5, 2]}', "line 1: expected text"),
         ('{"input_ids": [1, 2, 3], "attention_mask": [1, 1]}', "line 1: the attention_mask"),
         ("[1, 2]\n[3, null]\n", "line 2: expected text"),
-        ("{}", "line 1: .*The record is empty"),
         pytest.param('{"text": ' + "[" * 100_000, "line 1: not valid JSON", id="nested too deep"),
     ],
 )

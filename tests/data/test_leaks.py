@@ -8,6 +8,7 @@ from tokenizers import normalizers
 
 import toolkit as tk
 from tests.support import tasks
+from tests.support.processes import launch
 from tests.support.text import prose
 
 TEXTS = [prose(8, seed) for seed in range(200)]
@@ -224,3 +225,22 @@ def test_a_dropped_evaluation_row_is_counted_and_is_wrong(tmp_path, name, accura
     if name == "classify":
         part = tasks.run(name, values | scoring, eval_data=sets, final_eval_limit=6)
         assert 0 < part["eval_holes_accuracy"] == pytest.approx(part["eval_clean_accuracy"] * 7 / 10)
+
+
+def train_and_score(values):
+    trained = tasks.run("classify", values)
+    scoring = {"model": values["output_dir"] / "model", "output_dir": values["output_dir"].with_suffix(".scored")}
+    return trained, tasks.run("classify", values | scoring, eval_only=True, data=values["eval_data"], eval_data=[])
+
+
+@pytest.mark.slow
+def test_two_processes_select_leave_out_and_score_the_same_rows_as_one_does_on_clean_files(tmp_path):
+    clean = tasks.workplace("classify", tmp_path) | {"steps": 3}
+    train, scored = tasks.records("classify", 17), tasks.records("classify", 7, seed=1)
+    unwanted = [row | {"fold": 2} for row in tasks.records("classify", 5, seed=2)]
+    noisy = clean | {"where": ["fold=1"], "output_dir": tmp_path / "two"}
+    for flag, rows in (("data", train + scored[:4]), ("eval_data", scored)):
+        noisy[flag] = tasks.write_jsonl(tmp_path / f"{flag}.jsonl", [row | {"fold": 1} for row in rows] + unwanted)
+    expected = train_and_score(clean)[0]["eval_loss"]
+    for results in launch(2, train_and_score, noisy)[0]:
+        assert results["eval_loss"] == pytest.approx(expected, abs=1e-5)

@@ -12,9 +12,8 @@ import pytest
 
 import toolkit as tk
 from tests.support.text import prose
-from toolkit.data import documents
-from toolkit.data.documents import Document, Reader
-from toolkit.data.sources import find_splits
+from toolkit.data import corpus
+from toolkit.data.corpus import Document
 
 TEXTS = [prose(1 + number % 9, number) for number in range(50)]
 LINES = "".join(json.dumps({"Text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -22,16 +21,16 @@ LINES = "".join(json.dumps({"Text": text}, ensure_ascii=False) + "\n" for text i
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_BYTES", 61)
-    monkeypatch.setattr(documents, "PIECE_ROWS", 7)
-    monkeypatch.setattr(documents, "WAITS", (0, 0))
-    monkeypatch.setattr(documents, "PEEK_BYTES", 24)
+    monkeypatch.setattr(corpus, "PIECE_BYTES", 61)
+    monkeypatch.setattr(corpus, "PIECE_ROWS", 7)
+    monkeypatch.setattr(corpus, "WAITS", (0, 0))
+    monkeypatch.setattr(corpus, "PEEK_BYTES", 24)
 
 
 def read(spec, tmp_path):
     """The number of pieces, and their documents, read from the last piece to the first."""
-    sources, _ = find_splits(tk.RecipeSettings(), [str(spec)], tables=False, streaming=True)
-    found = documents.cut_into_pieces(sources, Reader(), tmp_path / "cache")
+    settings = tk.RecipeSettings(data=spec, cache_dir=tmp_path / "cache", eval_only=True, ignore_columns=["*"])
+    found = tk.load_corpora(settings, streaming=True)[0].pieces
     backwards = [[text for text, _ in found.read(number, Counter())] for number in reversed(range(found.count))]
     return found.count, [text for piece in reversed(backwards) for text in piece]
 
@@ -96,7 +95,7 @@ def failing_at(places, error):
 
 
 def test_a_passing_error_loses_and_repeats_nothing(capsys):
-    found = list(documents.read_with_retries(failing_at([2, 1, 3, 3, 4], OSError(errno.EIO, "I/O error")), 0, skip=1))
+    found = list(corpus.read_with_retries(failing_at([2, 1, 3, 3, 4], OSError(errno.EIO, "I/O error")), 0, skip=1))
     assert [document and document.content for document, _ in found] == ["1", "2", "3", "4", None]
     assert sum(events["dropped"] for _, events in found) == 4
     assert capsys.readouterr().err.count("will be tried again") == 5
@@ -108,7 +107,7 @@ def test_a_passing_error_loses_and_repeats_nothing(capsys):
 def test_a_lasting_error_ends_the_reading(error, message, tries):
     places = [2] * 9
     with pytest.raises(tk.ToolkitError, match=message):
-        list(documents.read_with_retries(failing_at(places, error), 0))
+        list(corpus.read_with_retries(failing_at(places, error), 0))
     assert len(places) == 9 - tries
 
 

@@ -8,8 +8,6 @@ import datasets
 import pytest
 
 import toolkit as tk
-from toolkit.data.documents import Reader
-from toolkit.data.sources import find_splits
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +24,10 @@ def write(files):
 
 
 def read(spec, evaluation=False):
-    settings = tk.RecipeSettings(eval_data=[spec] * evaluation, eval_only=evaluation)
-    train, scored = find_splits(settings, [] if evaluation else [spec], tables=False)
-    sources = scored[0] if evaluation else train
-    return [item.content for _, source in sources for item in Reader().read(source, spec, Counter())]
+    """The documents that `spec` gives as --data or as --eval-data, with nothing held out."""
+    sources = {"data": [{"text": "other"}], "eval_data": [spec]} if evaluation else {"data": [spec]}
+    train, scored = tk.load_corpora(tk.RecipeSettings(**sources, eval_only=True, ignore_columns=["*"]))
+    return [document.content for document in (scored[""] if evaluation else train).read(Counter())]
 
 
 def lines(*texts):

@@ -5,8 +5,7 @@ import random
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from toolkit.data.corpus import Corpus
-from toolkit.data.documents import Document
+from toolkit.data.corpus import Corpus, Document
 
 SYLLABLES = ["ka", "lo", "mi", "ren", "tu", "sha", "é", "or", "in", "de", "7", "ü", "qua", "z"]
 BOS, EOS, PAD, MASK = 256, 257, 258, 259

@@ -29,9 +29,9 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills, built once however many processes or runs ask at the same time.
+    """Return the folder that `build` fills. It is built once, however many processes or runs ask at the same time.
 
-    One that has since lost or changed a file is built again.
+    A folder that has since lost or changed a file is built again.
     """
     folder = root / f"{kind}-{fingerprint(CACHE_VERSION, key)}"
     if _is_whole(folder):
@@ -55,13 +55,13 @@ def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Pa
 
 
 def cached_value(root: Path, kind: str, key: str, compute: Callable[[], Any]) -> Any:
-    """The JSON value that `compute` returns, computed once."""
+    """Return the JSON value that `compute` returns, which is computed once."""
     folder = cached(root, kind, key, lambda draft: atomic.write_json(draft / "value.json", compute()))
     return json.loads((folder / "value.json").read_text(encoding="utf-8"))
 
 
 def _seal(folder: Path) -> bytes:
-    """A digest of the small files' content and the large ones' sizes."""
+    """Return a digest of the small files' content and the large files' sizes."""
     sizes = {path: path.stat().st_size for path in folder.glob("[!.]*") if path.name != SEAL}
     files = {path.name: file_fingerprint(path) if size < LARGE_FILE_BYTES else size for path, size in sizes.items()}
     return fingerprint(files).encode()
@@ -75,20 +75,13 @@ def _is_whole(folder: Path) -> bool:
 
 
 def content_key(root: Path, path: Path) -> str:
-    """The file's fingerprint. A large file's is remembered until its change time moves, as any edit makes it."""
+    """Return the file's fingerprint. A large file's is cached until its change time moves, as any edit makes it."""
     try:
         status = path.stat()
-        if status.st_size < LARGE_FILE_BYTES:
-            return file_fingerprint(path)
         stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        memo = root / "files" / fingerprint(stamp)
-        key = memo.read_text(errors="ignore") if memo.exists() else ""
-        if len(key) == 32:
-            return key
-        key = file_fingerprint(path)
+        if status.st_size >= LARGE_FILE_BYTES:
+            with contextlib.suppress(ToolkitError):  # A read-only cache only makes each start slower.
+                return cached_value(root, "file", fingerprint(stamp), lambda: file_fingerprint(path))
+        return file_fingerprint(path)
     except OSError as error:
         raise ToolkitError(f"Could not read {path}: {error.strerror}.") from error
-    with contextlib.suppress(OSError):  # a read-only cache only makes the next start slower
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(key)
-    return key

@@ -17,10 +17,10 @@ LONGEST_TEXT = 1 << 24  # characters in one cell, line or string: some thirty no
 DEEPEST_NESTING = 100
 MOST_COLUMNS = 20_000
 SURROGATE = re.compile("[\ud800-\udfff]")
-MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "weight"}
-
-RawRow = tuple[str, Any]  # where it is, and its value as the format gives it
+ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d}.]|True|False)(\s+(?=['"\d{TF-]))?""")
 INDEX_NAMES = ("id", "idx", "index", "row", "uid", "")
+
+RawRow = tuple[str, Any]  # The place of a row, and its value as the format gives it.
 
 
 class Record(NamedTuple):
@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 
 def as_record(row: RawRow, events: Counter[str]) -> Record:
-    """A bare string gets the name `text`, a conversation `messages`, and a list of integers `input_ids`."""
+    """Return the row as a record. A bare string is named `text`, a conversation `messages`, and ids `input_ids`."""
     where, value = row
     check_width(len(value) if isinstance(value, dict) else 1, where)
     value = to_python(value, where, events)
@@ -56,15 +56,8 @@ def check_width(columns: int, where: object) -> None:
         raise ToolkitError(f"{where}: {columns:,} columns, but the limit is {MOST_COLUMNS:,}. Remove the unused ones.")
 
 
-def is_message(value: Any) -> bool:
-    """One turn of a conversation, as opposed to a table's row that has a `role` among its columns."""
-    return isinstance(value, dict) and (
-        ("role" in value and len(value) > 1 and value.keys() <= MESSAGE_KEYS) or value.keys() == {"from", "value"}
-    )
-
-
 def to_python(value: Any, where: str, events: Counter[str], depth: int = 0) -> Any:
-    """The value in JSON's types. NaN and its like become None, and dates become text."""
+    """Convert the value to JSON's types. NaN and other missing values become None, and dates become text."""
     if isinstance(value, str):
         if len(value) > LONGEST_TEXT:
             raise ToolkitError(f"{where}: a text of over {LONGEST_TEXT:,} characters. Split or remove it.")
@@ -106,7 +99,7 @@ class Columns:
         self.all_names = all_names
 
     def find(self, flag: str, given: str | None, *usual: str, taken: Iterable[str | None] = ()) -> str | None:
-        """The column that the user named or, failing that, one with a usual name.
+        """Return the column that the user named or, failing that, a column with a usual name.
 
         Each of `usual` is a rank of names, separated by spaces. Two matches of the same rank are ambiguous.
         """
@@ -127,7 +120,7 @@ class Columns:
         return None
 
     def require(self, flag: str, given: str | None, *usual: str, beside: Sequence[str | None] = ()) -> str:
-        """Like `find`. Where the columns `beside` it are known and only one is left, that is the one."""
+        """Like `find`, but fall back on the only column that is left `beside` the known ones, or else raise."""
         found = self.find(flag, given, *usual, taken=beside)
         left = self.others(beside)
         if found is None and any(beside) and len(left) == 1:
@@ -137,37 +130,37 @@ class Columns:
         return found
 
     def sole(self, flag: str, given: str | None, *usual: str) -> str:
-        """Like `require`, for the input of a table that may have nothing else."""
+        """Like `require`, but accept the only column of a table that has just one, whatever its name."""
         left = self.others([])
         if len(left) == 1 and not any(match(name, self.first.values) for name in (given or "").split(",")):
             return left[0]
         return self.require(flag, given, *usual)
 
     def named_pair(self, pairs: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
-        """The first of `pairs` of which both columns are here."""
+        """Return the first of `pairs` whose two columns are both present."""
         found = ((match(one, self.first.values), match(other, self.first.values)) for one, other in pairs)
         return next(((one, other) for one, other in found if one is not None and other is not None), None)
 
     def unclear(self, problem: str, flag: str) -> ToolkitError:
-        listed = ", ".join(repr(name[:40]) for name in list(self.first.values)[:30])
+        names = self.first.values
         table = re.sub(r", (line|row|record) \d+$", "", self.first.where)
-        headless = ", or give --no-header if those are data" if any(" " in name for name in self.first.values) else ""
-        if all(map(str.isdigit, self.first.values)) and not self.first.word_lines:
+        headless = ", or give --no-header if those are data" if any(" " in name for name in names) else ""
+        if all(map(str.isdigit, names)) and not self.first.word_lines:
             headless = ", or give --header if the first row names them"
-        return ToolkitError(f"{table}: {problem}. The columns are {listed}. Name one with {flag}{headless}.")
+        return ToolkitError(f"{table}: {problem}. The columns are {listed(names)}. Name one with {flag}{headless}.")
 
     def present(self, *names: str) -> dict[str, str | None]:
-        """Optional columns, which go by one name alone."""
+        """Return the column that matches each of the optional `names`, or None."""
         return {name: match(name, self.first.values) for name in names}
 
     def others(self, taken: Iterable[str | None]) -> list[str]:
-        """The columns that are not `taken`, less ids and a CoNLL file's columns by number."""
+        """Return the columns that are not `taken`, without ids and without a CoNLL file's numbered columns."""
         taken = self.named(taken)
         left = (name for name in self.first.values if name not in taken and _plain(name) not in INDEX_NAMES)
         return [name for name in left if not (self.first.word_lines and name.isdigit())]
 
     def named(self, taken: Iterable[str | None]) -> set[str]:
-        """The columns that the names in `taken` stand for."""
+        """Return the columns that the names in `taken` stand for."""
         return {part for name in taken if name for part in several_columns(name, self.first.values) or [name]}
 
 
@@ -182,7 +175,7 @@ class Row:
     whole: Mapping[str, Any] = field(default_factory=dict)  # The record's values with the ignored columns too.
 
     def get(self, part: str) -> Any:
-        """None where the record lacks it. A part that was not detected is looked up under its own name."""
+        """Return the part's value, or None. A part that was not detected is looked up under its own name."""
         column = self.columns.get(part, part)
         values = self.record.values
         joined = None if column in values else several_columns(column, values)
@@ -197,7 +190,7 @@ class Row:
         return value
 
     def text(self, part: str) -> str:
-        """A cell as text, which is empty where there is none."""
+        """Return the part's value as text, which is empty if the value is missing."""
         value = self.get(part)
         if isinstance(value, list | tuple | Mapping):
             raise self.error(f"{self.columns.get(part, part)!r} should be text, but is {str(value)[:60]}.")
@@ -211,44 +204,42 @@ class Row:
         return ToolkitError(f"{where}: {problem}")
 
 
+def listed(names: Collection[str]) -> str:
+    """Return the first names or values, quoted, for a message."""
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) + ", ..." * (len(names) > 20)
+
+
 def several_columns(name: str, columns: Collection[str]) -> list[str] | None:
-    """The columns that `a,b` stands for. In JSON, a record may lack some."""
+    """Return the columns that a name such as `a,b` stands for, or None. A JSON record may lack some of them."""
     if "," not in name or match(name, columns) is not None:
         return None
     return [found for found in (match(part, columns) for part in name.split(",")) if found is not None] or None
 
 
 def join_cells(cells: Iterable[Any]) -> str:
-    """With a blank line between them, and between the items of a list."""
+    """Join the cells, and the items of a list, with a blank line between them."""
     texts = (join_cells(cell) if isinstance(cell, list) else as_text(cell) for cell in cells)
     return "\n\n".join(text for text in texts if text.strip())
 
 
 def as_text(value: Any) -> str:
-    """Half of a surrogate pair, which JSON can hold and tokenizers cannot, becomes U+FFFD."""
+    """Return the value as text. Half of a surrogate pair, which tokenizers refuse, becomes U+FFFD."""
     return "" if value is None else SURROGATE.sub("\ufffd", str(value))
 
 
 def as_structure(value: Any) -> Any:
-    """The list or object that a cell spells out as JSON or as pandas writes it; any other value as it is."""
+    """Return the list or object that a cell spells out as JSON or as pandas writes it, or else the cell itself."""
     if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}"):
         return value
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        return _python_literal(value.strip())
-
-
-def _python_literal(text: str) -> Any:
-    # NumPy prints no commas between items, and Python would join such strings into one.
-    strings = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-    separated = re.sub(
-        rf"""({strings}|[\d}}.]|True|False)(\s+(?=['"\d{{TF-]))?""", lambda m: m[1] + ("," if m[2] else ""), text
-    )
+        # NumPy prints no commas between items, and Python would join such strings into one.
+        text = ITEM.sub(lambda found: found[1] + ("," if found[2] else ""), value.strip())
     try:
-        return ast.literal_eval(separated)
+        return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
+        return value.strip()
 
 
 def match(wanted: str, names: Iterable[str]) -> str | None:

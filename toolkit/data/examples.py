@@ -25,12 +25,12 @@ from toolkit.base.console import ProgressBar, note, printable, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.data.cache import cache_root, cached, cached_value
-from toolkit.data.columns import Columns, Row
+from toolkit.data.columns import Columns, Row, listed
 from toolkit.data.mixture import Mixture, mix
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
-from toolkit.data.sources import LEAKED, nothing_left, sets_to_score, source_groups
-from toolkit.data.tables import DESELECTED, Plain, Selection, Table, UnusedColumns, load_tables
+from toolkit.data.sources import LEAKED, nothing_left
+from toolkit.data.tables import DESELECTED, Plain, Selection, Table, UnusedColumns, load_tables, select, select_sets
 from toolkit.data.tokens import enough_of, splitting_rules
 from toolkit.settings.fields import values_of
 from toolkit.settings.finetuning import FinetuneSettings
@@ -50,8 +50,11 @@ ENTRY = np.dtype([(name, "<i8") for name in ("start", "end", "tokens", "group", 
 
 
 class Encoded(NamedTuple):
-    """example: plain JSON values. group: its input; equal ones are never on both sides of the held-out split.
-    labels: its classes, each of which keeps at least one example in training."""
+    """An `example` of plain JSON values, with what the held-out split needs to know about it.
+
+    Examples with an equal `group`, which is their input, are never on both sides of the split. Each class in `labels`
+    keeps at least one example in training.
+    """
 
     example: dict[str, Any]
     group: Any
@@ -73,30 +76,30 @@ class Encoder:
         self.cut_event = f"examples cut to --max-length {self.max_length}"
 
     def tables(self, settings: FinetuneSettings) -> tuple[list[Table], dict[str, list[Table]]]:
-        """Those of `settings.data`, and those of each set to score."""
+        """Return the tables of `settings.data`, and the tables of each set to score."""
         return load_tables(settings, self.plain_input if settings.predict else self.plain)
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
-        """The column of each part that `encode` reads."""
+        """Return the column of each part that `encode` reads."""
         raise NotImplementedError
 
     def survey(self, rows: Iterable[Row]) -> Any:
-        """What has to be known of all the training rows before one is encoded, as JSON values. It is cached."""
+        """Return what must be known of all the training rows before one is encoded, as JSON values. It is cached."""
         return None
 
     def adopt(self, facts: Any) -> None:
-        """Take in what `survey` found."""
+        """Take in the facts that `survey` returned."""
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        """Any number of examples. Raise `row.error(...)` for a broken row, and `tell` why one is dropped."""
+        """Yield any number of examples. Raise `row.error(...)` for a broken row, and `tell` why a row is dropped."""
         raise NotImplementedError
 
     def is_excluded(self, row: Row) -> bool:
-        """Whether the user left out this row, which gave no example, on purpose. If not, it counts as dropped."""
+        """Return whether the user left out this row on purpose. If not, a row with no example counts as dropped."""
         return False
 
     def input_tokens(self, encoded: Encoded) -> Any:
-        """The input as the model sees it. Two examples with equal values are never both trained on and scored."""
+        """Return the input as the model sees it. Examples with equal values are never both trained on and scored."""
         example, group, _ = encoded
         parts = list(group) if isinstance(group, list | tuple) else [group]
         if self.tokenizer is None or not parts or not all(isinstance(part, str) for part in parts):
@@ -111,29 +114,32 @@ class Encoder:
         return example["input_ids"]
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
-        """For `--predict`: the column of each part that `encode_input` reads."""
+        """Return the column of each part that `encode_input` reads, for `--predict`."""
         raise ToolkitError(f"{type(self).__name__} reads no unlabelled data. Define detect_input and encode_input.")
 
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
-        """What `survey` and `adopt` are to training."""
+        """Look at all the rows to predict before one is encoded, as `survey` and `adopt` do for training."""
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        """What the objective's `predict` takes, as JSON values. For a row that has no input, `tell` why."""
+        """Return what the objective's `predict` takes, as JSON values. If the row has no input, `tell` why."""
         raise NotImplementedError
 
     def length(self, example: Mapping[str, Any]) -> int:
         return len(example["input_ids"])
 
     def show(self, example: Mapping[str, Any]) -> str:
-        """The example decoded, with what is trained on in ⟦brackets⟧."""
+        """Return the decoded example, with what is trained on in ⟦brackets⟧."""
         raise NotImplementedError
 
     def key(self) -> str:
-        """Changes with the code, the settings, the tokenizer and the attributes: with whatever `encode` can use."""
+        """Return a digest of all that `encode` can use: the code, the settings, the tokenizer and the attributes."""
         settings = values_of(self.settings, "identity", "schedule", "free")
         attributes = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "settings")}
         chosen = {name: value for name, value in settings.items() if name not in NOT_ABOUT_ENCODING}
-        return fingerprint(_code_print(type(self)), _tokenizer_print(self.tokenizer), chosen, attributes)
+        if (tokenizer := self.tokenizer) is not None:
+            edges = tokenizer("a", "b")["input_ids"], tokenizer.special_tokens_map, tokenizer.chat_template
+            chosen["tokenizer"] = splitting_rules(tokenizer), edges
+        return fingerprint(_code_print(type(self)), chosen, attributes)
 
 
 class Inputs(Encoder):
@@ -163,15 +169,8 @@ class Inputs(Encoder):
         return fingerprint("inputs", self.task.key())
 
 
-def _tokenizer_print(tokenizer: Any) -> Any:
-    if tokenizer is None:
-        return None
-    edges = tokenizer("a", "b")["input_ids"], tokenizer.special_tokens_map, tokenizer.chat_template
-    return splitting_rules(tokenizer), edges
-
-
 def _code_print(cls: type) -> Any:
-    """A class whose source cannot be found, as in a notebook, may have changed at any time."""
+    """Return a value that changes with the code. It is random for a class with no source file, as in a notebook."""
     try:
         files = {Path(inspect.getfile(base)) for base in cls.__mro__[:-1]}
         files |= {*Path(__file__).parents[1].rglob("*.py")}
@@ -185,7 +184,7 @@ def decode(tokenizer: Any, ids: Sequence[int]) -> str:
 
 
 def special_edges(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The special tokens that the tokenizer puts before a text and after it."""
+    """Return the special tokens that the tokenizer puts before a text and after it."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids = encoded["input_ids"]
     special = encoded["special_tokens_mask"]
@@ -219,11 +218,11 @@ class Examples:
         return json.loads(self._lines[entry["start"] : entry["end"]].tobytes())
 
     def lengths(self, indices: Sequence[int]) -> list[int] | None:
-        """A user's encoder may count otherwise than the objective."""
+        """Return the examples' numbers of tokens, or None for a user's encoder, which may count in another way."""
         return self.entries["tokens"][list(indices)].tolist() if self.info["is_built_in"] else None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """From the file and not from its map, so that a whole pass leaves none of it in memory."""
+        """Read from the file and not from its memory map, so that a whole pass leaves nothing in memory."""
         with (self.folder / "examples.jsonl").open("rb") as lines:
             for start in self.entries["start"]:
                 lines.seek(start)
@@ -234,42 +233,38 @@ class Examples:
 
 
 def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
-    """The training examples, and the evaluation sets by name (a lone one's is ""), for the encoder's settings.
+    """Return the training examples, and the evaluation sets by name. A lone set is named "".
 
     Every record has been checked when this returns. With no evaluation data, a part is held out. With `weights`, the
     training examples are a mixture. They are None only under `eval_only`, or under `preview`, which prints some.
-    Under `predict`, the sets are its records, for `toolkit.predict`.
+    Under `predict`, the sets are the records to predict, for `toolkit.predict`.
     """
     settings = encoder.settings
     if settings.predict:
         return None, _load_inputs(encoder)
     if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
         raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
-    groups = source_groups(settings, pairs=encoder.plain == "pairs")
-    found = {name: encoder.tables(replace(settings, data=group)) for name, group in groups.items()}
-    given = {source: tables for source, (tables, _) in found.items() if tables}
-    to_score = sets_to_score(settings, {source: scored for source, (_, scored) in found.items()})
-    sets = [*given.values(), *to_score.values()]
-    readers = [_Reader(encoder, *pair) for pair in zip(sets, Selection.of(settings).fit(sets), strict=True)]
-    encoder.adopt(_survey(encoder, readers[: len(given)] or readers))
+    sources, scored, unscored = select_sets(settings, encoder.tables, pairs=encoder.plain == "pairs")
+    surveyed = list((sources or scored).values())
+    rows = (row for selection in surveyed for row in _rows(encoder, selection, Counter()))
+    key = _key(encoder, surveyed)
+    encoder.adopt(cached_value(cache_root(settings.cache_dir), "survey", key, lambda: encoder.survey(rows)))
 
     parts = {}
     valid = {}
-    for source, reader in zip(given, readers, strict=False):
-        if not found[source][1] and settings.eval_only and not settings.scores_held_out:
-            valid[source] = reader.examples()
-        elif not found[source][1]:
-            whole = reader.examples()
-            parts[source], valid[source] = _hold_out(whole, settings.held_out_by)
-            say(f"Held out {len(valid[source]):,} of {len(whole):,} examples to score on.")
+    for name, selection in sources.items():
+        if name in unscored and settings.eval_only and not settings.scores_held_out:
+            valid[name] = _examples(encoder, selection)
+        elif name in unscored:
+            parts[name], valid[name] = _hold_out(_examples(encoder, selection), settings.held_out_by)
         elif not settings.eval_only:
-            parts[source] = reader.examples()
-    valid |= {name: reader.examples() for name, reader in zip(to_score, readers[len(given) :], strict=True)}
+            parts[name] = _examples(encoder, selection)
+    valid |= {name: _examples(encoder, selection) for name, selection in scored.items()}
     if not settings.eval_data:
-        valid = {name: valid[name] for name in [*groups, *valid] if name in valid}  # in the order of the sources
+        valid = {name: valid[name] for name in [*sources, *valid] if name in valid}  # in the order of the sources
     if not settings.eval_only:
-        parts = {source: _without_scored(part, valid, settings, source) for source, part in parts.items()}
-    train = mix(parts, settings.weights) if len(parts) == len(found) else None
+        parts = {name: _without_scored(part, valid, settings, name or "--data") for name, part in parts.items()}
+    train = mix(parts, settings.weights) if parts and len(parts) == len(sources) else None
     if settings.preview:
         _preview(encoder, train, valid)
     return train, valid
@@ -280,120 +275,96 @@ def _load_inputs(encoder: Encoder) -> dict[str, Examples]:
     inputs = Inputs(encoder)
     _, sets = encoder.tables(replace(settings, data=[], weights=[], eval_data=settings.predict))
     # With --data, this is a run's own command, whose conditions were written for the training data.
-    fitted = Selection.of(settings).fit(list(sets.values()), is_optional=bool(settings.data))
-    readers = {name: _Reader(inputs, sets[name], own) for name, own in zip(sets, fitted, strict=True)}
-    encoder.prepare_for_inputs(row for reader in readers.values() for row in reader.rows(Counter(), []))
-    encoded = {name: reader.examples() for name, reader in readers.items()}
+    selections = select(settings, list(sets.values()), is_optional=bool(settings.data))
+    encoder.prepare_for_inputs(row for selection in selections for row in _rows(inputs, selection, Counter()))
+    encoded = {name: _examples(inputs, selection) for name, selection in zip(sets, selections, strict=True)}
     if settings.preview:
         _preview(inputs, None, encoded)
     return encoded
 
 
-class _Reader:
-    """Reads the selected rows of one set of tables, and encodes them."""
-
-    def __init__(self, encoder: Encoder, tables: list[Table], selection: Selection) -> None:
-        self.encoder = encoder
-        self.tables = tables
-        self.selection = selection
-        self.name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
-        self.key = [table.key for table in tables], selection.key
-
-    def rows(self, events: Counter[str], layouts: list[str]) -> Iterator[Row]:
-        """Columns are detected anew in each table. Each way of reading them is added to `layouts`."""
-        for table in self.tables:
-            columns = None
-            whole = None
-            for whole in table.read(events):
-                if not self.selection.keeps(whole.values):
-                    events[DESELECTED] += 1
-                    continue
-                record = whole._replace(values=self.selection.visible(whole.values))
-                if columns is None:
-                    found = Columns(record, partial(self.selection.names, table))
-                    columns = {part: name for part, name in self.encoder.detect(found).items() if name is not None}
-                    classes = {part: table.classes[name] for part, name in columns.items() if name in table.classes}
-                    used = found.named(columns.values())
-                    layout = ", ".join(f"{part} from {name!r}" for part, name in columns.items())
-                    if unused := found.others(columns.values()):
-                        layout += f" (not used: {', '.join(map(repr, unused[:12]))}{', ...' * (len(unused) > 12)})"
-                    layouts.append(layout)
-                yield Row(record, columns, classes, used, whole.values)
-            if whole is None:
-                raise ToolkitError(f"{table.name} holds no records.")
-
-    def examples(self) -> Examples:
-        root = cache_root(self.encoder.settings.cache_dir)
-        examples = Examples(cached(root, "examples", fingerprint(self.encoder.key(), self.key), self._build))
-        info = examples.info
-        say(f"Read {self.name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
-        for event, count in info["events"].items():
-            first = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
-            note(f"{self.name}: {event}: {count:,}{first}.")
-        return examples
-
-    def _build(self, folder: Path) -> None:
-        encoder = self.encoder
-        events: Counter[str] = Counter()
-        firsts: dict[str, str] = {}
-        layouts: list[str] = []
-        keepers: dict[str, int] = {}  # for each label, the group that is last to be held out
-        unused = UnusedColumns(self.selection)
-        digest = xxhash.xxh3_128()
-        records = 0
-        dropped = 0
-        with (
-            closing(ProgressBar(f"Tokenising {self.name}: records", "record", brief=True)) as progress,
-            (folder / "examples.jsonl").open("wb") as lines,
-            (folder / "entries.bin").open("wb") as entries,
-        ):
-
-            def tell(event: str) -> None:
-                events[event] += 1
-                where = Path(row.record.where).name  # without the path, since the cache outlives a move
-                firsts.setdefault(event, where if len(self.tables) > 1 else where.rpartition(", ")[2])
-
-            for row in self.rows(events, layouts):
-                before = lines.tell()
-                for encoded in encoder.encode(row, tell):
-                    given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
-                    example = {"index": records + events[DESELECTED]} | given | encoded.example
-                    line = _line(example)
-                    digest.update(_line(example | {ORIGIN: None}) if ORIGIN in example else line)
-                    words = _words(encoded.group)
-                    seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
-                    hashes = [_hash(value) for value in (encoded.group, words, seen)]
-                    place = [lines.tell(), lines.tell() + len(line)]
-                    array("q", [*place, encoder.length(example), *hashes]).tofile(entries)
-                    lines.write(line)
-                    keepers |= {label: max(hashes[0], keepers.get(label, 0)) for label in encoded.labels}
-                if lines.tell() == before:
-                    dropped += not encoder.is_excluded(row)
-                elif not isinstance(encoder, Inputs):
-                    unused.add(row)
-                records += 1
-                progress.advance()
-                if records == 1000:  # A large file need not be tokenised to its end to be refused.
-                    unused.check(self.name)
-            if not lines.tell():
-                reasons = "; ".join(f"{event}: {count:,}" for event, count in events.items())
-                reasons = reasons[:1].upper() + reasons[1:]
-                raise ToolkitError(f"Nothing is left of the {records:,} records of {self.name}. {reasons}.")
-        unused.check(self.name)
-        info = {
-            "fingerprint": digest.hexdigest(),
-            "records": records,
-            "dropped": dropped,
-            "layouts": [*dict.fromkeys(layouts)],
-        }
-        info |= {"events": events, "firsts": firsts, "keep": [*keepers.values()]}
-        atomic.write_json(folder / "info.json", info | {"is_built_in": type(encoder).__module__.startswith("toolkit.")})
+def _rows(encoder: Encoder, selection: Selection, events: Counter[str]) -> Iterator[Row]:
+    for table in selection.tables:
+        row = None
+        for row in selection.rows(table, encoder.detect, events):
+            yield row
+        if row is None and not any(table.read(Counter())):
+            raise ToolkitError(f"{table.name} holds no records.")
 
 
-def _survey(encoder: Encoder, readers: list[_Reader]) -> Any:
-    rows = (row for reader in readers for row in reader.rows(Counter(), []))
-    key = fingerprint(encoder.key(), [reader.key for reader in readers])
-    return cached_value(cache_root(encoder.settings.cache_dir), "survey", key, lambda: encoder.survey(rows))
+def _key(encoder: Encoder, selections: list[Selection]) -> str:
+    return fingerprint(encoder.key(), [([table.key for table in own.tables], own.key) for own in selections])
+
+
+def _examples(encoder: Encoder, selection: Selection) -> Examples:
+    """Return a set's examples from the cache, and tell the user how they were read."""
+    first, *more = selection.tables
+    name = first.name + (f" and {len(more)} more" if more else "")
+    build = partial(_write_examples, encoder, selection, name)
+    examples = Examples(cached(cache_root(encoder.settings.cache_dir), "examples", _key(encoder, [selection]), build))
+    info = examples.info
+    say(f"Read {name}: {info['records']:,} records, with {'; '.join(info['layouts'])}.")
+    for event, count in info["events"].items():
+        place = f" (first: {info['firsts'][event]})" if event in info["firsts"] else ""
+        note(f"{name}: {event}: {count:,}{place}.")
+    return examples
+
+
+def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: Path) -> None:
+    events: Counter[str] = Counter()
+    firsts: dict[str, str] = {}
+    layouts: dict[tuple[Any, ...], str] = {}  # Columns are detected anew in each table.
+    keepers: dict[str, int] = {}  # For each label, this is the group that is last to be held out.
+    unused = UnusedColumns(selection)
+    digest = xxhash.xxh3_128()
+    records = 0
+    dropped = 0
+
+    def tell(event: str) -> None:
+        events[event] += 1
+        where = Path(row.record.where).name  # The path is left out, because the cache outlives a move.
+        firsts.setdefault(event, where if len(selection.tables) > 1 else where.rpartition(", ")[2])
+
+    with (
+        closing(ProgressBar(f"Tokenising {name}: records", "record", brief=True)) as progress,
+        (folder / "examples.jsonl").open("wb") as lines,
+        (folder / "entries.bin").open("wb") as entries,
+    ):
+        for records, row in enumerate(_rows(encoder, selection, events), 1):
+            if (layout := tuple(row.columns.items())) not in layouts:
+                layouts[layout] = _describe_columns(row)
+            before = lines.tell()
+            for encoded in encoder.encode(row, tell):
+                given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
+                example = {"index": records - 1 + events[DESELECTED]} | given | encoded.example
+                line = _line(example)
+                digest.update(_line(example | {ORIGIN: None}) if ORIGIN in example else line)
+                words = _words(encoded.group)
+                seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
+                hashes = [_hash(value) for value in (encoded.group, words, seen)]
+                array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), *hashes]).tofile(entries)
+                lines.write(line)
+                keepers |= {label: max(hashes[0], keepers.get(label, 0)) for label in encoded.labels}
+            if lines.tell() == before:
+                dropped += not encoder.is_excluded(row)
+            elif not isinstance(encoder, Inputs):
+                unused.add(row)
+            progress.advance()
+            if records == 1000:  # A large file need not be tokenised to its end to be refused.
+                unused.check(name)
+        if not lines.tell():
+            reasons = "".join(f" {event[:1].upper()}{event[1:]}: {count:,}." for event, count in events.items())
+            raise ToolkitError(f"Nothing is left of the {records:,} records of {name}.{reasons}")
+    unused.check(name)
+    info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": [*layouts.values()]}
+    info |= {"events": events, "firsts": firsts, "keep": [*keepers.values()]}
+    atomic.write_json(folder / "info.json", info | {"is_built_in": type(encoder).__module__.startswith("toolkit.")})
+
+
+def _describe_columns(row: Row) -> str:
+    used = ", ".join(f"{part} from {name!r}" for part, name in row.columns.items())
+    unused = Columns(row.record).others(row.columns.values())
+    return f"{used} (not used: {listed(unused)})" if unused else used
 
 
 def _line(example: dict[str, Any]) -> bytes:
@@ -405,14 +376,14 @@ def _hash(group: Any) -> int:
 
 
 def _words(group: Any) -> Any:
-    """The input, whatever its spacing."""
+    """Return the input with its spacing normalised."""
     if isinstance(group, list | tuple):
         return [_words(item) for item in group]
     return " ".join(group.split()) if isinstance(group, str) else group
 
 
 def _without_scored(part: Examples, valid: Mapping[str, Examples], settings: RecipeSettings, source: str) -> Examples:
-    """The training examples whose input is in no evaluation set."""
+    """Return the training examples whose input is in no evaluation set."""
     scored = np.concatenate([examples.entries for examples in valid.values()])
     shared = np.any([np.isin(part.entries[name], scored[name]) for name in INPUT_HASHES], axis=0)
     if not shared.any():
@@ -420,13 +391,13 @@ def _without_scored(part: Examples, valid: Mapping[str, Examples], settings: Rec
     # --allow-overlap is about evaluation data. A source that is split still avoids what the other sources hold out.
     is_split = part.chosen is not None and settings.held_out_by != "text"
     if settings.allow_overlap and (shared.all() or not is_split):
-        note(f"{source or '--data'}: training examples whose input is also scored: {shared.sum():,}.")
+        note(f"{source}: training examples whose input is also scored: {shared.sum():,}.")
         return part
     if shared.all():
-        raise nothing_left(source or "--data")
+        raise nothing_left(source)
     rest = Examples(part.folder, np.flatnonzero(~shared) if part.chosen is None else part.chosen[~shared])
     rest.events[LEAKED] = int(shared.sum())
-    note(f"{source or '--data'}: {LEAKED}: {shared.sum():,}.")
+    note(f"{source}: {LEAKED}: {shared.sum():,}.")
     return rest
 
 
@@ -448,6 +419,7 @@ def _hold_out(examples: Examples, held_out_by: str) -> tuple[Examples, Examples]
     if not free.any():
         raise ToolkitError("--data has too few distinct examples to hold some out. Give more, or --eval-data.")
     held = np.isin(groups, distinct[free][: np.searchsorted(sizes[free].cumsum(), target) + 1])
+    say(f"Held out {held.sum():,} of {len(held):,} examples to score on.")
     folder = examples.folder
     return Examples(folder, np.flatnonzero(~held)), Examples(folder, np.flatnonzero(held), held_out=True)
 

@@ -16,21 +16,21 @@ from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import chardet
 import pyarrow as pa
 
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import LONGEST_TEXT, RawRow
+from toolkit.settings.recipe import RecipeSettings
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-DELIMITED_SUFFIXES = (".csv", ".tsv")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES)
-RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet", *TABLE_SUFFIXES)
+FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+FORMATS |= {".csv": "delimited", ".tsv": "delimited", ".xlsx": "workbook", ".xlsm": "workbook"}
+RECORD_SUFFIXES = tuple(FORMATS)
+FORMATS |= dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll")
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|devel|eval", "test": "test|testing"}
+# fsspec is not used: it takes a zip's first member, which may be a README, and needs a further package for zstd.
 OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -48,29 +48,48 @@ LONGEST_PIECE = 1_000_000  # characters; bounds the memory that one huge text fi
 LONGEST_LINE = 1 << 30
 
 
+class ReadOptions(NamedTuple):
+    """What the user has said about the files. None means detect it. `names` are the columns that flags name."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    quoting: bool | None = None
+    names: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(settings: RecipeSettings) -> "ReadOptions":
+        given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
+        names = {name for value in given for name in (value, *value.split(",")) if not name.isdigit()}
+        return ReadOptions(settings.encoding, settings.delimiter, settings.header, settings.quoting, frozenset(names))
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """The options' part in a digest. Stored streams expect no `header` or `quoting` unless one is given."""
+        return self[:2] if self.header is None and self.quoting is None else self[:4]
+
+
 def split_of(name: str) -> str | None:
-    """Returns None if the name tells no split, or several, as `train_dev.csv` does."""
-    found = [
-        split for split, words in SPLIT_WORDS.items() if re.search(rf"\b({words})(set|data)?\b", _name_words(name))
-    ]
+    """Return the split that the name of a file, folder or sheet tells, or None if it tells none or several."""
+    words = name_words(name)
+    found = [split for split, own in SPLIT_WORDS.items() if re.search(rf"\b({own})(set|data)?\b", words)]
     return found[0] if len(found) == 1 else None
 
 
-def without_split(name: str) -> str:
-    """The name's other words: "wiki txt" for both `wiki.train.txt` and `wiki_test_2.txt`."""
-    return " ".join(word for word in _name_words(name).split() if not split_of(word))
-
-
-def _name_words(name: str) -> str:
+def name_words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z]+", " ", name).lower()
 
 
 def format_suffix(path: Path) -> str:
-    """`.jsonl` for `a.jsonl`, for `a.JSONL.gz`, and for a zip archive that holds such a file."""
+    """Return `.jsonl` for `a.jsonl`, for `a.JSONL.gz`, and for a zip archive that holds such a file."""
     if path.suffix.lower() == ".zip":
         members = zip_members(path)
         return Path(*members).suffix.lower() if len(members) == 1 else ".zip"
-    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
+    return unpacked(path).suffix.lower()
+
+
+def unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in OPENERS else path
 
 
 def zip_members(path: Path) -> dict[str, int]:
@@ -86,9 +105,9 @@ def zip_members(path: Path) -> dict[str, int]:
 
 def _open_member(path: Path) -> Any:
     try:
-        with zipfile.ZipFile(path) as archive:  # the file stays open until the member is closed
+        with zipfile.ZipFile(path) as archive:  # The file stays open until the member is closed.
             return archive.open(min(zip_members(path)))
-    except RuntimeError as error:  # a password, or a method that Python lacks
+    except RuntimeError as error:  # This is a password, or a method that Python lacks.
         raise ToolkitError(f"Could not read {path}: it is encrypted, or packed in a rare way. Unpack it.") from error
 
 
@@ -104,7 +123,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[Any]:
-    """For formats that are read from their end: a compressed file is unpacked into a temporary one."""
+    """Open a format that is read from its end. A compressed file is unpacked into a temporary file."""
     is_packed = path.suffix.lower() in OPENERS
     with open_bytes(path) as file, tempfile.TemporaryFile() if is_packed else nullcontext(file) as seekable:
         if is_packed:
@@ -166,7 +185,7 @@ def read_lines(
 
 
 def whole_lines(path: Path, encoding: str | None, events: Counter[str], newline: str | None = None) -> Iterator[str]:
-    """Like `read_lines`, but a line that is too long is refused."""
+    """Yield lines as `read_lines` does, but refuse a line that is too long."""
     for number, line in enumerate(read_lines(path, encoding, LONGEST_TEXT + 2, events, newline), 1):
         if len(line) > LONGEST_TEXT:
             raise ToolkitError(f"{path}, line {number}: over {LONGEST_TEXT:,} characters. Split or remove it.")
@@ -174,6 +193,7 @@ def whole_lines(path: Path, encoding: str | None, events: Counter[str], newline:
 
 
 def text_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[RawRow]:
+    """Yield the file's text, cut at line ends into pieces of at most `LONGEST_PIECE` characters."""
     lines: list[str] = []
     size = 0
     unbroken = 0
@@ -192,23 +212,23 @@ def text_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterato
 
 
 def line_rows(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[RawRow]:
-    """Blank ones too, so that what is made of them lines up with the file."""
+    """Yield every line, blank lines too, so that predictions line up with the file."""
     return ((f"{path}, line {number}", line) for number, line in enumerate(_lines(path, encoding, events), 1))
 
 
 def has_tabs(path: Path, encoding: str | None) -> bool:
-    """In each of its first lines, as a table has."""
+    """Return whether each of the file's first lines has a tab, as in a table."""
     return all("\t" in line for line in islice(filter(str.strip, _lines(path, encoding, Counter())), 100))
 
 
 def paired_rows(source: Path, target: Path, encoding: str | None, events: Counter[str]) -> Iterator[RawRow]:
-    """The line counts are compared first, so that no row is given from files that are out of step."""
-    (sources, last_source) = _count(source, encoding)
-    (targets, last_target) = _count(target, encoding)
-    if max(last_source, last_target) > min(sources, targets) or (sources != targets and last_source != last_target):
+    """Yield the lines of two aligned files in pairs, after checking that the files are equally long."""
+    filled = [bytes(bool(line.strip()) for line in _lines(path, encoding, Counter())) for path in (source, target)]
+    sources, targets = map(len, filled)
+    if sources != targets and filled[0].rfind(1) != filled[1].rfind(1):  # Only blank lines at the end may differ.
         raise ToolkitError(
-            f"{source} has {sources:,} lines, but {target} has {targets:,}. Line n of one must belong to line n of the"
-            " other: find where they part."
+            f"{source} has {sources:,} lines, but {target} has {targets:,}. Aligned files must have the same number"
+            " of lines. Find where they get out of step."
         )
     pairs = zip_longest(_lines(source, encoding, events), _lines(target, encoding, events), fillvalue="")
     for number, (left, right) in enumerate(pairs, 1):
@@ -218,16 +238,7 @@ def paired_rows(source: Path, target: Path, encoding: str | None, events: Counte
             events["blank rows skipped"] += 1
 
 
-def _count(path: Path, encoding: str | None) -> tuple[int, int]:
-    """The number of lines, and that of the last with text."""
-    number = 0
-    last = 0
-    for number, line in enumerate(_lines(path, encoding, Counter()), 1):
-        last = number if line.strip() else last
-    return number, last
-
-
 def _lines(path: Path, encoding: str | None, events: Counter[str]) -> Iterator[str]:
-    """A stray carriage return is text, as it is to `wc -l`, unless the file has no other line ends."""
+    """Yield lines without their ends. A stray carriage return is text, unless the file has no other line ends."""
     has_line_feed = next(read_lines(path, encoding, LONGEST_PIECE, Counter(), newline="\n"), "").endswith("\n")
     return (line.rstrip("\r\n") for line in whole_lines(path, encoding, events, "\n" if has_line_feed else None))

@@ -15,7 +15,7 @@ from toolkit.data.order import shuffled
 
 
 def mix(sources: Mapping[str, Any], weights: Sequence[float]) -> Any:
-    """Training data that draws its examples from named data sets or streams, in the proportions of `weights`.
+    """Return training data that draws from named data sets or streams, in the proportions of `weights`.
 
     Each source goes through epochs of its own, and has its loss logged as `loss_<name>`. A lone source is returned.
     """
@@ -33,12 +33,12 @@ def is_streamed(data: Any) -> bool:
 
 
 def sample_of(data: Any) -> Any:
-    """Examples that can be had by index: all of them, or a stream's first few."""
+    """Return examples that can be indexed: all of them, or a stream's first few."""
     return data.sample if is_streamed(data) and not isinstance(data, Mixture) else data
 
 
 class Mixture:
-    """By index, it is its sources end to end. Which of them a step takes is a function of the step alone."""
+    """Weighted sources, indexed end to end. Which examples a step takes is a function of the step alone."""
 
     def __init__(self, sources: Mapping[str, Any], weights: Sequence[float | Fraction]) -> None:
         if len(weights) != len(sources) or not all(0 < weight < math.inf for weight in weights):
@@ -60,10 +60,10 @@ class Mixture:
         return sample_of(self.sources[self._names[part]])[index - self._firsts[part]]
 
     def taken(self, total: int) -> dict[str, int]:
-        """How many of the first `total` examples each source gives.
+        """Return how many of the first `total` examples each source gives.
 
-        Each takes its share of what those before it left. So no count ever falls as the total grows, and each is
-        off by less than the number of sources.
+        Each source takes its share of what the earlier sources left. So no count ever falls as the total grows, and
+        each is off by less than the number of sources.
         """
         counts = {}
         rest = Fraction(1)
@@ -74,13 +74,13 @@ class Mixture:
         return counts
 
     def turns(self, step: int, batch_size: int) -> dict[str, range]:
-        """For step `step` (from 1), the places in each source's endless order."""
+        """Return the places in each source's endless order for step `step`, which counts from 1."""
         before = self.taken((step - 1) * batch_size)
         after = self.taken(step * batch_size)
         return {name: range(before[name], after[name]) for name in self.sources}
 
     def indices(self, name: str, places: range, seed: int) -> list[int]:
-        """The examples of an indexed source that stand at `places` of its order."""
+        """Return the indices of the examples that stand at `places` in an indexed source's order."""
         size = len(self.sources[name])
         found = []
         for epoch, part in groupby(places, lambda place: place // size):
@@ -89,31 +89,27 @@ class Mixture:
 
 
 def is_plain(data: Any) -> bool:
-    """Whether its examples are stored, in memory or in Arrow, and no code of the user's makes them."""
+    """Return whether the examples are stored, in memory or in Arrow, and no code of the user's makes them."""
     is_plain_arrow = type(data).__module__.startswith("datasets.") and data.format["type"] != "custom"
     return type(data) in (list, tuple, TensorDataset) or is_plain_arrow
 
 
 def stored_lengths(data: Any, indices: Sequence[int]) -> list[int] | None:
-    """Those examples' tokens, if the data is the toolkit's own and knows them without reading any."""
+    """Return the examples' numbers of tokens, if the data is the toolkit's own and knows them without reading."""
     is_own = type(data).__module__.startswith("toolkit.") and hasattr(data, "lengths")
     return data.lengths(indices) if is_own else None
 
 
 class Picks:
-    """Examples of several data sets, end to end."""
+    """A step's examples from several data sets, by their places, so that a process reads only those that it runs."""
 
     def __init__(self) -> None:
         self._places: list[tuple[Any, int]] = []
-        self._lengths: list[int] | None = []
+        self._lengths: list[Any] = []
 
     def add(self, data: Any, indices: Sequence[int]) -> None:
         self._places += [(data, index) for index in indices]
-        found = stored_lengths(data, indices)
-        if found is None:
-            self._lengths = None
-        elif self._lengths is not None:
-            self._lengths += found
+        self._lengths += stored_lengths(data, indices) or [None] * len(indices)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -123,4 +119,4 @@ class Picks:
         return data[index]
 
     def lengths(self, indices: Sequence[int]) -> list[int] | None:
-        return None if self._lengths is None else [self._lengths[place] for place in indices]
+        return None if None in self._lengths else [self._lengths[place] for place in indices]

@@ -1,7 +1,7 @@
 """Rows of a fixed length over tokenised documents. Nothing is copied until a row is asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -31,35 +31,24 @@ class _Rows(Sequence[dict[str, Any]]):
         return math.ceil(self.token_count / self.width) if self._first_rows is None else int(self._first_rows[-1])
 
     def lengths(self, indices: Sequence[int]) -> list[int]:
-        rows = np.asarray(indices, np.int64)
-        if self._first_rows is None:
-            left = self.token_count - rows * self.width
-        else:
-            documents = np.searchsorted(self._first_rows, rows, side="right") - 1
-            sizes = self._starts[documents + 1] - self._starts[documents]
-            left = sizes - (rows - self._first_rows[documents]) * self.width
-        return (np.minimum(left, self.width) + self.added).tolist()
+        begin, end = self._spans(np.asarray(indices, np.int64))
+        return (end - begin + self.added).tolist()
 
-    def _pieces(self, index: int) -> list[tuple[int, int, int]]:
-        """(document, first position in it, number of positions) for each part of row `index`."""
-        index = range(len(self))[index]
-        starts = self._starts
+    def _spans(self, rows: Any) -> tuple[Any, Any]:
+        """Return where one row, or each of an array of rows, begins and ends on the line."""
         if self._first_rows is None:
-            begin = index * self.width
-            limit = self.token_count
-            document = int(np.searchsorted(starts, begin, side="right")) - 1
-        else:
-            document = int(np.searchsorted(self._first_rows, index, side="right")) - 1
-            begin = starts[document] + (index - self._first_rows[document]) * self.width
-            limit = starts[document + 1]
-        pieces = []
-        end = min(begin + self.width, limit)
-        while begin < end:
-            stop = min(end, starts[document + 1])
-            pieces.append((document, int(begin - starts[document]), int(stop - begin)))
-            begin = stop
-            document = document + 1
-        return pieces
+            return rows * self.width, np.minimum((rows + 1) * self.width, self.token_count)
+        documents = np.searchsorted(self._first_rows, rows, side="right") - 1
+        begin = self._starts[documents] + (rows - self._first_rows[documents]) * self.width
+        return begin, np.minimum(begin + self.width, self._starts[documents + 1])
+
+    def _pieces(self, index: int) -> Iterator[tuple[int, int, int]]:
+        """Yield (document, first position in it, number of positions) for each part of row `index`."""
+        begin, end = self._spans(range(len(self))[index])
+        starts = self._starts
+        for document in range(np.searchsorted(starts, begin, side="right") - 1, np.searchsorted(starts, end)):
+            first = max(begin, starts[document])
+            yield document, int(first - starts[document]), int(min(end, starts[document + 1]) - first)
 
     def _document(self, number: int) -> np.ndarray:
         return self.tokens.ids[self.tokens.offsets[number] : self.tokens.offsets[number + 1]]
@@ -96,8 +85,7 @@ class CausalRows(_Rows):
 
 
 class MaskedRows(_Rows):
-    """Examples for `MaskedLM`: a stretch of one document between CLS and SEP. An encoder sees its whole row, so
-    that is how its documents are kept apart."""
+    """Examples for `MaskedLM`. Each is a stretch of one document between CLS and SEP, so documents stay apart."""
 
     added = 2
 

@@ -13,7 +13,7 @@ IGNORED = -100
 
 
 def unpadded(example: Any, *optional: str) -> dict[str, Tensor]:
-    """The example's `input_ids` and those of `optional` that it has, less where its `attention_mask` is 0."""
+    """Return the example's `input_ids` and its `optional` fields, without the positions that are masked out."""
     if not isinstance(example, Mapping):
         raise ToolkitError(f"An example must be a dict with input_ids, not a {type(example).__name__}.")
     if "input_ids" not in example:
@@ -29,7 +29,7 @@ def unpadded(example: Any, *optional: str) -> dict[str, Tensor]:
 
 
 def pad(rows: Iterable[Any], value: int, side: str = "right") -> Tensor:
-    """[batch, longest], in memory of its own."""
+    """Return the rows as a new tensor of shape [batch, longest]."""
     return pad_sequence([_integers(row) for row in rows], batch_first=True, padding_value=value, padding_side=side)
 
 

@@ -5,11 +5,13 @@ import os
 import re
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import xxhash
 
 from toolkit.base import private
@@ -17,106 +19,100 @@ from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line, similar_path
 from toolkit.base.run_files import without_runs_files
 from toolkit.data.cache import cache_root, content_key
-from toolkit.data.columns import RawRow, to_python
+from toolkit.data.columns import RawRow
 from toolkit.data.files import (
-    CONLL_SUFFIXES,
     DESCRIPTIONS,
-    JSON_SUFFIXES,
+    FORMATS,
     OPENERS,
     RECORD_SUFFIXES,
-    TABLE_SUFFIXES,
-    WORKBOOK_SUFFIXES,
+    ReadOptions,
     format_suffix,
     is_binary,
+    name_words,
     split_of,
-    without_split,
     zip_members,
 )
-from toolkit.data.formats.arrow import Choose, dataset_rows, is_dataset, is_stream, parquet_rows, without_padding_fields
+from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, memory_rows, parquet_rows, stream_rows
 from toolkit.data.formats.json_values import json_rows
-from toolkit.data.formats.spreadsheets import (
-    DETECTED,
-    Layout,
-    Sheet,
-    delimited_rows,
-    sheet_to_score,
-    sheets_with_data,
-    workbook_rows,
-)
+from toolkit.data.formats.spreadsheets import delimited_rows, sheet_to_score, sheets_with_data, workbook_rows
+from toolkit.data.order import spread
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
 
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-FILE_SUFFIXES = (".txt", ".md", *RECORD_SUFFIXES, *CONLL_SUFFIXES, *OTHER_SPREADSHEETS, *OPENERS)
+FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *OPENERS)
 OTHER_DATA = (".arrow", ".feather", ".pkl", ".pickle", ".tar", ".tgz", ".7z", ".rar")
 DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".epub")
 TEXT_NAME = re.compile(r"text|content|document|body|code|sentence", re.IGNORECASE)
 HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
-
-Source = Any  # a file's Path, a Sheet, a datasets.Dataset, a DataFrame, a dict of columns or a list of records
-Named = tuple[str, Source]  # with the value of --data or --eval-data that named it
-T = TypeVar("T")
+SAMPLED_FILES = 16  # A stream's columns are checked in this many files or shards,
+SAMPLED_RECORDS = 1000  # and in this many records of each.
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
+STANDARD_LIBRARY = "Python's standard library"
 LEAKED = "examples left out of training because their input is also scored"
 
 
-def read_rows(
-    source: Any,
-    name: str,
-    encoding: str | None,
-    delimiter: str | None,
-    events: Counter[str],
-    choose: Choose | None = None,
-    layout: Layout = DETECTED,
-) -> Iterator[RawRow]:
-    """Yield the rows of a file, a `Dataset`, a DataFrame or a list. A file with no known suffix is read as delimited.
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A file, or a data set or other rows given from Python, with the value of `--data` that named it."""
 
-    Formats that store columns apart read only those that `choose` picks.
-    """
-    source, part = (source.path, source.title) if isinstance(source, Sheet) else (source, None)
-    if not isinstance(source, Path):
-        return dataset_rows(source, name, choose) if is_dataset(source) else _memory_rows(source, name, events)
-    suffix = format_suffix(source)
-    if suffix in WORKBOOK_SUFFIXES:
-        return workbook_rows(source, part, events, layout)
-    if suffix == ".parquet":
-        return parquet_rows(source, choose)
-    if suffix in JSON_SUFFIXES:
-        return json_rows(source, encoding, events, part)
-    return delimited_rows(source, encoding, delimiter, events, layout)
+    spec: str
+    data: Any  # A Path, a datasets.Dataset or IterableDataset, a DataFrame, a dict of columns or a list of records.
+    part: str | None = None  # The sheet, or the list in a JSON object, that `file@part` names.
 
+    @property
+    def path(self) -> Path | None:
+        """The path, if the source is a whole file."""
+        return self.data if isinstance(self.data, Path) and not self.part else None
 
-def is_spreadsheet(source: Any) -> bool:
-    path = source.path if isinstance(source, Sheet) else source
-    return isinstance(path, Path) and format_suffix(path) in WORKBOOK_SUFFIXES
+    @property
+    def name(self) -> str:
+        return str(self.path or self.spec)
 
+    @cached_property
+    def suffix(self) -> str | None:
+        return format_suffix(self.data) if isinstance(self.data, Path) else None
 
-def _memory_rows(source: Any, name: str, events: Counter[str]) -> Iterator[RawRow]:
-    """Yield the rows of a DataFrame, a dict of columns or a list."""
-    rows: Iterable[Any] = source
-    if hasattr(source, "itertuples"):
-        if not source.columns.is_unique:
-            twice = source.columns[source.columns.duplicated()][0]
-            raise ToolkitError(f"{name} has two columns named {twice!r}. Rename one.")
-        names = list(source.columns)
-        rows = (dict(zip(names, map(_cell, row), strict=True)) for row in source.itertuples(index=False, name=None))
-    elif isinstance(source, Mapping):
-        columns = list(source.values())
-        if any(isinstance(c, str) or not hasattr(c, "__len__") or len(c) != len(columns[0]) for c in columns):
-            raise ToolkitError(f"{name} must hold columns of equal length. Or give a list with a dict for each row.")
-        rows = (dict(zip(source, row, strict=True)) for row in zip(*columns, strict=True))
-    for number, row in enumerate(rows, 1):
-        where = f"{name}, row {number}"
-        yield where, to_python(row, where, events)
+    @property
+    def format(self) -> str | None:
+        return FORMATS.get(self.suffix or "")
 
+    def rows(self, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
+        """Return the rows or, of a stream, a sample of them. A file with no known suffix is read as delimited."""
+        data = self.data
+        if is_stream(data):
+            shards = (stream_rows(data, self.spec, shard) for shard in spread(data.num_shards, SAMPLED_FILES))
+            return (row for shard in shards for row in islice(shard, SAMPLED_RECORDS))
+        if self.suffix is None:
+            return dataset_rows(data, self.spec) if is_dataset(data) else memory_rows(data, self.spec, events)
+        if self.format == "workbook":
+            return workbook_rows(data, self.part, options, events)
+        if self.format == "json":
+            return json_rows(data, options.encoding, events, self.part)
+        return parquet_rows(data) if self.suffix == ".parquet" else delimited_rows(data, options, events)
 
-def _cell(value: Any) -> Any:
-    """A list that pandas has from Arrow is an array."""
-    return without_padding_fields(value) if isinstance(value, np.ndarray) else value
+    def key(self, cache: Path) -> object:
+        """Return a value that changes with the content, and not with the path or the date."""
+        if self.suffix is not None:
+            return self.part or self.suffix, content_key(cache, self.data)
+        if is_dataset(self.data):
+            return private.dataset_fingerprint(self.data)
+        digest = xxhash.xxh3_128()
+        for _, row in self.rows(ReadOptions(), Counter()):
+            digest.update(ascii(row).encode())
+        return digest.hexdigest()
+
+    def identity(self) -> object:
+        """Return a value that is equal for two sources that are the same file, sheet or data set."""
+        if self.suffix is not None:
+            return self.data.resolve(), self.part
+        is_stored = is_dataset(self.data) and not is_stream(self.data)
+        return private.dataset_fingerprint(self.data) if is_stored else id(self.data)
 
 
 def standard_library() -> list[Path]:
-    """The source files of this Python, without its tests and installed packages."""
+    """Return the source files of this Python, without its tests and installed packages."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "__pycache__")
     found = []
@@ -128,13 +124,10 @@ def standard_library() -> list[Path]:
     return sorted(path for path in found if path.stat().st_size)
 
 
-def locate(
-    spec: str, *, tables: bool, streaming: bool = False, cache: Path | None = None
-) -> list[Source] | dict[str, Source]:
-    """The sources that `spec` names or, for a data set with splits of which it names none, those by name.
+def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] | dict[str, Any]:
+    """Return the files or the data set that `spec` names or, for a data set of which it names no split, the splits.
 
-    A local path wins over a Hub id. `name:config@split#revision` picks a part of a data set, and `file@name` a sheet
-    or a JSON list. From a folder, whatever runs have written there is left out, and so is the `cache`.
+    A local path wins over a Hub id. From a folder, whatever runs have written there is left out, and so is the `cache`.
     """
     if isinstance(spec, InMemory):
         return _given(spec, streaming)
@@ -146,17 +139,13 @@ def locate(
             raise ToolkitError(f"{path} is {problem}.")
         return [path]
     if path.is_dir():
-        return _load_dataset(spec) if _saved_to_disk(path) else _choose(spec, _users_own(walk(path), cache), tables)
+        return _load_dataset(spec) if _saved_to_disk(path) else _choose(spec, walk(path), tables, cache)
     if path.exists():
         raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
-    part = re.fullmatch(r"(.+\.(xls[xm]|json))@(.+)", str(path), re.IGNORECASE)
-    if part and os.path.isfile(part[1]):
-        is_every_sheet = part[3] == "*" and part[2].lower() != "json"
-        return (is_every_sheet and sheets_with_data(Path(part[1]))) or [Sheet(Path(part[1]), part[3])]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
-        return _choose(spec, _users_own(list(files), cache), tables)
+        return _choose(spec, list(files), tables, cache)
     if spec.endswith(InMemory.ENDING):
         raise ToolkitError(f"{spec} stands for data that was never in a file. Give it again, or name a file.")
 
@@ -168,23 +157,8 @@ def locate(
     return _load_dataset(spec, streaming)
 
 
-def source_key(cache: Path, named: Named) -> object:
-    """Changes with the content, and not with the path or date."""
-    spec, source = named
-    if isinstance(source, Path):
-        return format_suffix(source), content_key(cache, source)
-    if isinstance(source, Sheet):
-        return source.title, content_key(cache, source.path)
-    if is_dataset(source):
-        return private.dataset_fingerprint(source)
-    digest = xxhash.xxh3_128()
-    for _, row in read_rows(source, spec, None, None, Counter()):
-        digest.update(ascii(row).encode())
-    return digest.hexdigest()
-
-
 def short_names(specs: list[str]) -> list[str]:
-    """Distinct names for evaluation sets, fit to be part of a metric's name."""
+    """Return distinct names for several sets, which can be part of a metric's name. A lone set's name is empty."""
     if len(specs) == 1:
         return [""]
     names = ["" if InMemory.ENDING in spec else Path(spec).name.split(".")[0] for spec in specs]
@@ -194,26 +168,11 @@ def short_names(specs: list[str]) -> list[str]:
     return [f"{stem or 'set'}_{number}" for number, stem in enumerate(stems, 1)]
 
 
-def source_groups(settings: RecipeSettings, *, pairs: bool = False) -> dict[str, list[str]]:
-    """The values of `data` that each weight is for, by short name. Without weights, all are one source, named "".
-
-    With `pairs`, one weight may be for two aligned files.
-    """
-    data = settings.data
-    count = len(settings.weights)
-    if not count:
-        return {"": data}
-    if len(data) not in (count, 2 * count if pairs else count):
-        raise ToolkitError(f"--weights has {count} values and --data {len(data)}. Give one weight for each source.")
-    size = len(data) // count
-    return {name: data[size * n : size * (n + 1)] for n, name in enumerate(short_names(data[::size]))}
-
-
 def some_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
 
 
-def _given(spec: InMemory, streaming: bool) -> list[Source] | dict[str, Source]:
+def _given(spec: InMemory, streaming: bool) -> list[Any] | dict[str, Any]:
     rows = spec.rows
     has_splits = isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values())))
     for part in rows.values() if has_splits else [rows]:
@@ -234,11 +193,6 @@ def walk(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _users_own(files: list[Path], cache: Path | None) -> list[Path]:
-    folder = os.path.join(os.path.abspath(cache), "") if cache else "\0"
-    return without_runs_files([file for file in files if not os.path.abspath(file).startswith(folder)] or files)
-
-
 def _why_unreadable(path: Path) -> str | None:
     if not path.is_file():
         return "a broken link, or not a regular file"
@@ -248,13 +202,15 @@ def _why_unreadable(path: Path) -> str | None:
         return f"an archive of {some_names(members)}. Unpack it" if members else "an empty or broken zip archive"
     if suffix in OTHER_SPREADSHEETS:
         return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
-    if suffix != ".parquet" and not is_spreadsheet(path) and is_binary(path):
+    if FORMATS.get(suffix) not in ("parquet", "workbook") and is_binary(path):
         return "not a text file: it holds NUL bytes, or is a PDF. Save it as text, or give it the suffix of its format"
     return None
 
 
-def _choose(spec: str, files: list[Path], tables: bool) -> list[Path]:
+def _choose(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Path]:
     """Return a folder's data files. A file that may hold data and cannot be read is refused, not left out."""
+    cached = os.path.join(os.path.abspath(cache), "")
+    files = without_runs_files([file for file in files if not os.path.abspath(file).startswith(cached)] or files)
     problems = {file: _why_unreadable(file) for file in files if not file.name.startswith("~$")}  # ~$: Excel's lock
     readable = [file for file, problem in problems.items() if not problem]
     converted = {file.with_suffix("") for file in readable}
@@ -271,8 +227,8 @@ def _choose(spec: str, files: list[Path], tables: bool) -> list[Path]:
         elif file.suffix.lower() in may_hold_data and not is_covered:
             raise ToolkitError(f"{file} is {problem}. To leave it out, move it or name the other files by a pattern.")
     data = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
-    indexes = {file for file in data if not tables and format_suffix(file) in TABLE_SUFFIXES}
-    if len(indexes) <= len(data) / 2:  # among texts, a table with no column of text is an index of them
+    indexes = {file for file in data if FORMATS.get(format_suffix(file)) in ("delimited", "workbook")}
+    if not tables and len(indexes) <= len(data) / 2:  # Among texts, a table with no column of text is their index.
         chosen = [file for file in chosen if file not in indexes or _has_text_column(file)]
     if (tables and data) or any(format_suffix(file) in RECORD_SUFFIXES for file in chosen):
         chosen = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
@@ -286,7 +242,7 @@ def _choose(spec: str, files: list[Path], tables: bool) -> list[Path]:
 
 def _has_text_column(table: Path) -> bool:
     try:
-        _, row = next(read_rows(table, str(table), None, None, Counter()), ("", {}))
+        _, row = next(Source(str(table), table).rows(ReadOptions(), Counter()), ("", {}))
     except ToolkitError:
         return False
     return any(map(TEXT_NAME.fullmatch, row))
@@ -297,27 +253,23 @@ def _saved_to_disk(path: Path) -> bool:
     return has_one_split or (path / "dataset_dict.json").exists()
 
 
-def _load_dataset(spec: str, streaming: bool = False) -> list[Source] | dict[str, Source]:
+def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, Any]:
     import datasets  # slow to import, and not needed for local files
 
     parts = None if Path(spec).expanduser().is_dir() else HUB_NAME.fullmatch(spec)
     name, config, split, revision = parts.groupdict().values() if parts else (spec, None, None, None)
-    path = Path(name).expanduser()
+    name = os.path.expanduser(name)
+    path = Path(name)
     if revision and path.is_dir():
         raise ToolkitError(f"{name} is a local folder, which has no revisions. Leave out #{revision}.")
     try:
         if _saved_to_disk(path):
             loaded = datasets.load_from_disk(path)
         else:
-            loaded = datasets.load_dataset(
-                str(path) if path.is_dir() else name, config, split=split, revision=revision, streaming=streaming
-            )
+            loaded = datasets.load_dataset(name, config, split=split, revision=revision, streaming=streaming)
     except Exception as error:  # the Hub client and the format readers raise many kinds
-        reason = " ".join(str(error).split())[:400] or type(error).__name__
-        what = "could not be loaded"
-        if not path.is_dir():
-            what = f"is no local file or folder, and {what}"
-            reason = f"{first_line(error)[:200]}{similar_path(spec)}"
+        what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"
+        reason = " ".join(str(error).split())[:400] if path.is_dir() else first_line(error)[:200] + similar_path(spec)
         raise ToolkitError(f"{spec} {what} as a data set (name:config@split#revision): {reason}") from error
     if not isinstance(loaded, dict):
         if split and _saved_to_disk(path):
@@ -328,66 +280,64 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Source] | dict[str
     raise ToolkitError(f"{spec} has the splits {', '.join(loaded)}. Name one, as in {name}@{next(iter(loaded))}.")
 
 
-def find_splits(
-    settings: RecipeSettings, specs: list[str], *, tables: bool, streaming: bool = False
-) -> tuple[list[Named], list[list[Named]]]:
-    """The sources that `specs`, of `--data`, give to train on, and the sources of each set to score, if any.
+def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
+    """Return the sources to train on, and the sources of each set to score.
 
-    With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for documents.
+    With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for a corpus.
     """
     predicts = bool(getattr(settings, "predict", None))  # Every record that --predict names gets a prediction.
     has_splits = (tables or settings.folders_have_splits) and not predicts
 
-    def find(spec: str, evaluation: bool) -> tuple[list[Named], list[Named]]:
-        """The sources that `spec` names for this use, and those that it offers for evaluation beside them."""
-        found = locate(spec, tables=tables, streaming=streaming, cache=cache_root(settings.cache_dir))
-        if isinstance(found, dict):
-            wanted = [*VALIDATION_SPLITS, "test"] if evaluation else ["train"]
-            if predicts:
-                wanted = list(found) if len(found) == 1 else []
-            own = [(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
-            return [(spec, _pick_split(spec, found, wanted))], own[:1]
+    def find(spec: str, evaluation: bool) -> tuple[list[Source], list[Source]]:
+        """Return the sources that `spec` names for this use, and those that it offers for evaluation beside them."""
         folder = Path(os.path.expanduser(spec))
+        part = re.fullmatch(r"(.+\.(?:(xls[xm])|json))@(.+)", str(folder), re.IGNORECASE)
+        if part and os.path.isfile(part[1]) and not os.path.exists(folder):
+            titles = sheets_with_data(Path(part[1])) if part[2] and part[3] == "*" else []
+            return [Source(spec, Path(part[1]), title) for title in titles or [part[3]]], []
+        found = _locate(spec, tables, streaming, cache_root(settings.cache_dir))
+        if isinstance(found, dict):
+            usual = [*VALIDATION_SPLITS, "test"] if evaluation else ["train"]
+            wanted = [split for split in usual if split in found and not predicts]
+            if not wanted and not (predicts and len(found) == 1):
+                example = f"data[{min(found)!r}]" if isinstance(spec, InMemory) else f"{spec}@{min(found)}"
+                raise ToolkitError(f"{spec} has the splits {', '.join(found)}. Name one, as in {example}.")
+            own = [Source(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
+            return [Source(spec, found[next(iter(wanted or found))])], own[:1]
         is_folder = has_splits and isinstance(found[0], Path) and os.path.isdir(folder)
-        splits = by_split(folder, found) if is_folder and (tables or _is_split_corpus(folder, found)) else {}
-        if not splits:
-            return [(spec, source) for source in found], []
+        splits = _by_split(folder, found) if is_folder and (tables or _is_split_corpus(folder, found)) else {}
         scored = splits.get("validation") or splits.get("test") or []
-        chosen = scored if evaluation else splits["train"]
+        chosen = scored if splits and evaluation else splits.get("train", found)
         if not chosen:
             raise ToolkitError(f"--eval-data {spec} has training files, and no validation or test file. Name the file.")
         if len(chosen) < len(found):
             use = "scoring" if evaluation else "training"
             say(f"{spec}: its files are named by split, so {use} is on {some_names([f.name for f in chosen])} alone.")
-        return [(spec, file) for file in chosen], [(spec, file) for file in scored]
+        return [Source(spec, data) for data in chosen], [Source(spec, file) for file in scored]
 
-    scored = [[(spec, _part(source, predicts)) for _, source in find(spec, True)[0]] for spec in settings.eval_data]
-    train = [] if specs or tables else [("", path) for path in standard_library()]
-    for spec in specs:
+    def with_sheet(source: Source) -> Source:
+        is_workbook = source.path and source.format == "workbook"
+        return replace(source, part=sheet_to_score(source.data, predicts)) if is_workbook else source
+
+    eval_data = settings.eval_data if tables else dict.fromkeys(settings.eval_data)
+    scored = [list(map(with_sheet, find(spec, True)[0])) for spec in eval_data]
+    train = [] if settings.data or tables else [Source(STANDARD_LIBRARY, path) for path in standard_library()]
+    for spec in settings.data:
         found, own = find(spec, False)
         train += found
         if own and has_splits and not settings.eval_data:
-            names = some_names([Path(source_name(item)).name for item in own])
+            names = some_names([Path(source.name).name for source in own])
             say(f"{spec}: scoring on {names} (--eval-data overrides that).")
             scored.append(own)
-    excluded = {_identity(source) for found in scored for _, source in found}
-    kept = [(spec, source) for spec, source in train if _identity(source) not in excluded]
-    if not settings.eval_only and not settings.allow_overlap:
-        if train and not kept:
+    excluded = {source.identity() for found in scored for source in found}
+    kept = [source for source in train if source.identity() not in excluded]
+    if settings.data and not settings.eval_only and not settings.allow_overlap:
+        if not kept:
             raise nothing_left("--data")
         _refuse_trained_tests(kept, ["test"] if settings.eval_data else ["test", "validation"])
     if not settings.eval_only and 0 < len(kept) < len(train):
         note(f"files left out of training because --eval-data names them: {len(train) - len(kept)}.")
-    return kept if kept or settings.eval_only else train, scored
-
-
-def sets_to_score(settings: RecipeSettings, by_source: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
-    """The sets of `--eval-data` by name. Without that flag, each weighted source's own set has the source's name."""
-    return {
-        name if settings.eval_data else source or name: found
-        for source, sets in by_source.items()
-        for name, found in sets.items()
-    }
+    return kept or train, scored
 
 
 def nothing_left(name: str) -> ToolkitError:
@@ -397,26 +347,15 @@ def nothing_left(name: str) -> ToolkitError:
     )
 
 
-def source_name(item: Named) -> str:
-    return str(item[1] if isinstance(item[1], Path) else item[0])
-
-
-def _part(source: Source, predicts: bool) -> Source:
-    return sheet_to_score(source, predicts) if isinstance(source, Path) and is_spreadsheet(source) else source
-
-
 def _split_and_name(folder: Path, file: Path) -> tuple[str | None, str]:
-    """The split that a path tells, and what is left of the name that tells it: see `without_split`."""
+    """Return the split that the path tells, and the name's other words: "wiki txt" for `wiki.train.txt`."""
     parts = file.relative_to(folder).parts if folder in file.parents else (file.name,)
-    return next(((split_of(part), without_split(part)) for part in parts if split_of(part)), (None, ""))
-
-
-def _is_data(file: Path) -> bool:
-    return format_suffix(file) in (".txt", *RECORD_SUFFIXES)
+    name = next(filter(split_of, parts), "")
+    return split_of(name), " ".join(word for word in name_words(name).split() if not split_of(word))
 
 
 def _is_split_corpus(folder: Path, files: list[Path]) -> bool:
-    """Whether a folder of documents is laid out by split, since the name of a story or a module may hold any word.
+    """Return whether a folder of documents is laid out by split. The name of a story or a module may hold any word.
 
     A training file and an evaluation file must be named alike. Most files must tell a split or, if they are not of a
     data format, all of them.
@@ -425,12 +364,14 @@ def _is_split_corpus(folder: Path, files: list[Path]) -> bool:
     told = {file: pair for file in files if (pair := _split_and_name(folder, file))[0]}
     pairs = set(told.values())
     is_paired = any(split != "train" and ("train", name) in pairs for split, name in pairs)
-    return is_paired and (len(told) == len(files) or 2 * sum(map(_is_data, told)) > len(files))
+    return is_paired and (
+        len(told) == len(files) or 2 * sum(format_suffix(f) in DATA_SUFFIXES for f in told) > len(files)
+    )
 
 
-def _refuse_trained_tests(train: list[Named], splits: list[str]) -> None:
+def _refuse_trained_tests(train: list[Source], splits: list[str]) -> None:
     """Refuse a file of one of `splits` beside a training file that is named alike, or a `test.csv` beside any other."""
-    files = [(Path(os.path.expanduser(spec)), file) for spec, file in train if spec and isinstance(file, Path)]
+    files = [(Path(os.path.expanduser(source.spec)), source.path) for source in train if source.path]
     told = {file: _split_and_name(folder, file) for folder, file in files}
     trained = {name for split, name in told.values() if split == "train"}
     has_others = any(split not in ("test", "validation") for split, _ in told.values())
@@ -439,7 +380,7 @@ def _refuse_trained_tests(train: list[Named], splits: list[str]) -> None:
         str(file)
         for file, (split, name) in told.items()
         if split in splits
-        and (_is_data(file) or file in is_listed)
+        and (format_suffix(file) in DATA_SUFFIXES or file in is_listed)
         and (name in trained or (has_others and "." + name.partition(" ")[0] in RECORD_SUFFIXES))
     ]
     if tests:
@@ -449,25 +390,8 @@ def _refuse_trained_tests(train: list[Named], splits: list[str]) -> None:
         )
 
 
-def _identity(source: Source) -> object:
-    if isinstance(source, Path):
-        return source.resolve()
-    if isinstance(source, Sheet):
-        return source.path.resolve(), source.title
-    return private.dataset_fingerprint(source) if is_dataset(source) and not is_stream(source) else id(source)
-
-
-def _pick_split(spec: str, splits: Mapping[str, Source], wanted: list[str]) -> Source:
-    for name in wanted:
-        if name in splits:
-            return splits[name]
-    first = next(iter(splits))
-    example = f"data[{first!r}]" if isinstance(spec, InMemory) else f"{spec}@{first}"
-    raise ToolkitError(f"{spec} has the splits {', '.join(splits)}. Name one, as in {example}.")
-
-
-def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """A folder's files by the split that their paths tell, without those that tell none. Empty if it has no splits."""
+def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Return a folder's files by the split that their paths tell, or nothing if the folder has no splits."""
     splits: dict[str, list[Path]] = {}
     for file in files:
         if split := _split_and_name(folder, file)[0]:

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
@@ -22,10 +21,9 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed
-from toolkit.data.corpus import Corpus
-from toolkit.data.documents import Document, read_with_retries, up_to
+from toolkit.data.corpus import Corpus, Document, read_with_retries
 from toolkit.data.order import shuffled
-from toolkit.data.tokens import Part, Splitter, Tokens, join
+from toolkit.data.tokens import Splitter, Tokens, batches, join
 
 T = TypeVar("T")
 BUFFER = 16_000_000  # characters, or ready ids
@@ -40,7 +38,7 @@ class Place(NamedTuple):
 
 
 class Cursor(TypedDict):
-    """Where a stream stands, as JSON: after `rows` rows of the buffer that begins at `place`."""
+    """A stream's position, as JSON: after `rows` rows of the buffer that begins at `place`."""
 
     seed: int
     place: list[int]
@@ -50,31 +48,17 @@ class Cursor(TypedDict):
 
 
 class Share(NamedTuple):
-    """`on_all(work)` runs it on every process, and returns all their results."""
+    """This process's share of the tokenising. `on_all(work)` runs `work` on every process, and returns all results."""
 
     rank: int = 0
     processes: int = 1
     on_all: Callable[[Callable[[], Any]], list[Any]] = lambda work: [work()]
 
     def of(self, documents: list[Document]) -> list[Document]:
-        """This process's stretch of them, of about as many characters as any other's."""
+        """Return this process's stretch of the documents, which has about as many characters as any other's."""
         ends = np.cumsum([len(document.content) for document in documents])
         first, last = np.searchsorted(ends, ends[-1] * np.array([self.rank, self.rank + 1]) // self.processes, "right")
         return documents[first if self.rank else 0 : last]
-
-
-class _OwnPart(NamedTuple):
-    place: Place
-    tokens: Part
-    events: Counter[str]
-
-
-@dataclass
-class _Buffer:
-    place: Place
-    rows: Sequence[Any]
-    digest: str
-    events: Counter[str]
 
 
 class Stream:
@@ -99,22 +83,22 @@ class Stream:
         self._pack = pack
         self._size = buffer
         self._splitter = Splitter(copy.deepcopy(tokenizer), masked)  # its own, since it works in a thread
-        first = [part._replace(content=part.content[:SAMPLE]) for part in up_to(corpus.read(Counter()), SAMPLE)]
-        tokens = self._splitter.hold(first, Counter())
+        first = next(batches(corpus.read(Counter()), SAMPLE), [])
+        tokens = self._splitter.part((part._replace(content=part.content[:SAMPLE]) for part in first), Counter())
         if not tokens.sizes.size:
             raise ToolkitError(f"{corpus.name} holds no text.")
         self.sample = pack(tokens)  # for trials, and for typical lengths
         self.fingerprint = fingerprint(corpus.key, self._splitter.key, buffer, len(self.sample), self.sample[0])
 
     def rows(self, seed: int, cursor: Cursor | None = None) -> Generator[tuple[Any, Cursor], None, None]:
-        """The endless rows after `cursor`, whose own seed then holds, each with the cursor after it."""
+        """Yield the endless rows after `cursor`, each with the cursor after it. A cursor's seed overrides `seed`."""
         with closing(self.places(seed, cursor, Share())) as places:
             yield from ((rows[row], after) for rows, row, after in places)
 
     def places(
         self, seed: int, cursor: Cursor | None, share: Share
     ) -> Generator[tuple[Sequence[Any], int, Cursor], None, None]:
-        """Like `rows`, with each as its buffer's rows and its index there. All the processes take them alike."""
+        """Like `rows`, but yield each row as its buffer and its index there. Every process must call this in step."""
         seed, place = (cursor["seed"], Place(*cursor["place"])) if cursor else (seed, Place(0, 0, 0))
         events = Counter(cursor["events"] if cursor else {})
         epoch = place.epoch
@@ -122,37 +106,32 @@ class Stream:
         own_parts = _one_ahead(self._own_parts(seed, place, closed, share))
         try:
             while True:
-                buffer = self._joined(share.on_all(own_parts.__next__))
-                if cursor is not None and buffer.digest != cursor["digest"]:
+                (place, *others), parts, happened = zip(*share.on_all(own_parts.__next__), strict=True)
+                if any(other != place for other in others):
+                    raise ToolkitError(f"{self.name} differs between processes. Give all of them the same files.")
+                tokens = join(parts)
+                if cursor and tokens.fingerprint != cursor["digest"]:
                     raise ToolkitError(f"{self.name} has changed where the run had got to. Restore it, or start again.")
-                if cursor is None:
-                    for event in buffer.events.keys() - events.keys():
-                        note(
-                            f"{self.name}: {event}: {buffer.events[event]:,} so far. results.json will have the total."
-                        )
-                    events += buffer.events
-                if epoch == 0 and buffer.place.epoch:
-                    epoch = buffer.place.epoch
+                if cursor is None:  # A cursor's events already include those of its buffer.
+                    new = sum(happened, Counter[str]())
+                    for event in new.keys() - events.keys():
+                        note(f"{self.name}: {event}: {new[event]:,} so far. results.json will have the total.")
+                    events += new
+                if epoch == 0 and place.epoch:
+                    epoch = place.epoch
                     note(f"{self.name} has been read to its end, and is now repeated in a new order.")
-                size = len(buffer.rows)
+                rows = self._pack(tokens)
                 skip = cursor["rows"] if cursor else 0
                 cursor = None
-                at = Cursor(seed=seed, place=[*buffer.place], rows=0, digest=buffer.digest, events=dict(events))
-                order = shuffled(range(skip, size), size, derive_seed(seed, "rows", *buffer.place))
+                at = Cursor(seed=seed, place=[*place], rows=0, digest=tokens.fingerprint, events=dict(events))
+                order = shuffled(range(skip, len(rows)), len(rows), derive_seed(seed, "rows", *place))
                 for done, row in enumerate(order, skip + 1):
-                    yield buffer.rows, row, at | {"rows": done}
+                    yield rows, row, at | {"rows": done}
         finally:
             closed.set()
 
-    def _joined(self, parts: list[_OwnPart]) -> _Buffer:
-        if len({part.place for part in parts}) > 1:
-            raise ToolkitError(f"{self.name} differs between processes. Give all of them the same files.")
-        tokens = join(part.tokens for part in parts)
-        events = sum((part.events for part in parts), Counter[str]())
-        return _Buffer(parts[0].place, self._pack(tokens), tokens.fingerprint, events)
-
-    def _own_parts(self, seed: int, start: Place, closed: threading.Event, share: Share) -> Iterator[_OwnPart]:
-        """Of each buffer. None spans two epochs, so each epoch has every document once."""
+    def _own_parts(self, seed: int, start: Place, closed: threading.Event, share: Share) -> Iterator[Any]:
+        """Yield each buffer's place, and this process's tokens and events for it. No buffer spans two epochs."""
         for epoch in count(start.epoch):
             place = start if epoch == start.epoch else Place(epoch, 0, 0)
             events: Counter[str] = Counter()
@@ -167,7 +146,7 @@ class Stream:
                     order = shuffled(range(len(documents)), len(documents), derive_seed(seed, "documents", *place))
                     own = takewhile(lambda _: not closed.is_set(), share.of([documents[at] for at in order]))
                     own_events = Counter() if share.rank else events.copy()  # those of reading are every process's
-                    yield _OwnPart(place, self._splitter.part(own, own_events), own_events)
+                    yield place, self._splitter.part(own, own_events), own_events
                     documents = []
                     size = 0
                     place = after
@@ -179,7 +158,7 @@ class Stream:
                 raise ToolkitError(f"{self.name} holds no text.")
 
     def _epoch(self, seed: int, start: Place, events: Counter[str]) -> Iterator[tuple[Document | None, Place]]:
-        """The rest of an epoch's documents and then None, each with the place after it."""
+        """Yield the rest of an epoch's documents and then None, each with the place after it."""
         epoch = start.epoch
         pieces = self._pieces
         for turn in range(start.piece, pieces.count):
@@ -193,7 +172,7 @@ class Stream:
 
 
 def _compact(document: Document) -> Document:
-    """A list of ids takes 36 bytes for each."""
+    """Store ready ids as an array, because a list takes 36 bytes for each."""
     if not isinstance(document.content, str):
         with suppress(OverflowError):  # tokenising names such an id
             return document._replace(content=array("i", document.content))
@@ -201,7 +180,7 @@ def _compact(document: Document) -> Document:
 
 
 def _one_ahead(items: Iterable[T]) -> Iterator[T]:
-    """While one item is in use, a thread makes the next."""
+    """Yield the items. While one is in use, a thread makes the next."""
     source = iter(items)
     thread = ThreadPoolExecutor(1)
     try:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -19,8 +21,7 @@ from toolkit.base.console import ProgressBar, note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data.cache import cached
-from toolkit.data.corpus import Corpus, content_hash, survey
-from toolkit.data.documents import Document
+from toolkit.data.corpus import Corpus, Document, content_hash
 
 PIECE = 1_000_000  # characters
 CONTEXT = 1000
@@ -32,11 +33,14 @@ END = "<|endoftext|>"
 CAUSAL_TOKENS = {"bos_token": END, "eos_token": END}
 MASKED_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 # A word or a run of symbols with the space before it; up to three digits; whitespace, less a space for the next word.
-PIECES = r" ?[\p{L}\p{M}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def enough_of(text: str, tokenizer: Any, max_length: int, side: str | None = None) -> str:
-    """The text, less a part that would be cut off in any case. `side` is by default where the tokenizer cuts."""
+    """Return the text without a part that truncation would cut off anyway, on `side` or else the tokenizer's side.
+
+    A tokenizer needs some 200 bytes for each character, so it should never get the whole of a very long text.
+    """
     size = 50 * max_length + 10 * CONTEXT
     while size < len(text):
         kept = text[-size:] if (side or tokenizer.truncation_side) == "left" else text[:size]
@@ -57,7 +61,7 @@ def pieces_of(text: str) -> Iterator[str]:
 
 
 def ids_by_piece(text: str, encode: Callable[[list[str]], list[list[int]]]) -> Iterator[list[int]]:
-    """Joined, they are the whole text's. Each piece is read after the end of the last, so none begins a text anew."""
+    """Yield a long text's ids in pieces. Each piece is encoded after the end of the last, so the ids are unchanged."""
     context = ""
     for piece in pieces_of(text):
         before, ids = encode([context, context + piece])
@@ -72,30 +76,25 @@ class Tokens:
     ids: np.ndarray
     offsets: np.ndarray
     sizes: np.ndarray
-    fingerprint: str
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.ids, self.offsets)
 
 
-class Part(NamedTuple):
-    """Some documents' ids end to end, with each one's number of tokens and of bytes."""
-
-    ids: np.ndarray
-    lengths: np.ndarray
-    sizes: np.ndarray
-
-
-def join(parts: Iterable[Part]) -> Tokens:
-    ids, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
-    offsets = np.append(0, lengths.cumsum())
-    return Tokens(ids, offsets, sizes, fingerprint(ids, offsets))
+def join(parts: Iterable[Tokens]) -> Tokens:
+    columns = zip(*((part.ids, np.diff(part.offsets), part.sizes) for part in parts), strict=True)
+    ids, lengths, sizes = map(np.concatenate, columns)
+    return Tokens(ids, np.append(0, lengths.cumsum()), sizes)
 
 
 class CachedTokens(Tokens):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
-        self.ids = np.memmap(folder / "ids.bin", self.info["dtype"], "r", shape=self.info["tokens"])
-        self.offsets = np.memmap(folder / "offsets.bin", "<i8", "r", shape=self.info["documents"] + 1)
-        self.sizes = np.memmap(folder / "sizes.bin", "<i8", "r", shape=self.info["documents"])
+        self.ids = np.memmap(folder / "ids.bin", self.info["dtype"], "r")
+        self.offsets = np.memmap(folder / "offsets.bin", "<i8", "r")
+        self.sizes = np.memmap(folder / "sizes.bin", "<i8", "r")
         self.fingerprint = self.info["fingerprint"]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,16 +112,16 @@ class Splitter:
         self.tokenizer = tokenizer
         self.masked = masked
         vocabulary = tokenizer.get_vocab()
-        self.start, self.end = _edges(tokenizer, masked)
+        self.start = _first_token(tokenizer, ["cls", "bos"] if masked else ["bos", "eos", "cls"])
+        self.end = _first_token(tokenizer, ["sep", "eos"] if masked else ["eos", "sep"])
         self.largest = max(vocabulary.values())
         self.dtype = "<u2" if self.largest < 2**16 else "<u4"
         self.key = fingerprint(splitting_rules(tokenizer), vocabulary, self.start, self.end, masked)
 
     def split(self, documents: Iterable[Document], events: Counter[str]) -> Iterator[tuple[np.ndarray, int]]:
-        """Each document's ids, and the bytes of its text."""
-        for batch in _batches(documents):
-            texts = [document.content for document in batch if isinstance(document.content, str)]
-            texts = [text for text in texts if len(text) <= PIECE]
+        """Yield each document's ids, and the number of bytes in its text."""
+        for batch in batches(documents, CHARACTERS_PER_CALL):
+            texts = [text for text, _ in batch if isinstance(text, str) and len(text) <= PIECE]
             encoded = iter(self._encode(texts))
             for content, where in batch:
                 if isinstance(content, str):
@@ -136,15 +135,12 @@ class Splitter:
                 else:
                     yield np.array(ids, self.dtype), size
 
-    def hold(self, documents: Iterable[Document], events: Counter[str]) -> Tokens:
-        """The documents' tokens, in memory."""
-        return join([self.part(documents, events)])
-
-    def part(self, documents: Iterable[Document], events: Counter[str]) -> Part:
+    def part(self, documents: Iterable[Document], events: Counter[str]) -> Tokens:
+        """Return the tokens of a part of a corpus, in memory."""
         found = list(self.split(documents, events))
         ids = np.concatenate([np.empty(0, self.dtype), *(ids for ids, _ in found)])
-        lengths = np.array([len(ids) for ids, _ in found], np.int64)
-        return Part(ids, lengths, np.array([size for _, size in found], np.int64))
+        offsets = np.cumsum([0, *(len(ids) for ids, _ in found)])
+        return Tokens(ids, offsets, np.array([size for _, size in found], np.int64))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -160,9 +156,7 @@ class Splitter:
     def _ready(self, ids: list[int], where: str) -> tuple[list[int], int]:
         if not 0 <= min(ids) <= max(ids) <= self.largest:
             wrong = min(ids) if min(ids) < 0 else max(ids)
-            raise ToolkitError(
-                f"{where}: token id {wrong} is outside 0 to {self.largest}. Is --tokenizer the right one?"
-            )
+            raise ToolkitError(f"{where}: token id {wrong} is outside 0 to {self.largest}. Check --tokenizer.")
         predicted = ids if self.masked else ids[1:]  # bytes that cost no bits would flatter the score
         size = len(self.tokenizer.decode(predicted, skip_special_tokens=True).encode())
         if self.masked:
@@ -171,36 +165,29 @@ class Splitter:
 
 
 def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> CachedTokens:
-    """The corpus between BOS and EOS or, if `masked`, CLS and SEP, from the cache. Of a streamed one, its sample."""
+    """Return the corpus's tokens from the cache or, for a stream, its sample's. `masked` is for an encoder."""
     splitter = Splitter(tokenizer, masked)
 
     def build(folder: Path) -> None:
         events: Counter[str] = Counter()
         digest = xxhash.xxh3_128()
-        tokens = 0
-        documents = 0
-        with (
-            closing(ProgressBar(f"Tokenising {corpus.name}: tokens", "token")) as progress,
-            (folder / "ids.bin").open("wb") as ids_file,
-            (folder / "offsets.bin").open("wb") as offsets_file,
-            (folder / "sizes.bin").open("wb") as sizes_file,
-        ):
-            offsets_file.write(bytes(8))
+        offsets = array("q", [0])
+        sizes = array("q")
+        bar = ProgressBar(f"Tokenising {corpus.name}: tokens", "token")
+        with closing(bar), (folder / "ids.bin").open("wb") as file:
             for ids, size in splitter.split(corpus.read(events), events):
-                tokens = tokens + len(ids)
-                documents = documents + 1
-                data = ids.tobytes()
-                offset = tokens.to_bytes(8, "little")
-                ids_file.write(data)
-                offsets_file.write(offset)
-                sizes_file.write(size.to_bytes(8, "little"))
-                digest.update(data + offset)
-                progress.advance(len(ids))
-            progress.advance(0, f"in {documents:,} document{'s' * (documents != 1)}", always=True)
-        if not documents:
+                offsets.append(offsets[-1] + len(ids))
+                sizes.append(size)
+                file.write(ids.tobytes())
+                digest.update(ids.tobytes() + offsets[-1].to_bytes(8, "little"))
+                bar.advance(len(ids))
+            bar.advance(0, f"in {len(sizes):,} document{'s' * (len(sizes) != 1)}", always=True)
+        if not sizes:
             raise ToolkitError(f"{corpus.name} holds no text.")
-        info = {"dtype": splitter.dtype, "tokens": tokens, "documents": documents, "fingerprint": digest.hexdigest()}
-        atomic.write_json(folder / "info.json", info | {"events": dict(events)})
+        (folder / "offsets.bin").write_bytes(offsets)
+        (folder / "sizes.bin").write_bytes(sizes)
+        info = {"dtype": splitter.dtype, "fingerprint": digest.hexdigest(), "events": events}
+        atomic.write_json(folder / "info.json", info)
 
     result = CachedTokens(cached(corpus.cache, "tokens", fingerprint(corpus.key, splitter.key), build))
     for event, count in result.info["events"].items():
@@ -208,32 +195,29 @@ def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> CachedT
     return result
 
 
-def _edges(tokenizer: Any, masked: bool) -> tuple[int, int]:
-    def first(*roles: str) -> int:
-        for role in roles:
-            token = getattr(tokenizer, f"{role}_token_id")
-            if token is not None:
-                return token
-        raise ToolkitError(f"The tokenizer has no {' or '.join(roles)} token to mark documents with. Use another.")
-
-    return (first("cls", "bos"), first("sep", "eos")) if masked else (first("bos", "eos", "cls"), first("eos", "sep"))
+def _first_token(tokenizer: Any, roles: list[str]) -> int:
+    for role in roles:
+        if (token := getattr(tokenizer, f"{role}_token_id")) is not None:
+            return token
+    raise ToolkitError(f"The tokenizer has no {' or '.join(roles)} token to mark documents with. Use another.")
 
 
 def splitting_rules(tokenizer: Any) -> Any:
-    """What decides how the tokenizer splits text, beside its vocabulary."""
+    """Return what decides how the tokenizer splits text, beside its vocabulary."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return type(tokenizer).__name__, tokenizer.name_or_path
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     return json.dumps([description[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")])
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Document]]:
+    """Yield lists of documents, each ending with the document that brings it to `characters`."""
     batch = []
     size = 0
     for document in documents:
         batch.append(document)
         size += len(document.content)
-        if size >= CHARACTERS_PER_CALL:
+        if size >= characters:
             yield batch
             batch = []
             size = 0
@@ -242,7 +226,7 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 
 def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
-    """A tokenizer that round-trips any text, with a decoder's special tokens or, if `masked`, an encoder's."""
+    """Train a byte-level BPE, with a decoder's special tokens or, if `masked`, an encoder's."""
     from transformers import PreTrainedTokenizerFast  # This import is slow.
 
     special = MASKED_TOKENS if masked else CAUSAL_TOKENS
@@ -250,11 +234,22 @@ def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
     if vocab_size < 256 + len(names):
         raise ToolkitError(f"--vocab-size must be at least {256 + len(names)}: every byte, and the special tokens.")
 
+    def texts() -> Iterator[str]:
+        """Yield the corpus, or a share of about `MOST_CHARACTERS` that is chosen by content."""
+        size = sum(len(document.content) for document in corpus.read(Counter()))
+        if not size:
+            raise ToolkitError(f"{corpus.name} holds no text.")
+        for document in corpus.read(Counter()):
+            if not isinstance(document.content, str):
+                raise ToolkitError(f"{document.where} holds token ids. Name their tokenizer with --tokenizer.")
+            if content_hash(document) % 2**32 < MOST_CHARACTERS / size * 2**32:
+                yield from pieces_of(document.content)
+
     def build(folder: Path) -> None:
         say(f"Training a tokenizer of {vocab_size:,} tokens on {corpus.name}")
         tokenizer = Tokenizer(models.BPE())
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(PIECES), "isolated"), as_bytes])
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS), "isolated"), as_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size,
@@ -263,7 +258,7 @@ def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
             max_token_length=64,
             show_progress=False,
         )
-        tokenizer.train_from_iterator(_sample(corpus), trainer)
+        tokenizer.train_from_iterator(texts(), trainer)
         tokenizer.post_processor = processors.TemplateProcessing(
             single="[CLS] $A [SEP]" if masked else f"{END} $A",
             pair="[CLS] $A [SEP] $B [SEP]" if masked else f"{END} $A {END} $B",
@@ -276,14 +271,3 @@ def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
     if len(tokenizer) < vocab_size:
         note(f"the text is only enough for {len(tokenizer):,} of the {vocab_size:,} tokens in --vocab-size.")
     return tokenizer
-
-
-def _sample(corpus: Corpus) -> Iterator[str]:
-    share = MOST_CHARACTERS / survey(corpus)[1].sum()
-    if share < 1:
-        note(f"the tokenizer is trained on a random {share:.1%} of the text.")
-    for document in corpus.read(Counter()):
-        if not isinstance(document.content, str):
-            raise ToolkitError(f"{document.where} holds token ids. Name the tokenizer that made them with --tokenizer.")
-        if content_hash(document) % 2**32 < share * 2**32:
-            yield from pieces_of(document.content)

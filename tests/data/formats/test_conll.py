@@ -69,7 +69,7 @@ def test_a_table_with_a_sentence_in_each_row_stays_a_table(read, tokens, tags):
         ("a\tO\nb\tO\n\n#lost\n", "line 4: the word '#lost' has no tag"),
         ("a\tO\nb\tO\nNew York\n", "line 3: the word 'New York' has no tag"),
         ("a\nb\n", "line 1: the word 'a' has no tag"),
-        ("a X O\nb X O\nc X\n", "line 3: 2 columns, .* a tag is missing"),
+        ("a X O\nb X O\nc X\n", "line 3: 2 columns"),
         ("a O\nb O\nNew York B-LOC\n", "line 3: 3 columns"),
     ],
 )

@@ -7,7 +7,6 @@ import pytest
 
 import toolkit as tk
 from tests.support.tasks import INPUTS
-from toolkit.data.documents import Reader
 from toolkit.data.tables import load_tables
 
 TABLE = [["text", "label"], ["NA", 1], ["007", 0.5]]
@@ -70,7 +69,8 @@ def test_predicting_does_not_pick_the_test_sheet(read):
 
 def test_a_number_among_documents_is_text(read):
     path = Path(save(one=[["text"], ["a"], [1984]]))
-    assert [document.content for document in Reader().read(path, "", Counter())] == ["a", "1984"]
+    corpus, _ = tk.load_corpora(tk.RecipeSettings(data=path, eval_only=True))
+    assert [document.content for document in corpus.read(Counter())] == ["a", "1984"]
 
 
 def test_a_broken_workbook_is_named(read):

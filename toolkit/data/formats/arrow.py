@@ -1,6 +1,7 @@
-"""Rows stored by column: Parquet files, and `datasets` data sets."""
+"""Rows that are stored by column or given from Python: Parquet files, data sets, DataFrames and lists."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -11,13 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.data.columns import MOST_COLUMNS, RawRow, check_width
+from toolkit.data.columns import MOST_COLUMNS, RawRow, check_width, to_python
 from toolkit.data.files import open_seekable
 
 ROWS_PER_BATCH = 256
 MEDIA = ("Image", "Audio", "Video", "Pdf")
-
-Choose = Callable[[list[Any], list[str], str], list[str]]  # (first row if any, all columns, where) -> those to read
 
 
 def is_dataset(source: Any) -> bool:
@@ -25,7 +24,7 @@ def is_dataset(source: Any) -> bool:
 
 
 def is_stream(source: Any) -> bool:
-    """Whether it is an `IterableDataset` of `datasets`."""
+    """Return whether the source is an `IterableDataset` of `datasets`."""
     return is_dataset(source) and hasattr(type(source), "num_shards")
 
 
@@ -41,22 +40,18 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
             raise ToolkitError(f"{path} is not a readable Parquet file: {reason}") from error
 
 
-def parquet_rows(path: Path, choose: Choose | None, group: int | None = None) -> Iterator[RawRow]:
+def parquet_rows(path: Path, group: int | None = None) -> Iterator[RawRow]:
     """Yield the rows of the file, or of one of its row groups."""
     groups = None if group is None else [group]
     with open_parquet(path) as file:
         columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        if choose:
-            columns = choose(
-                next((batch.to_pylist() for batch in file.iter_batches(1, groups)), []), columns, str(path)
-            )
         rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(ROWS_PER_BATCH, groups, columns))
         before = sum(file.metadata.row_group(earlier).num_rows for earlier in range(group or 0))
         yield from _numbered(rows, str(path), _saved_classes(file.schema_arrow), before)
 
 
 def stream_rows(stream: Any, name: str, shard: int) -> Iterator[RawRow]:
-    """The rows of one shard of an `IterableDataset`."""
+    """Yield the rows of one shard of an `IterableDataset`."""
     part = stream.shard(stream.num_shards, shard).with_format(None)
     try:
         yield from _numbered(part.decode(False) if part.features else part, f"{name}, shard {shard}", {})
@@ -64,16 +59,35 @@ def stream_rows(stream: Any, name: str, shard: int) -> Iterator[RawRow]:
         raise ToolkitError(f"Could not read shard {shard} of {name}: {first_line(error)}") from error
 
 
-def dataset_rows(dataset: Any, name: str, choose: Choose | None, before: int = 0) -> Iterator[RawRow]:
-    dataset = dataset.with_format(None)
-    if choose:
-        columns = choose(dataset.select(range(min(1, len(dataset)))).to_list(), dataset.column_names, name)
-    else:
-        columns = [column for column, kind in dataset.features.items() if type(kind).__name__ not in MEDIA]
-    dataset = dataset.select_columns(columns)
-    batches = (zip(*(batch[column] for column in columns), strict=True) for batch in dataset.iter(ROWS_PER_BATCH))
-    rows = (dict(zip(columns, cells, strict=True)) for cells in chain.from_iterable(batches))
+def dataset_rows(dataset: Any, name: str, before: int = 0) -> Iterator[RawRow]:
+    """Yield the rows of a `Dataset` without its columns of media, and number them from `before` + 1."""
+    columns = [column for column, kind in dataset.features.items() if type(kind).__name__ not in MEDIA]
+    batches = dataset.with_format(None).select_columns(columns).iter(ROWS_PER_BATCH)
+    rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
     return _numbered(rows, name, _classes(dataset.features), before)
+
+
+def memory_rows(source: Any, name: str, events: Counter[str]) -> Iterator[RawRow]:
+    """Yield the rows of a DataFrame, a dict of columns or a list."""
+    rows: Iterable[Any] = source
+    if hasattr(source, "itertuples"):
+        names = list(source.columns)
+        if not source.columns.is_unique:
+            raise ToolkitError(f"{name} has two columns named {max(names, key=names.count)!r}. Rename one.")
+        rows = (dict(zip(names, map(_cell, row), strict=True)) for row in source.itertuples(index=False, name=None))
+    elif isinstance(source, Mapping):
+        columns = list(source.values())
+        if any(isinstance(c, str) or not hasattr(c, "__len__") or len(c) != len(columns[0]) for c in columns):
+            raise ToolkitError(f"{name} must hold columns of equal length. Or give a list with a dict for each row.")
+        rows = (dict(zip(source, row, strict=True)) for row in zip(*columns, strict=True))
+    for number, row in enumerate(rows, 1):
+        where = f"{name}, row {number}"
+        yield where, to_python(row, where, events)
+
+
+def _cell(value: Any) -> Any:
+    """A list that pandas has read from Arrow is an array."""
+    return _without_nulls(value) if isinstance(value, np.ndarray) else value
 
 
 def class_names(source: Any) -> dict[str, list[str]]:
@@ -81,7 +95,7 @@ def class_names(source: Any) -> dict[str, list[str]]:
     if isinstance(source, Path) and source.suffix.lower() == ".parquet":
         with open_parquet(source) as file:
             return _saved_classes(file.schema_arrow)
-    return _classes(source.features if is_dataset(source) else {})
+    return _classes((is_dataset(source) and source.features) or {})  # A stream's features may be unknown.
 
 
 def _classes(features: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -96,7 +110,7 @@ def _classes(features: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _saved_classes(schema: pa.Schema) -> dict[str, list[str]]:
-    """A file that `datasets` wrote carries its class names."""
+    """Return the class names that `datasets` saved in a Parquet file."""
     if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
         return {}
     from datasets import Features  # slow to import
@@ -110,16 +124,16 @@ def _numbered(
     for number, row in enumerate(rows, before + 1):
         where = f"{name}, row {number}"
         row |= {column: _named(row[column], names, where) for column, names in classes.items() if column in row}
-        yield where, {column: without_padding_fields(value) for column, value in row.items()}
+        yield where, {column: _without_nulls(value) for column, value in row.items()}
 
 
-def without_padding_fields(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as nulls."""
+def _without_nulls(value: Any) -> Any:
+    """Remove the nulls with which Arrow gives every object in a column the keys of all the others."""
     if isinstance(value, dict):
-        return {key: without_padding_fields(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim)
     if is_list and not (len(value) and isinstance(value[0], str | int | float)):
-        return [without_padding_fields(item) for item in value]
+        return [_without_nulls(item) for item in value]
     return value
 
 

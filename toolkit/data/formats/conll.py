@@ -10,7 +10,7 @@ from pathlib import Path
 
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import Record
-from toolkit.data.files import format_suffix, whole_lines
+from toolkit.data.files import ReadOptions, format_suffix, whole_lines
 
 SAMPLED_LINES = 500
 MOST_WORDS = 100_000
@@ -32,37 +32,30 @@ class _Layout:
     conllu: bool = False
 
 
-def is_word_per_line(path: Path, encoding: str | None, delimiter: str | None) -> bool:
-    """Whether a CSV or TSV is CoNLL, and not a table with a sentence in each row."""
-    lines = _sample(path, encoding)
-    layout = _layout(path, lines, delimiter)
-    rows = [_split(line, layout.delimiter) for line in lines]
+def is_word_per_line(path: Path, options: ReadOptions) -> bool:
+    """Return whether a CSV or TSV is CoNLL, and not a table with a sentence in each row."""
+    layout, rows = _detect(path, options, needs_tags=True)
     tags = [cells[layout.tag] for cells in rows if len(cells) == layout.width and cells != layout.header]
     return sum(bool(re.search(r"\s|^\[.+\]$", tag)) for tag in tags) <= len(tags) / 4
 
 
-def holds_words(path: Path, encoding: str | None, delimiter: str | None) -> bool:
-    """Whether a file that may have no tags has a word on each line, and not a text."""
-    lines = _sample(path, encoding)
-    layout = _layout_of_untagged(path, lines, delimiter)
-    rows = [_split(line, layout.delimiter) for line in lines]
+def holds_words(path: Path, options: ReadOptions) -> bool:
+    """Return whether a file that may have no tags has a word on each line, and not a text."""
+    layout, rows = _detect(path, options, needs_tags=False)
     regular = [cells for cells in rows if len(cells) == layout.width and " " not in cells[layout.word]]
     is_short = layout.header or layout.conllu or all(" " not in cell for cells in regular for cell in cells)
-    has_gaps = not all(map(str.strip, islice(whole_lines(path, encoding, Counter()), len(lines))))
+    has_gaps = not all(map(str.strip, islice(whole_lines(path, options.encoding, Counter()), len(rows))))
     return len(regular) > 0.9 * len(rows) and bool(is_short) and (has_gaps or layout.sentence is not None)
 
 
-def conll_records(
-    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], header: bool | None, needs_tags: bool
-) -> Iterator[Record]:
-    sample = _sample(path, encoding)
-    layout = (_layout if needs_tags else _layout_of_untagged)(path, sample, delimiter)
-    if header is not None and sample:
-        layout = replace(layout, header=_split(sample[0], layout.delimiter) if header else None)
+def conll_records(path: Path, options: ReadOptions, events: Counter[str], *, needs_tags: bool) -> Iterator[Record]:
+    layout, sample = _detect(path, options, needs_tags=needs_tags)
+    if options.header is not None and sample:
+        layout = replace(layout, header=sample[0] if options.header else None)
     rows: list[list[str]] = []
     lines: list[int] = []
     sentence = ""
-    for number, line in enumerate(whole_lines(path, encoding, events), 1):
+    for number, line in enumerate(whole_lines(path, options.encoding, events), 1):
         cells = _split(line, layout.delimiter)
         ends = not cells or cells[0].startswith("-DOCSTART-") or cells == layout.header
         starts = not ends and layout.sentence is not None and cells[layout.sentence :][:1] not in ([""], [sentence], [])
@@ -97,22 +90,20 @@ def conll_records(
 
 def _record(path: Path, rows: list[list[str]], lines: list[int], layout: _Layout) -> Record:
     columns = [list(column) for column in zip(*rows, strict=True)]
-    if layout.width == 1:
-        return Record({"tokens": columns[0]}, f"{path}, line {lines[0]}", lines)
-    values = {"tokens": list(columns[layout.word]), "tags": list(columns[layout.tag])}
-    return Record(values | {str(n): column for n, column in enumerate(columns, 1)}, f"{path}, line {lines[0]}", lines)
+    values = {"tokens": list(columns[layout.word])}
+    if layout.width > 1:
+        values |= {"tags": list(columns[layout.tag])} | {str(n): column for n, column in enumerate(columns, 1)}
+    return Record(values, f"{path}, line {lines[0]}", lines)
 
 
 def _misfit(cells: list[str], layout: _Layout) -> str:
-    if len(cells) > layout.width:
-        return f"{len(cells)} columns, but most lines have {layout.width}. Give each word a line of its own."
-    if len(cells) > 1 and len(cells) != layout.width:
-        return f"{len(cells)} columns, but most lines have {layout.width}, so a tag is missing. Add it."
-    return f"the word {cells[min(layout.word, len(cells) - 1)][:40]!r} has no tag. Add one, or remove the line."
+    if len(cells) in (1, layout.width):
+        return f"the word {cells[min(layout.word, len(cells) - 1)][:40]!r} has no tag. Add one, or remove the line."
+    return f"{len(cells)} columns, but most lines have {layout.width}. Put one word and its tags on each line."
 
 
 def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
-    """`#` and `#topic` are words too, where the line has a word's columns."""
+    """Return whether the line is a comment. `#` and `#topic` are words if the line has a word's columns."""
     if not line.startswith("#"):
         return False
     if (layout.word == 1 and layout.header is None) or METADATA.match(line):
@@ -121,7 +112,7 @@ def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    """The cells, less blank ones at the end. Other whitespace than spaces and tabs may be part of a word."""
+    """Return the cells, without blank ones at the end. Whitespace other than spaces and tabs may be in a word."""
     if not line.strip():
         return []
     if delimiter == " ":
@@ -140,15 +131,20 @@ def _split(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def _sample(path: Path, encoding: str | None) -> list[str]:
-    lines = (line for line in whole_lines(path, encoding, Counter()) if line.strip())
-    return list(islice((line for line in lines if not line.startswith(("#", "-DOCSTART-"))), SAMPLED_LINES))
-
-
-def _layout(path: Path, lines: list[str], given: str | None) -> _Layout:
+def _detect(path: Path, options: ReadOptions, *, needs_tags: bool) -> tuple[_Layout, list[list[str]]]:
+    """Return the file's layout, and the cells of its first lines."""
+    filled = filter(str.strip, whole_lines(path, options.encoding, Counter()))
+    lines = list(islice((line for line in filled if not line.startswith(("#", "-DOCSTART-"))), SAMPLED_LINES))
     marks = "\t,; " if format_suffix(path) == ".csv" else "\t ,;"
-    delimiter = given or next((m for m in marks if sum(m in line.strip("\n ") for line in lines) > len(lines) / 2), " ")
+    common = (mark for mark in marks if sum(mark in line.strip("\n ") for line in lines) > len(lines) / 2)
+    delimiter = options.delimiter or next(common, " ")
     rows = [_split(line, delimiter) for line in lines]
+    if not needs_tags and sum(len(cells) == 1 for cells in rows) > len(rows) / 2:
+        return _Layout("\t", width=1), [_split(line, "\t") for line in lines]
+    return _layout(path, rows, delimiter), rows
+
+
+def _layout(path: Path, rows: list[list[str]], delimiter: str) -> _Layout:
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     width = max(widths, key=widths.__getitem__, default=2)
     rows = [cells for cells in rows if len(cells) == width]
@@ -160,12 +156,6 @@ def _layout(path: Path, lines: list[str], given: str | None) -> _Layout:
     if numbered and (width == 10 or format_suffix(path) == ".conllu") and width > 3:
         return _Layout(delimiter, width, word=1, tag=3, conllu=True)
     return _Layout(delimiter, width, word=int(numbered))
-
-
-def _layout_of_untagged(path: Path, lines: list[str], given: str | None) -> _Layout:
-    layout = _layout(path, lines, given)
-    is_bare = sum(len(_split(line, layout.delimiter)) == 1 for line in lines) > len(lines) / 2
-    return _Layout("\t", width=1) if is_bare else layout
 
 
 def _find(name: re.Pattern[str], header: list[str]) -> int | None:

@@ -12,25 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.data.columns import DEEPEST_NESTING, RawRow, is_message
+from toolkit.data.columns import DEEPEST_NESTING, RawRow
 from toolkit.data.files import format_suffix, read_lines
 
 LONGEST_VALUE = 1 << 28  # characters in one line, or in a file that is one value
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "samples", "results", "dataset", "train")
 TEXT_NAMES = ("text", "sentence", "prompt", "question", "instruction", "source")
+MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "weight"}
 DECODER = json.JSONDecoder(strict=False)
 SPACE = re.compile(r"\s*")
 
 
 def holds_json(path: Path, encoding: str | None) -> bool:
-    """For a file whose name does not say."""
+    """Return whether a file whose suffix does not tell its format begins with a JSON object."""
     lines = (line for line in read_lines(path, encoding, 4096, Counter()) if line.strip())
     return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', "".join(islice(lines, 4))))
 
 
 def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str | None = None) -> Iterator[RawRow]:
     """Yield the file's records or, with `key`, those in that list of the file's only object."""
-    rows = _values(path, enumerate(read_lines(path, encoding, LONGEST_VALUE, events), 1))
+    rows = _values(path, read_lines(path, encoding, LONGEST_VALUE, events))
     first = list(islice(rows, 2))
     whole = first[0][1] if len(first) == 1 and isinstance(first[0][1], dict) else {}
     inside = whole.get(key) if key else _unwrapped(whole, path)
@@ -42,26 +43,26 @@ def json_rows(path: Path, encoding: str | None, events: Counter[str], key: str |
         yield from chain(first, rows)
 
 
-def _values(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[RawRow]:
-    first = True
-    name = str(path)
-    for number, line in lines:
-        if not line.strip():
-            continue
-        if first and opens_long_value(line.strip(), path):
-            yield from _long_values(path, _joined(path, chain(["\n" * (number - 1), line], (r for _, r in lines))))
-            return
-        first = False
-        if len(line) >= LONGEST_VALUE:
+def _values(path: Path, lines: Iterator[str]) -> Iterator[RawRow]:
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for place, (number, line) in enumerate(filled):
+        if not place and opens_long_value(line.strip(), path):
+            yield from _long_values(path, _joined(path, chain(["\n" * (number - 1), line], lines)))
+        elif len(line) >= LONGEST_VALUE:
             raise ToolkitError(f"{path}, line {number}: over {LONGEST_VALUE:,} characters. Split the record.")
-        try:
-            yield f"{name}, line {number}", DECODER.decode(line)
-        except (ValueError, RecursionError) as error:
-            raise _invalid(path, number, error) from error
+        else:
+            yield parsed(f"{path}, line {number}", line)
+
+
+def parsed(where: str, line: str) -> RawRow:
+    try:
+        return where, DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(where, error) from error
 
 
 def opens_long_value(line: str, path: Path) -> bool:
-    """In a file named as JSON lines, a first record that breaks off is a broken one."""
+    """Return whether a file's first line opens an array or an indented object, and is not a line of JSON lines."""
     if line.startswith("["):
         return not (line.endswith("]") and _is_one_record(line, 0))
     unfinished = line.startswith("{") and not line.endswith("}") and format_suffix(path) == ".json"
@@ -69,12 +70,18 @@ def opens_long_value(line: str, path: Path) -> bool:
 
 
 def _is_one_record(text: str, start: int) -> bool:
-    """Whether the array at `start` is a row of token ids or a conversation, and not a list of records."""
+    """Return whether the array at `start` is a row of token ids or a conversation, and not a list of records."""
     try:
         item, _ = DECODER.raw_decode(text, _skip_space(text, start + 1))
     except (ValueError, RecursionError):
         return False
-    return isinstance(item, int) or is_message(item)
+    return isinstance(item, int) or _is_message(item)
+
+
+def _is_message(value: Any) -> bool:
+    """Return whether the value is a turn of a conversation, and not a row that has a `role` among its columns."""
+    keys = set(value) if isinstance(value, dict) else set()
+    return {"role"} < keys <= MESSAGE_KEYS or keys == {"from", "value"}
 
 
 def _joined(path: Path, lines: Iterable[str]) -> str:
@@ -89,12 +96,11 @@ def _joined(path: Path, lines: Iterable[str]) -> str:
 
 
 def _long_values(path: Path, text: str) -> Iterator[RawRow]:
-    """An array's items are decoded one by one, which gives the line of each."""
+    """Yield the values in `text`. An array's items are decoded one by one, which gives the line of each."""
     line = 1
     counted = 0
     number = 0
     in_array = False
-    name = str(path)
     at = _skip_space(text, 0)
     try:
         while at < len(text) or in_array:
@@ -112,40 +118,36 @@ def _long_values(path: Path, text: str) -> Iterator[RawRow]:
                 counted = at
                 number = number + 1
                 value, end = DECODER.raw_decode(text, at)
-                yield f"{name}, line {line}" + (f", record {number}" if number > 1 and not breaks else ""), value
+                yield f"{path}, line {line}" + (f", record {number}" if number > 1 and not breaks else ""), value
                 at = _skip_space(text, end)
                 if in_array and text.startswith(",", at):
                     at = _skip_space(text, at + 1)
                 elif in_array and not text.startswith("]", at):
                     raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
     except (ValueError, RecursionError) as error:
-        raise _invalid(path, getattr(error, "lineno", line), error) from error
+        raise _invalid(f"{path}, line {getattr(error, 'lineno', line)}", error) from error
 
 
 def _skip_space(text: str, at: int) -> int:
     return SPACE.match(text, at).end()  # type: ignore[union-attr]
 
 
-def _invalid(path: Path, line: int, error: BaseException) -> ToolkitError:
+def _invalid(where: str, error: BaseException) -> ToolkitError:
     too_deep = isinstance(error, RecursionError)
     reason = f"nested more than {DEEPEST_NESTING} levels deep" if too_deep else getattr(error, "msg", first_line(error))
-    return ToolkitError(f"{path}, line {line}: not valid JSON ({reason}). Fix or remove it.")
+    return ToolkitError(f"{where}: not valid JSON ({reason}). Fix or remove it.")
 
 
 def _unwrapped(whole: dict[str, Any], path: Path) -> list[Any] | None:
-    """The rows inside a file's only object, where that object cannot be a record itself."""
+    """Return the rows inside a file's only object, or None if that object may be a record itself."""
     values = list(whole.values())
-    columns = whole.get("columns")
-    cells = whole.get("data")
+    columns: Any = whole.get("columns")
+    cells: Any = whole.get("data")
     texts = [value for name, value in whole.items() if name.strip().lower() in TEXT_NAMES]
     lists = [name for name, value in whole.items() if _all(value, dict) and not {"role", "from"} & value[0].keys()]
 
-    if (
-        _all(columns, str | int)
-        and _all(cells, list)
-        and {len(row) for row in whole["data"]} == {len(whole["columns"])}
-    ):
-        return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]  # pandas: orient="split"
+    if _all(columns, str | int) and _all(cells, list) and set(map(len, cells)) == {len(columns)}:
+        return [dict(zip(columns, row, strict=True)) for row in cells]  # pandas: orient="split"
     if _all(values, dict) and all(map(str.isdigit, whole)):  # orient="index"
         return values
     if _all(values, dict) and all(v.keys() == values[0].keys() for v in values) and all(map(str.isdigit, values[0])):

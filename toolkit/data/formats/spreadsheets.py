@@ -14,12 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.data.columns import LONGEST_TEXT, RawRow, check_width, match, to_python
-from toolkit.data.files import format_suffix, open_seekable, split_of, whole_lines
-from toolkit.settings.recipe import RecipeSettings
+from toolkit.data.files import ReadOptions, format_suffix, open_seekable, split_of, whole_lines
 
 SAMPLED_ROWS = 200
 MOST_TITLE_ROWS = 10
@@ -27,7 +26,7 @@ USUAL_NAME = re.compile(
     r"id|(text|sentence|label|token|tag|word|message|conversation|question)s?_?\d?|content|document|body|code|category"
     r"|class|score|prompt|completion|instruction|input|output|answer|response|source|target|chosen|rejected|review"
     r"|sentiment|premise|hypothesis|summary|comment|tweet|utterance|query|problem|article|passage|anchor|positive"
-    r"|src|image|path|file_?name|\w+_(text|path|id)",
+    r"|src|chat|dialog(ue)?|image|path|file_?name|\w+_(text|path|id)",
     re.IGNORECASE,
 )
 TOTAL = re.compile(
@@ -35,37 +34,13 @@ TOTAL = re.compile(
 )
 AMOUNT = re.compile(r"[\W\d]*")
 
-Cells = Sequence[Any]
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
 ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
 NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 DESCRIPTION = re.compile(r"read ?me|notes?|about|cover|info|instructions|legend", re.IGNORECASE)
 
-
-class Layout(NamedTuple):
-    """What the user has said about a table. None means detect it. `names` are the columns that flags name."""
-
-    header: bool | None = None
-    quoting: bool | None = None
-    names: frozenset[str] = frozenset()
-
-    @staticmethod
-    def of(settings: RecipeSettings) -> "Layout":
-        given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
-        names = {name for value in given for name in (value, *value.split(",")) if not name.isdigit()}
-        return Layout(settings.header, settings.quoting, frozenset(names))
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Its part in a digest, which is empty where the user has said nothing."""
-        return () if self.header is None and self.quoting is None else (self.header, self.quoting)
-
-    def knows(self, cell: str) -> bool:
-        return bool(USUAL_NAME.fullmatch(cell)) or match(cell, self.names) is not None
-
-
-DETECTED = Layout()
+Cells = Sequence[Any]
 
 
 def cell_text(cell: Any) -> str:
@@ -84,21 +59,22 @@ def is_misfit(row: Cells, width: int) -> bool:
     return len(row) != width and has_text(row[width:] or row)
 
 
-def has_known_name(row: Cells, layout: Layout) -> bool:
-    return any(map(layout.knows, filled(row)))
+def _known_names(row: Cells, options: ReadOptions) -> int:
+    """Count the cells that hold a usual name of a column, or a name that a flag gives."""
+    return sum(bool(USUAL_NAME.fullmatch(cell) or match(cell, options.names)) for cell in filled(row))
 
 
 def _looks_like_names(names: list[str], endings: str) -> bool:
     return all(len(name) <= 60 and name[-1] not in endings and not name[0].isdigit() for name in names)
 
 
-def find_start(rows: Sequence[Cells], layout: Layout) -> int | None:
+def find_start(rows: Sequence[Cells], options: ReadOptions) -> int | None:
     """Return the index of the first row that is not blank or, if that row starts a title, of the header below it."""
     used = [index for index, row in enumerate(rows) if has_text(row)][: MOST_TITLE_ROWS + 1]
-    if used and layout.header is not False and not has_known_name(rows[used[0]], layout):
+    if used and options.header is not False and not _known_names(rows[used[0]], options):
         for count, index in enumerate(used[1:], 1):
             names = filled(rows[index])
-            known = sum(map(layout.knows, names))
+            known = _known_names(names, options)
             widest = max(len(filled(rows[above])) for above in used[:count])
             is_set_apart = index - 1 not in used and index + 1 in used
             is_wider = widest < len(names) and (widest == 1 or is_set_apart or (known and count == 1))
@@ -107,13 +83,13 @@ def find_start(rows: Sequence[Cells], layout: Layout) -> int | None:
     return next(iter(used), None)
 
 
-def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
+def _is_header(rows: Sequence[Cells], options: ReadOptions) -> bool | None:
     """Return whether the first of `rows` names the columns, or None if that is not clear."""
     first = {index: text for index, text in enumerate(map(cell_text, rows[0])) if text}
     below = Counter(cell for row in rows[1:] if row != rows[0] for cell in enumerate(map(cell_text, row)))
     # A value that comes again in its column is a label, even if it is a word such as "question".
     rest = [text for index, text in first.items() if below[index, text] < 2]
-    if any(map(layout.knows, rest)) or all(text == str(index) for index, text in first.items()):  # or pandas' 0, 1
+    if _known_names(rest, options) or all(text == str(index) for index, text in first.items()):  # or pandas' 0, 1
         return True
     sentences = all(text[-1] in ".!?" for text in rest) and any(text[-1] != "?" for text in rest)
     if len(rest) < len(first) or sentences or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in rest):
@@ -123,7 +99,12 @@ def _is_header(rows: Sequence[Cells], layout: Layout) -> bool | None:
 
 
 def table_rows(
-    sample: Sequence[Cells], at: int, rows: Iterator[RawRow], layout: Layout, events: Counter[str], delimiter: str = ""
+    sample: Sequence[Cells],
+    at: int,
+    rows: Iterator[RawRow],
+    options: ReadOptions,
+    events: Counter[str],
+    delimiter: str = "",
 ) -> Iterator[RawRow]:
     """Yield the records of the table that starts at `sample[at]`, which is also the first of `rows`.
 
@@ -131,7 +112,7 @@ def table_rows(
     """
     where, first = next(rows)
     titles = sum(map(has_text, sample[:at]))
-    has_header = _is_header(sample[at:], layout) if layout.header is None else layout.header
+    has_header = _is_header(sample[at:], options) if options.header is None else options.header
     if has_header is None or (titles and not has_header):
         raise ToolkitError(
             f"{where}: cannot tell whether {', '.join(filled(first))[:80]!r} names the columns or is data. "
@@ -238,7 +219,7 @@ class _File:
         return islice(lines, self.skipped, None)
 
     def rows(self, events: Counter[str] | None = None, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """Each row, with the line on which it starts."""
+        """Yield each row with the line on which it starts."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_TEXT))
         reader = csv.reader(
             self.lines(events),
@@ -253,16 +234,13 @@ class _File:
                 yield line, cells
                 line = self.skipped + reader.line_num + 1
         except csv.Error as error:
-            problem = f"is not closed within {LONGEST_TEXT:,} characters" if "limit" in str(error) else "is not closed"
-            if "expected after" in str(error):
-                problem += " at the end of its field"
             raise ToolkitError(
-                f'{self.path}, line {line}: a quote {problem}. Close it, and double any quote inside the text (""). '
-                "If quote marks are part of the text, give --no-quoting."
+                f"{self.path}, line {line}: a quote is not closed at the end of its field ({error}). Close it, and "
+                'double any quote inside the text (""). If quote marks are part of the text, give --no-quoting.'
             ) from error
 
     def sample(self) -> list[tuple[int, list[str]]]:
-        """The first rows, as far as they can be read this way."""
+        """Return the first rows, as far as they can be read in this way."""
         rows = []
         size = 0
         try:
@@ -277,15 +255,13 @@ class _File:
         return rows
 
 
-def delimited_rows(
-    path: Path, encoding: str | None, delimiter: str | None, events: Counter[str], layout: Layout
-) -> Iterator[RawRow]:
-    quoted = layout.quoting is not False
-    file = _with_delimiter(_File(path, encoding, quoted=quoted), delimiter, layout)
+def delimited_rows(path: Path, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
+    quoted = options.quoting is not False
+    file = _with_delimiter(_File(path, options.encoding, quoted=quoted), options)
     if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
         file = replace(file, quoted=False)
     sample = file.sample()
-    at = find_start([cells for _, cells in sample], layout)
+    at = find_start([cells for _, cells in sample], options)
     if at is None:
         if any(has_text(cells) for _, cells in file.rows()):
             raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
@@ -293,27 +269,26 @@ def delimited_rows(
     check_width(len(sample[at][1]), path)
     file = replace(file, skipped=sample[at][0] - 1, quoted=quoted)
     is_seldom_quoted = file.delimiter == "\t" or (file.delimiter == ONE_COLUMN and format_suffix(path) != ".csv")
-    if layout.quoting is None and is_seldom_quoted and not _is_quoted(file):
+    if options.quoting is None and is_seldom_quoted and not _is_quoted(file):
         file = replace(file, quoted=False)
     file, trimmed = _with_padding(file)
     first = [cells for _, cells in sample[:at] + file.sample()]
     body = first[at + 1 :]
-    name = str(path)
 
     def checked(line: int, cells: list[str]) -> tuple[str, list[str]]:
-        if layout.quoting is None and _holds_rows(cells, body, file.delimiter):
+        if options.quoting is None and _holds_rows(cells, body, file.delimiter):
             raise ToolkitError(
                 f"{path}, line {line}: a quote opens a field that holds what look like whole rows. If quote marks "
                 "are part of the text, give --no-quoting. If the field is meant so, give --quoting."
             )
-        return f"{name}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
+        return f"{path}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
 
     rows = starmap(checked, file.rows(events))
-    yield from table_rows(first, at, rows, layout, events, DELIMITERS.get(file.delimiter, "delimiter"))
+    yield from table_rows(first, at, rows, options, events, DELIMITERS.get(file.delimiter, "delimiter"))
 
 
 def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bool:
-    """Whether a quoted field's lines each have a row's fields, and another column's kind of values."""
+    """Return whether each line of a quoted field has a row's fields, with values like those of other rows."""
     if len(cells) < 2 or not any("\n" in cell for cell in cells):
         return False
     lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
@@ -327,15 +302,13 @@ def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bo
     return False
 
 
-def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
-    """The delimiter that is given, or that Excel's `sep=` line names, or that splits the header and the rows alike."""
+def _with_delimiter(file: _File, options: ReadOptions) -> _File:
+    """Use the delimiter that is given, or that Excel's `sep=` line names, or that fits the first rows best."""
     named = re.fullmatch(r'"?sep=([^"\n])"?[,;\t ]*\n?', next(file.lines(), ""), re.IGNORECASE)
-    if named:
-        return replace(file, delimiter=given or named[1], skipped=1)
-    if given:
-        return replace(file, delimiter=given)
+    if given := options.delimiter or (named and named[1]):
+        return replace(file, delimiter=given, skipped=1 if named else 0)
     usual = {".csv": ",", ".tsv": "\t"}.get(format_suffix(file.path))
-    tried = {mark: _fit(replace(file, delimiter=mark, padded=True), layout) for mark in DELIMITERS}
+    tried = {mark: _fit(replace(file, delimiter=mark, padded=True), options) for mark in DELIMITERS}
     fits = {mark: fit for mark, fit in tried.items() if fit}
     best = [mark for mark in fits if fits[mark] == max(fits.values())]
     if len(best) > 1 and not usual == "\t" in best:
@@ -344,16 +317,16 @@ def _with_delimiter(file: _File, given: str | None, layout: Layout) -> _File:
     return replace(file, delimiter=usual if usual in best else best[0]) if best else file
 
 
-def _fit(file: _File, layout: Layout) -> tuple[float, ...] | None:
-    """How well this delimiter explains the first rows; higher is better. None if it leaves the header whole."""
+def _fit(file: _File, options: ReadOptions) -> tuple[float, ...] | None:
+    """Rate how well the delimiter fits the first rows, higher being better. Return None if it splits no header."""
     fits = []
     for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
         rows = [cells for _, cells in way.sample()]
-        at = find_start(rows, layout)
+        at = find_start(rows, options)
         if at is not None and len(rows[at]) > 1:
             agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if has_text(row)] or [True]
             share = sum(agree) / len(agree)
-            usual = has_known_name(rows[at], layout)
+            usual = _known_names(rows[at], options) > 0
             if share >= 0.5 or at == 0 or usual:
                 needs_no_title = at == 0 and (usual or share == 1)
                 fits.append((needs_no_title, share >= 0.5, usual, -at, share))
@@ -361,7 +334,7 @@ def _fit(file: _File, layout: Layout) -> tuple[float, ...] | None:
 
 
 def _is_quoted(file: _File) -> bool:
-    """Excel and pandas quote a TSV as they do a CSV. Most other programs write quote marks as they come."""
+    """Return whether a TSV is quoted, as by Excel and pandas. Most other programs write quote marks as text."""
     if not any(line.startswith('"') or '\t"' in line for line in file.lines()):
         return True
     bare = replace(file, quoted=False)
@@ -384,7 +357,7 @@ def _first_broken_line(file: _File) -> float:
 
 
 def _was_quoted(bare: _File) -> bool:
-    """For a file that can be read both ways: whether its quote marks are where a quoting program would put them."""
+    """Return whether a file that can be read both ways has its quote marks where a quoting program puts them."""
     needed = True
     width = 0
     for line, cells in bare.rows():
@@ -402,7 +375,7 @@ def _was_quoted(bare: _File) -> bool:
 
 
 def _with_padding(file: _File) -> tuple[_File, bool]:
-    """Spaces belong to the delimiter if the header and the first rows all have them. Also: do some come before it?"""
+    """Skip spaces after delimiters if all the first rows have them. Also return whether spaces come before too."""
     rows = [cells for _, cells in file.sample() if has_text(cells)]
     rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
     if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
@@ -410,43 +383,35 @@ def _with_padding(file: _File) -> tuple[_File, bool]:
     return replace(file, padded=True), all(cell.endswith(" ") for cells in rows for cell in cells[:-1] if cell)
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """What `file@title` names: a sheet of a workbook, or a list in a JSON object."""
-
-    path: Path
-    title: str
-
-
-def workbook_rows(path: Path, title: str | None, events: Counter[str], layout: Layout) -> Iterator[RawRow]:
+def workbook_rows(path: Path, title: str | None, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
     """Yield the rows of the sheet `title`. By default that is the only sheet with data, or the one for training."""
     with _opened(path) as sheets:
         if not sheets:
             return
-        chosen = title or _choose(path, list(_with_data(sheets)), "train")
+        chosen = title or _choose(path, _with_data(sheets), "train")
         sheet = next((sheet for sheet in sheets if sheet.title.strip().casefold() == chosen.strip().casefold()), None)
         if sheet is None:
             raise ToolkitError(f"{path} has no sheet {title!r} with rows. It has {[other.title for other in sheets]}.")
         name = f"{path}@{title}" if title else str(path)
         width = max(map(len, sheets[sheet]))
         sample = [_cells(row, width) for row in sheets[sheet]]
-        at = find_start(sample, layout) or 0
+        at = find_start(sample, options) or 0
         numbered = enumerate(sheet.iter_rows(min_row=at + 1, values_only=True), at + 1)
         rows = ((f"{name}, row {number}", _cells(row, width)) for number, row in numbered)
-        for where, row in table_rows(sample, at, rows, layout, events):
+        for where, row in table_rows(sample, at, rows, options, events):
             yield where, to_python(row, where, events)
 
 
-def sheets_with_data(path: Path) -> list[Sheet]:
+def sheets_with_data(path: Path) -> list[str]:
     with _opened(path) as sheets:
-        return [Sheet(path, title) for title in _with_data(sheets)]
+        return _with_data(sheets)
 
 
-def sheet_to_score(path: Path, predicts: bool = False) -> Path | Sheet:
-    """Return the workbook if one sheet has data, and otherwise the sheet for validation or testing."""
-    titles = [sheet.title for sheet in sheets_with_data(path)]
+def sheet_to_score(path: Path, predicts: bool) -> str | None:
+    """Return the title of the sheet for validation or testing, or None if only one sheet has data."""
+    titles = sheets_with_data(path)
     split = "validation" if "validation" in map(split_of, titles) else "test"
-    return path if len(titles) < 2 else Sheet(path, _choose(path, titles, None if predicts else split))
+    return None if len(titles) < 2 else _choose(path, titles, None if predicts else split)
 
 
 def _choose(path: Path, titles: list[str], split: str | None) -> str:
@@ -464,7 +429,7 @@ def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
 
     def describes(sheet: Any) -> bool:
         is_prose = widths[sheet] == 1 < max(widths.values()) and not split_of(sheet.title)
-        has_names = has_known_name(visible[sheet][find_start(visible[sheet], Layout()) or 0], Layout())
+        has_names = _known_names(visible[sheet][find_start(visible[sheet], ReadOptions()) or 0], ReadOptions())
         return not has_names and (is_prose or bool(DESCRIPTION.fullmatch(sheet.title.strip())))
 
     return [sheet.title for sheet in visible if not describes(sheet)] or [sheet.title for sheet in visible]
