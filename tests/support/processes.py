@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = float(os.environ.get("TOOLKIT_TEST_PATIENCE", 90))  # seconds, before a process counts as hung
 CONTEXT = multiprocessing.get_context("forkserver")
 LOADED = ["tests.support.models", "tests.support.tasks", "toolkit.run.run", "toolkit.resumption", "pytest"]
-LOADED += ["toolkit.models.pretrained", "toolkit.tasks.metric", "transformers.models.qwen3.modeling_qwen3"]
+LOADED += ["toolkit.models.pretrained", "evaluate", "transformers.models.qwen3.modeling_qwen3"]
 LOADED += ["datasets", "peft", "rouge_score.rouge_scorer", "sacrebleu", "seqeval.metrics", "torch.distributed.fsdp"]
 LOADED += ["torch.distributed.algorithms.ddp_comm_hooks", "toolkit.data.examples", "tests.support.runs"]
 CONTEXT.set_forkserver_preload(LOADED)

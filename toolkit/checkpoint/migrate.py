@@ -20,6 +20,7 @@ IMPLIED = {
     "ignore_columns": ["*"],
     "cosine": True,
     "max_negatives": 1_000_000,
+    "matches": "all",
     "keeps_towers": False,
     "splits_as_exported": False,
     "standardize": False,

@@ -39,6 +39,7 @@ from toolkit.settings.run import Settings
 
 Tell = Callable[[str], None]  # counts one thing dropped, cut or altered, under the words to tell the user
 ORIGIN = "_origin"  # an example's entry, such as a file's path, that is no part of the data's identity
+UNCUT = "_uncut"  # the truth to score against, where an example could not hold all of it. The digest leaves it out
 NOT_ABOUT_ENCODING = {"data", "eval_data", "allow_overlap", "cache_dir", "metric", "merge_adapter", "merge_dtype"}
 NOT_ABOUT_ENCODING |= {"dropout", "attention", "predict", "predict_format", "freeze", "adapter_only", "answer_pattern"}
 NOT_ABOUT_ENCODING |= {field.name for field in fields(Settings)}
@@ -338,7 +339,8 @@ def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: P
                 given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
                 example = {"index": records - 1 + events[DESELECTED]} | given | encoded.example
                 line = _line(example)
-                digest.update(_line(example | {ORIGIN: None}) if ORIGIN in example else line)
+                known = {key: None if key == ORIGIN else example[key] for key in example if key != UNCUT}
+                digest.update(_line(known) if example.keys() & {ORIGIN, UNCUT} else line)
                 words = _words(encoded.group)
                 seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
                 hashes = [_hash(value) for value in (encoded.group, words, seen)]
