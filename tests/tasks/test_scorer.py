@@ -7,9 +7,10 @@ import pytest
 import toolkit as tk
 from tests.support import tasks
 from tests.support.processes import launch
+from toolkit.tasks.classification import class_scores, correlations
 from toolkit.tasks.scorer import Scorer
-
-SPANS = "toolkit.tasks.label_metrics:Spans"
+from toolkit.tasks.seq2seq import overlap_scores
+from toolkit.tasks.tagging import span_scores
 
 MODULE = """
 import datasets
@@ -51,26 +52,26 @@ def test_span_scores_equal_a_plain_count():
     )
     hits = sum(len(spans(a) & spans(b)) for a, b in zip(said, true, strict=True))
     guessed, present = (sum(len(spans(tags)) for tags in side) for side in (said, true))
-    scores = Scorer(SPANS)(said, true)
+    scores = Scorer(span_scores)(said, true)
     expected = [hits / guessed, hits / present, 2 * hits / (guessed + present)]
     assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("tags", ["B-X I-X O B-X", "B-X E-X O S-X", "B-X L-X O U-X", "X X O X", "b_X i_X o b_X"])
 def test_each_tagging_scheme_marks_the_same_spans(tags):
-    scores = Scorer(SPANS)([["B-X", "I-X", "O", "O"]], [tags.split()])
+    scores = Scorer(span_scores)([["B-X", "I-X", "O", "O"]], [tags.split()])
     assert (scores["precision"], scores["recall"]) == (1, 0.5)
 
 
 def test_sets_with_nothing_to_find_are_scored_without_error():
-    assert Scorer(SPANS)([["O"]], [["O"]]) == {"precision": 0, "recall": 0, "f1": 0, "accuracy": 1}
-    assert math.isnan(Scorer("toolkit.tasks.label_metrics:Correlation")([1.0, 1.0], [1.0, 2.0])["pearson"])
-    assert Scorer("toolkit.tasks.label_metrics:MultiLabel")([[0, 0]], [[0, 0]])["accuracy"] == 1
+    assert Scorer(span_scores)([["O"]], [["O"]]) == {"precision": 0, "recall": 0, "f1": 0, "accuracy": 1}
+    assert math.isnan(correlations([1.0, 1.0], [1.0, 2.0])["pearson"])
+    assert class_scores([[0, 0]], [[0, 0]])["accuracy"] == 1
 
 
 @pytest.mark.parametrize("words", ["the Cat sat on mats", "кот сидел на тёплом ковре"])
 def test_overlap_scores_equal_their_definitions_in_any_script(words):
-    scores = Scorer("toolkit.tasks.metric:Overlap")([words.rpartition(" ")[0]], [words])
+    scores = overlap_scores([words.rpartition(" ")[0]], [words])
     expected = {"bleu": 100 * math.exp(1 - 5 / 4), "rouge1": 800 / 9, "rouge2": 600 / 7, "rougeL": 800 / 9}
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
@@ -106,7 +107,7 @@ def score_often(module, cache):
 
     evaluate.config.HF_METRICS_CACHE = cache
     right = 1 + int(os.environ["RANK"])
-    scorer = Scorer("toolkit.tasks.label_metrics:SingleLabel", [module])
+    scorer = Scorer(class_scores, [module])
     return [tuple(map(scorer([1] * right + [0] * (4 - right), [1] * 4).get, ("accuracy", "same"))) for _ in range(30)]
 
 
@@ -123,5 +124,5 @@ def test_wnut17s_published_predictions_get_their_published_score(real_data):
         encoder, found = tasks.encode(tk.TaggingEncoder, tasks.tokenizer(), real_data / "wnut17" / name)
         return [[encoder.labels[tag] for tag in example["tags"]] for example in found]
 
-    scores = Scorer(SPANS)(tags("uh_ritual.test_predictions.txt"), tags("emerging.test.annotated"))
+    scores = Scorer(span_scores)(tags("uh_ritual.test_predictions.txt"), tags("emerging.test.annotated"))
     assert round(100 * scores["f1"], 2) == 41.86

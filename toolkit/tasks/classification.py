@@ -5,9 +5,11 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,17 +23,24 @@ from toolkit.data.columns import Columns, Row, as_structure, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
-from toolkit.data.tokens import enough_of
 from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
-from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import in_fp32, trial
 from toolkit.settings.finetuning import Task
 from toolkit.settings.tasks import ClassifySettings, ClassSettings
-from toolkit.tasks.built_in import BuiltInObjective
-from toolkit.tasks.label_column import FLAGS, MOST_LABELS, Cell, LabelColumn, Reading
-from toolkit.tasks.labels import Labels, label_key, label_text, require_trained
+from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
+from toolkit.tasks.labels import (
+    FLAGS,
+    MOST_LABELS,
+    Cell,
+    LabelColumn,
+    Labels,
+    Reading,
+    label_key,
+    label_text,
+    require_trained,
+)
 from toolkit.tasks.scorer import Scorer
 
 MISSING = "the label is missing. Fill it in, or leave such rows out with --drop-labels ''."
@@ -40,7 +49,6 @@ TEXT_NAMES = "text", "sentence content body review comment comment_text message 
 PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "sentence_", "text", "text_", "question")]
 PAIRS += [(f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")]
 PAIRS += [("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
-BUILT_IN = {"single_label": "SingleLabel", "multi_label": "MultiLabel", "regression": "Correlation"}
 
 
 class ClassEncoder(Encoder):
@@ -164,13 +172,11 @@ class ClassificationEncoder(ClassEncoder):
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         text, pair = self._named_texts(columns)
         flags = self.flag_columns(columns)
-        if flags:
-            text = text or columns.require("--text-column", None, *TEXT_NAMES, beside=[pair, *flags.values()])
-            return {"text": text, "text_pair": pair} | flags
-        label = columns.find("--label-column", self.settings.label_column, *LABEL_NAMES, taken=[text, pair])
-        text = text or columns.require("--text-column", None, *TEXT_NAMES, beside=[label, pair])
-        label = label or columns.require("--label-column", None, beside=[text, pair])
-        return {"text": text, "text_pair": pair, "label": label}
+        given = self.settings.label_column
+        label = None if flags else columns.find("--label-column", given, *LABEL_NAMES, taken=[text, pair])
+        text = text or columns.require("--text-column", None, *TEXT_NAMES, beside=[label, pair, *flags.values()])
+        labels = flags or {"label": label or columns.require("--label-column", None, beside=[text, pair])}
+        return {"text": text, "text_pair": pair} | labels
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         text, pair = self._named_texts(columns) if len(columns.others([])) > 1 else (None, None)
@@ -206,16 +212,13 @@ class ClassificationEncoder(ClassEncoder):
             yield Encoded(inputs | _texts(row) | label, list(_texts(row).values()), classes)
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        texts = _texts(row).values()
-        if not any(text.strip() for text in texts):
+        if not any(map(str.strip, _texts(row).values())):
             tell("records dropped because they have no text")
             return None
-        options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
-        kept = [enough_of(text, self.tokenizer, self.max_length) for text in texts]
-        inputs = self.tokenizer(*kept, **options)
-        if len(inputs["input_ids"]) > self.max_length:
+        options = {"split_special_tokens": True, "return_attention_mask": False}
+        inputs, is_cut = tokenize_within(self.tokenizer, self.max_length, _texts(row), **options)
+        if is_cut:
             tell(self.cut_event)
-            inputs = self.tokenizer(*kept, truncation=True, max_length=self.max_length, **options)
         return dict(inputs)
 
     def show(self, example: Mapping[str, Any]) -> str:
@@ -267,7 +270,7 @@ class Classification(BuiltInObjective):
         self._is_binary = task == "binary"
         self.labels = ["0", "1"] if self._is_binary else list(labels)
         self.task = "single_label" if self._is_binary else task
-        self.scorer = Scorer(f"toolkit.tasks.label_metrics:{BUILT_IN[self.task]}", metrics)
+        self.scorer = Scorer(correlations if self.task == "regression" else class_scores, metrics)
 
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
         batch = self.collate_inputs(examples)
@@ -289,11 +292,8 @@ class Classification(BuiltInObjective):
         by_id = dict(zip(example["label"], example["weights"], strict=True))
         return [by_id.get(number, 1.0) for number in range(len(self.labels))]
 
-    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
-        return model(**_inputs(batch), **options)
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
-        return self.loss_from_output(model, batch, fast_paths.call_encoder(model, **_inputs(batch)))
+    def _inputs(self, batch: Any) -> dict[str, Any]:
+        return {name: value for name, value in batch.items() if name not in ("targets", "weights")}
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         targets = batch["targets"]
@@ -407,5 +407,27 @@ class Classification(BuiltInObjective):
         return decided[self.task].tolist(), targets.tolist()
 
 
-def _inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value for name, value in batch.items() if name not in ("targets", "weights")}
+def class_scores(predictions: Any, references: Any) -> dict[str, float]:
+    """Score ids, or rows of 0 and 1. Macro F1 averages the labels that are present or predicted."""
+    from sklearn import metrics
+
+    predicted, true = np.array(predictions), np.array(references)
+    is_multi = true.ndim == 2
+    in_play = np.flatnonzero((predicted | true).any(0)).tolist() if is_multi else []
+    f1 = partial(metrics.f1_score, true, predicted, zero_division=0)
+    with warnings.catch_warnings(action="ignore"):  # about sets with one class, or with many
+        return {
+            "accuracy": metrics.accuracy_score(true, predicted),
+            "macro_f1": f1(labels=in_play or None, average="macro"),
+            **({"micro_f1": f1(average="micro")} if is_multi else {}),
+            "mcc": metrics.matthews_corrcoef(true.ravel(), predicted.ravel()),
+        }
+
+
+def correlations(predictions: Any, references: Any) -> dict[str, float]:
+    """Return Pearson's and Spearman's coefficients, which are NaN where either side is constant."""
+    from scipy import stats
+
+    varies = len({*predictions}) > 1 and len({*references}) > 1
+    tests = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
+    return {name: test(predictions, references).statistic if varies else math.nan for name, test in tests.items()}

@@ -22,13 +22,11 @@ from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.padding import pad, padded_inputs
-from toolkit.data.tokens import enough_of
 from toolkit.loss import Loss, Scores
-from toolkit.models.fast.paths import FastPaths
 from toolkit.models.loading import DEFAULT_LENGTH, loading
 from toolkit.run.export import EXTRA_FILES
 from toolkit.settings.tasks import EmbedSettings
-from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
 from toolkit.tasks.scorer import Scorer
 
 SWITCHES = {  # each pooling mode's key, in the form that every version of the library reads
@@ -126,10 +124,6 @@ class Embedder:
             default_prompt_name=about.get("default_prompt_name"),
             truncate_dim=about.get("truncate_dim"),
         )
-
-    def prompt(self, role: str) -> str:
-        """Return the text that comes before a "query" or a "document"."""
-        return self.prompts.get(role) or ""
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Return [texts, width] from [texts, length, width]. `mask` is true on a stretch of each text's tokens."""
@@ -230,8 +224,8 @@ class EmbeddingEncoder(Encoder):
             backend = self.tokenizer.backend_tokenizer
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self.prompts = [embedder.prompt("query"), embedder.prompt("document")]
-        alone = [self._ids(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
+        self.prompts = [embedder.prompts.get(role) or "" for role in ("query", "document")]
+        alone = [self.tokenizer.encode(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
         self.skipped = [len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0 for ids in alone]
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
@@ -321,15 +315,10 @@ class EmbeddingEncoder(Encoder):
         return {"ids": [self._cut(role, row.text(part), tell)], "skipped": [self.skipped[role]]}
 
     def _cut(self, role: int, text: str, tell: Tell) -> list[int]:
-        text = enough_of(self.prompts[role] + text, self.tokenizer, self.max_length)
-        ids = self._ids(text)
-        if len(ids) <= self.max_length:
-            return ids
-        tell(f"texts cut to --max-length {self.max_length}")
-        return self._ids(text, truncation=True, max_length=self.max_length)
-
-    def _ids(self, text: str, **options: Any) -> list[int]:
-        return self.tokenizer(text, verbose=False, **options)["input_ids"]
+        inputs, is_cut = tokenize_within(self.tokenizer, self.max_length, {"text": self.prompts[role] + text})
+        if is_cut:
+            tell(f"texts cut to --max-length {self.max_length}")
+        return inputs["input_ids"]
 
     def input_tokens(self, encoded: Encoded) -> Any:
         return encoded.example["ids"][0]
@@ -397,13 +386,6 @@ class InBatchNegatives(BuiltInObjective):
         vectors = self._pool(batch, self.model_output(model, batch))
         vectors = F.normalize(vectors) if self.embedder.normalizes else vectors
         return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
-
-    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
-        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options)
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
-        output = fast_paths.call_encoder(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
-        return self.loss_from_output(model, batch, output)
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         keys = batch["keys"]

@@ -35,11 +35,11 @@ from toolkit.data.padding import IGNORED
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored, score_logits
+from toolkit.models.cross_entropy import Scored
 from toolkit.models.fast.paths import FastPaths
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
-from toolkit.tasks.causal_lm import frozen_paths, run_frozen, score_next_tokens
+from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen, score_next_tokens
 from toolkit.tasks.chat.conversations import is_conversation
 from toolkit.tasks.chat.dialogue import DialogueEncoder, prompt_part
 from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of
@@ -252,17 +252,14 @@ class GRPO(Replies):
         return {"input_ids": ids, "labels": [IGNORED] * len(rollout["prompt_ids"]) + rollout["completion_ids"]}
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Any], output: Any) -> Loss:
-        if "prompts" in batch and not model.training:
-            return self._evaluated(model, batch)
-        reference = self._reference_losses(model, batch, FastPaths())
-        scored = score_logits(output, batch["shift_labels"], temperature=self.settings.temperature)
-        return self._policy_loss(batch, scored, reference)
+        return self._fast_loss(model, batch, FastPaths(), output)
 
-    def _fast_loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths) -> Loss:
+    def _fast_loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, output: Any = None) -> Loss:
         if "prompts" in batch and not model.training:
             return self._evaluated(model, batch)
         reference = self._reference_losses(model, batch, fast_paths)
-        scored = score_next_tokens(model, batch, fast_paths, temperature=self.settings.temperature)
+        call = forward_pass(model, batch, fast_paths) if output is None else lambda: output
+        scored = fast_paths.score_targets(call, batch["shift_labels"], temperature=self.settings.temperature)
         return self._policy_loss(batch, scored, reference)
 
     def _policy_loss(self, batch: Mapping[str, Any], scored: Scored, reference_losses: Tensor | None) -> Loss:
@@ -290,10 +287,8 @@ class GRPO(Replies):
             return None
         score = partial(score_next_tokens, batch=batch, temperature=self.settings.temperature)
         if self.reference is not None:
-            paths = self._reference_paths
-            return run_frozen(
-                self.reference, paths, fast_paths, partial(score, self.reference, fast_paths=paths)
-            ).losses
+            work = partial(score, self.reference, fast_paths=self._reference_paths)
+            return run_frozen(self.reference, self._reference_paths, fast_paths, work).losses
         with torch.no_grad(), _adapter_off(model):
             return score(model, fast_paths=fast_paths).losses
 

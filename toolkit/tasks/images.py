@@ -35,7 +35,7 @@ from toolkit.settings.tasks import ImageSettings
 from toolkit.tasks.classification import LABEL_NAMES, ClassEncoder, Classification
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
-SUFFIXES |= {".avif", ".heic", ".heif"}
+SUFFIXES |= {".avif", ".heic", ".heif", ".pnm", ".pbm", ".tga", ".psd", ".jxl", ".exr", ".svg", ".dcm", ".dng", ".cr2"}
 PATH_NAMES = "image", "path image_path img_path filepath file_path", "file file_name filename image_name img"
 PRETRAINING_LABELS = 1000  # a head with so many is not kept for a few of them
 LEAST_AREA = 0.6  # of a crop, as a share of the image
@@ -275,9 +275,6 @@ class ImageClassification(Classification):
     def augment(self, example: Any, seed: int) -> Any:
         """The image is read later, by the process that runs it."""
         return example | {"seed": seed}
-
-    def augment_for_evaluation(self, example: Any, seed: int) -> Any:
-        return example
 
     def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
         """Each image is shrunk before the next is read, so that only one is in memory at its full size."""

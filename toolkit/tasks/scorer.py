@@ -3,10 +3,8 @@
 import inspect
 import json
 import math
-import pkgutil
 import re
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
 from statistics import fmean
@@ -17,6 +15,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.functions import is_number, load_function, users_code
 from toolkit.settings.tasks import EXACT_MATCH
 from toolkit.tasks.chat.generation import Truncated
+
+Measure = Callable[[Any, Any], dict[str, Any]]  # from predictions and references to scores by name
 
 NAMED_PATTERNS = {"boxed": r"(?s)(?:boxed|fbox)\s*\{(.*?)\}"}
 MARKER_ENDS = (":", "#", "=")
@@ -91,13 +91,13 @@ def _as_number(answer: str) -> Decimal | str:
 
 
 class Scorer:
-    """`built_in` names a class, as `module:Class`. Each of `extra` is `exact_match`, `file.py:function`, or the Hub id
+    """`built_in` gives a task's own scores. Each of `extra` is `exact_match`, `file.py:function`, or the Hub id
     or path of an `evaluate` module, with any `:config,option=value`. An `answer_pattern` implies `exact_match`.
 
     Modules keep their data in memory, so jobs that share a cache folder cannot collide on its files.
     """
 
-    def __init__(self, built_in: str | None, extra: Sequence[str] = (), answer_pattern: str | None = None) -> None:
+    def __init__(self, built_in: Measure | None, extra: Sequence[str] = (), answer_pattern: str | None = None) -> None:
         self.built_in = built_in
         self.extra = [*extra, *[EXACT_MATCH] * bool(answer_pattern and EXACT_MATCH not in extra)]
         self.answer_pattern = answer_pattern or None
@@ -107,7 +107,7 @@ class Scorer:
         return vars(self) | {"_loaded": {}}  # a loader's worker scores nothing
 
     def __call__(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
-        scores = _numbers(self.own(predictions, references))
+        scores = _numbers(self.built_in(predictions, references)) if self.built_in else {}
         for spec in self.extra:
             name, results = self._compute_extra(spec, predictions, references)
             for key, value in results.items():
@@ -116,14 +116,6 @@ class Scorer:
                     label = f"{name}_{label}"
                 scores[label] = value
         return scores
-
-    def own(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, Any]:
-        """Everything that the built-in module returns."""
-        if self.built_in is None:
-            return {}
-        with tempfile.TemporaryDirectory() as unused:
-            module = pkgutil.resolve_name(self.built_in)(keep_in_memory=True, cache_dir=unused, seed=0)
-            return module.compute(predictions=predictions, references=references)
 
     def describe(self, generated: str, true: str | None = None) -> dict[str, Any]:
         """Return a generation's entries in `predictions.jsonl`: whether it was cut off, and the pattern's answers."""

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
+import regex
 import torch
 import transformers
 from torch import Tensor, nn
@@ -16,7 +18,6 @@ from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
-from toolkit.data.tokens import enough_of
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
@@ -25,7 +26,7 @@ from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
 from toolkit.models.trial import TRIAL_ERRORS, trial
 from toolkit.settings.tasks import Seq2SeqSettings
-from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
 from toolkit.tasks.chat.generation import count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.scorer import Scorer, perplexity
 
@@ -34,6 +35,8 @@ SOURCE_NAMES = "source src", "input input_text source_text prompt instruction", 
 TARGET_NAMES = "target tgt trg", "output target_text completion", "summary highlights abstract answer response"
 SUMMARY_NAMES = ("summary", "highlights", "abstract")
 MOST_UNWRITABLE = 0.2  # the share of targets that may hold the unknown token
+# ROUGE's own tokenizer drops all but ASCII. This agrees with it there, and keeps other scripts.
+WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[[\p{L}\p{M}\p{N}]--\p{Han}]+", regex.V1)
 TOKENS = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids"]
 TOKENS += ["forced_bos_token_id", "forced_eos_token_id"]
 
@@ -82,16 +85,14 @@ class Seq2SeqEncoder(Encoder):
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         nested, columns = _unnested(columns)
-        is_summary = columns.find("--source-column", None, ARTICLES)
-        names = (ARTICLES,) if is_summary else SOURCE_NAMES
-        return {"pair": nested, "source": columns.sole("--source-column", self._given_source, *names)}
+        return {"pair": nested, "source": columns.sole("--source-column", self._given_source, ARTICLES, *SOURCE_NAMES)}
 
     def survey(self, rows: Iterable[Row]) -> None:
         """Refuse a tokenizer that cannot write a large share of the first targets, as with another script."""
         if self.settings.allow_unknown_tokens or self.settings.eval_only:
             return
         sample = list(islice(rows, 1000))
-        lost = [row for row in sample if self._is_unwritable(_inner(row).text("target"))]
+        lost = [row for row in sample if self.tokenizer.unk_token_id in self._target(_inner(row))[0][:-1]]
         if len(lost) > MOST_UNWRITABLE * len(sample):
             raise lost[0].error(
                 f"the tokenizer lacks a character of this target, and of {len(lost)} of the first {len(sample)} in "
@@ -101,40 +102,30 @@ class Seq2SeqEncoder(Encoder):
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
         source = _inner(row).text("source")
         if not source.strip():
-            tell("records left out because their source is empty")
+            tell("records dropped because their source is empty")
             return None
-        ids, is_cut = self._tokenize(self.max_length, text=self.settings.prefix + source)
+        inputs, is_cut = tokenize_within(self.tokenizer, self.max_length, {"text": self.settings.prefix + source})
         if is_cut:
             tell(self.cut_event)
-        return {"input_ids": ids, "labels": []}
+        return {"input_ids": inputs["input_ids"], "labels": []}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        row = _inner(row)
-        row.require("source"), row.require("target")
-        source = row.text("source")
-        target = row.text("target")
-        if not source.strip() or not target.strip():
-            tell("records dropped because their source or target is empty")
-            return
-        ids, source_cut = self._tokenize(self.max_length, text=self.settings.prefix + source)
-        labels, target_cut = self._tokenize(self.max_target_length, text_target=target)
-        if source_cut or target_cut:
-            tell(self.cut_event)
-        if self._is_unwritable(target):
-            tell("targets with a character that the tokenizer lacks, so that the model cannot write them")
-        yield Encoded({"input_ids": ids, "labels": labels, "source": source, "target": target}, source)
+        inner = _inner(row)
+        inner.require("source"), inner.require("target")
+        texts = {part: inner.text(part) for part in ("source", "target")}
+        if not texts["target"].strip():
+            tell("records dropped because their target is empty")
+        elif inputs := self.encode_input(row, tell):
+            labels, is_cut = self._target(inner)
+            if is_cut:
+                tell(f"targets cut to --max-target-length {self.max_target_length}")
+            if self.tokenizer.unk_token_id in labels[:-1]:  # some tokenizers end a text with that token
+                tell("targets with a character that the tokenizer lacks, so that the model cannot write them")
+            yield Encoded(inputs | {"labels": labels} | texts, texts["source"])
 
-    def _is_unwritable(self, target: str) -> bool:
-        text = enough_of(target, self.tokenizer, self.max_target_length)
-        ids = self.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
-        return self.tokenizer.unk_token_id in ids
-
-    def _tokenize(self, limit: int, **text: str) -> tuple[list[int], bool]:
-        text = {name: enough_of(whole, self.tokenizer, limit) for name, whole in text.items()}
-        ids = self.tokenizer(verbose=False, **text)["input_ids"]
-        if len(ids) <= limit:
-            return ids, False
-        return self.tokenizer(truncation=True, max_length=limit, **text)["input_ids"], True
+    def _target(self, row: Row) -> tuple[list[int], bool]:
+        found, is_cut = tokenize_within(self.tokenizer, self.max_target_length, {"text_target": row.text("target")})
+        return found["input_ids"], is_cut
 
     def length(self, example: Mapping[str, Any]) -> int:
         return len(example["input_ids"]) + len(example["labels"])
@@ -165,7 +156,7 @@ class Seq2Seq(BuiltInObjective):
 
     def __init__(self, tokenizer: Any, metrics: Sequence[str] = (), answer_pattern: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self.scorer = Scorer("toolkit.tasks.metric:Overlap", metrics, answer_pattern)
+        self.scorer = Scorer(overlap_scores, metrics, answer_pattern)
 
     def length(self, example: Any) -> int:
         return len(example["input_ids"]) + len(example["labels"])
@@ -173,16 +164,16 @@ class Seq2Seq(BuiltInObjective):
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         batch = padded_inputs([example["input_ids"] for example in examples], self.tokenizer.pad_token_id)
         labels = pad((example["labels"] for example in examples), IGNORED)
-        return batch | {"labels": labels, "targets": [example["target"] for example in examples]}
+        return batch | {"labels": labels, "targets": [example.get("target") for example in examples]}
 
     def model_output(self, model: Any, batch: Mapping[str, Any], **options: Any) -> Any:
-        return _forward(model, batch["labels"], **_inputs(batch), **options)
+        return _forward(model, batch["labels"], **self._inputs(batch), **options)
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Any], output: Any) -> Loss:
         return self._loss(model, batch, score_logits(output, batch["labels"]))
 
     def _fast_loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths) -> Loss:
-        inputs = _inputs(batch)
+        inputs = self._inputs(batch)
         if fast_paths.ready_mask and model.training:
             inputs = _with_ready_mask(inputs)
         call = partial(_forward, model, batch["labels"], **inputs)
@@ -196,13 +187,12 @@ class Seq2Seq(BuiltInObjective):
         return Loss(scored.sums, scored.counts, predictions=predictions)
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
-        batch = padded_inputs([example["input_ids"] for example in examples], self.tokenizer.pad_token_id)
-        texts = self._generate(model, batch_to_device(batch, model.device))
+        texts = self._generate(model, batch_to_device(self.collate(examples), model.device))
         return [{"prediction": text} | self.scorer.describe(text) for text in texts]
 
     def _generate(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
         config = model.generation_config
-        rows = model.generate(**_inputs(batch))[:, 1:]  # without the decoder's start token, which may be EOS
+        rows = model.generate(**self._inputs(batch))[:, 1:]  # without the decoder's start token, which may be EOS
         if config.forced_eos_token_id is not None and rows.shape[1] == config.max_new_tokens:
             rows = rows[:, :-1]  # an EOS that is forced at the limit does not mean that the text is complete
         stop_ids = stop_ids_of(model)
@@ -225,8 +215,17 @@ class Seq2Seq(BuiltInObjective):
             fast_paths.ready_mask = _try_ready_mask(model)
 
 
-def _inputs(batch: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+def overlap_scores(predictions: list[str], references: list[str]) -> dict[str, float]:
+    """Return SacreBLEU's BLEU and chrF with their defaults, and the mean F-measure of ROUGE. All run from 0 to 100."""
+    import sacrebleu
+    from rouge_score.rouge_scorer import RougeScorer
+
+    words = SimpleNamespace(tokenize=lambda text: WORD.findall(text.lower()))
+    rows = list(map(RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=words).score, references, predictions))
+    return {
+        "bleu": sacrebleu.corpus_bleu(predictions, [references], force=True).score,
+        "chrf": sacrebleu.corpus_chrf(predictions, [references]).score,
+    } | {name: 100 * sum(row[name].fmeasure for row in rows) / len(rows) for name in rows[0]}
 
 
 def _with_ready_mask(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
