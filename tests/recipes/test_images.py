@@ -154,6 +154,13 @@ def test_a_broken_missing_or_unlabelled_image_is_named_before_training(tmp_path,
         tasks.run("images", values)
 
 
+def test_an_image_in_a_format_that_cannot_be_read_is_not_passed_over(tmp_path):
+    saved(tmp_path, "ill/a.png", "well/b.png")
+    (tmp_path / "ill/c.dcm").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(tk.ToolkitError, match=r"c\.dcm: cannot read.*--skip-broken"):
+        read(tmp_path)
+
+
 def test_a_timm_model_trains_and_its_export_loads_in_the_pipeline(tmp_path):
     pytest.importorskip("timm")
     values = tasks.workplace("images", tmp_path) | {"model": tmp_path / "timm"}

@@ -214,12 +214,22 @@ def test_a_list_of_scored_answers_is_refused_until_its_matches_are_named():
     assert found == [[row["query"], *row["answer"]] for row in tasks.read_jsonl(file)]
 
     rows = [{"query": "a", "answer": "['b', 'c', 'd']", "labels": "[0, 1, 0]", "negative": "e"}]
-    with pytest.raises(tk.ToolkitError, match="--matches labels"):
+    with pytest.raises(tk.ToolkitError, match="--matches COLUMN"):
         examples_of(rows)
     assert letters(rows, matches="labels") == ["acbde"]
     assert letters(rows, matches="all") == ["abe", "ace", "ade"]
     with pytest.raises(tk.ToolkitError, match="a 1 or a 0 for each"):
         examples_of(file, matches="scores")
+
+
+def test_only_a_list_that_is_named_as_positives_matches_without_a_flag():
+    with pytest.raises(tk.ToolkitError, match="--matches first"):
+        examples_of([{"query": "a", "candidates": ["b", "c"]}])
+    assert letters([{"query": "a", "candidates": ["b", "c"]}], matches="first") == ["abc"]
+    assert letters([{"query": "a", "pos": ["b", "c"], "neg": ["d"], "pos_scores": [0.9, 0.8]}]) == ["abd", "acd"]
+    with pytest.raises(tk.ToolkitError, match="'labels' looks like a verdict"):
+        examples_of([{"query": "a", "positives": ["b", "c"], "labels": [1, 0]}])
+    assert letters([{"query": "a", "answers": ["b"]}]) == ["ab"]
 
 
 @pytest.mark.parametrize(("column", "marks"), [("is_duplicate", [1, 0]), ("label", ["entailment", "contradiction"])])

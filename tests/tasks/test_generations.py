@@ -100,10 +100,21 @@ def test_generation_stops_at_every_listed_eos_and_is_counted_where_it_does_not(n
     assert (line["prediction"], line["truncated"]) == (expected, False)
 
 
-def test_a_true_reply_that_max_length_cuts_is_counted(tmp_path):
-    rows = [{"prompt": "a", "completion": "b" * count} for count in (2, 40)]
+def test_a_true_reply_that_max_length_cuts_is_compared_whole(tmp_path):
+    rows = [{"prompt": "a", "completion": "b" * count + " #### 7"} for count in (2, 40)]
     values = tasks.workplace("finetune", tmp_path) | {"eval_only": True, "eval_data": rows, "data": []}
-    assert tasks.run("finetune", values, metric="exact_match", max_length=32)["eval_truncated_references"] == 1
+    assert tasks.run("finetune", values, answer_pattern="####", max_length=32)["eval_truncated_references"] == 0
+    lines = tasks.read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert [(line["true_reply"], line["true_answer"]) for line in lines] == [(row["completion"], "7") for row in rows]
+
+
+def test_the_part_of_a_reply_that_is_cut_off_is_no_part_of_the_datas_identity():
+    def fingerprint(end):
+        rows = [{"prompt": "a", "completion": "b" * 40 + end}]
+        settings = tk.ReplySettings(eval_data=rows, eval_only=True, max_length=32)
+        return tk.load_examples(tk.ReplyEncoder(tasks.chat_tokenizer(), settings))[1][""].fingerprint
+
+    assert fingerprint("c") == fingerprint("d")
 
 
 @pytest.mark.parametrize("code", ["raise SystemExit(0)", "def score(prediction, reference):\n    raise SystemExit(0)"])

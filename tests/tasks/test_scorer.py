@@ -78,7 +78,8 @@ def test_overlap_scores_equal_their_definitions_in_any_script(words):
 
 def test_a_local_module_with_options_is_logged_and_can_pick_the_best_step(module, tmp_path):
     values = tasks.workplace("classify", tmp_path)
-    results = tasks.run("classify", values, metric=[f"{module}:scale=100"], best_metric="same", eval_every=2)
+    best = {"best_metric": "same", "higher_is_better": True, "eval_every": 2}
+    results = tasks.run("classify", values, metric=[f"{module}:scale=100"], **best)
     assert results["eval_same"] == pytest.approx(100 * results["eval_accuracy"])
     assert results["eval_same_seen"] == 7
 
@@ -100,6 +101,18 @@ def test_a_module_that_does_not_fit_the_task_is_refused_before_training(module, 
     with pytest.raises(tk.ToolkitError, match="failed on predictions such as"):
         tasks.run("seq2seq", tasks.workplace("seq2seq", tmp_path), metric=[module])
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        (tk.GRPOSettings, {"reward": ["mine.py:short"], "answer_pattern": "####"}, "Add exact_match to --reward"),
+        (tk.EmbedSettings, {"anchor_column": "a", "text_column": "b"}, "Give only one"),
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(kind, given, message):
+    with pytest.raises(tk.ToolkitError, match=message):
+        kind(**given)
 
 
 def score_often(module, cache):

@@ -128,6 +128,8 @@ class GRPOSettings(ChatSettings, GenerationSettings):
         super().__post_init__()
         if self.reference_model and not self.beta:
             raise ToolkitError("--reference-model does nothing without --beta. Add that, or leave it out.")
+        if self.answer_pattern and EXACT_MATCH not in self.rewards and not self.eval_only:
+            raise ToolkitError("The pattern is unused. Add exact_match to --reward, or give --answer-pattern none.")
 
     @property
     def rewards(self) -> list[str]:
@@ -161,9 +163,9 @@ class EmbedSettings(FinetuneSettings):
     query_prompt: str | None = setting(None, "Text before each anchor. Default: the model's.", kind="identity")
     document_prompt: str | None = setting(None, "Text before the others. Default: the model's.", kind="identity")
     cosine: bool = setting(False, "Use the cosine, although the model asks for another similarity function.")
-    scale: float = setting(20.0, "What cosines are multiplied by: one over the temperature.", kind="identity")
+    scale: float = setting(20.0, "What cosines are multiplied by: 1 / temperature.", kind="identity", at_least=TINY)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.scale <= 0:
-            raise ToolkitError(f"--scale must be above 0, not {self.scale}.")
+        if self.anchor_column and self.text_column and not self.eval_only:
+            raise ToolkitError("--anchor-column and --text-column name the same input. Give only one.")

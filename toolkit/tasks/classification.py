@@ -49,6 +49,7 @@ TEXT_NAMES = "text", "sentence content body review comment comment_text message 
 PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "sentence_", "text", "text_", "question")]
 PAIRS += [(f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")]
 PAIRS += [("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
+PAIRS += [("query", "passage"), ("query", "document")]
 
 
 class ClassEncoder(Encoder):
@@ -61,12 +62,12 @@ class ClassEncoder(Encoder):
     task: Task
     known: Sequence[str] | None
 
-    def flag_columns(self, columns: Columns) -> dict[str, str | None]:
-        """Return the columns of 0 and 1, if `--label-column` names one for each label."""
+    def label_columns(self, columns: Columns, *inputs: str | None) -> dict[str, str]:
+        """Return the column of labels or, if `--label-column` names one for each label, the columns of 0 and 1."""
         given = self.settings.label_column
         if not given or "," not in given or match(given, columns.first.values) is not None:
-            return {}
-        return {f"label {name.strip()}": columns.find("--label-column", name) for name in given.split(",")}
+            return {"label": columns.require("--label-column", given, *LABEL_NAMES, beside=inputs)}
+        return {f"label {name.strip()}": columns.require("--label-column", name) for name in given.split(",")}
 
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
         self.labels = require_trained(self.known)
@@ -101,8 +102,8 @@ class ClassEncoder(Encoder):
         if settings.eval_only and self.known and (len(self.known) == 1) != (self.task in ("regression", "binary")):
             raise ToolkitError(f"The model's head has {len(self.known)} outputs, so it cannot do --task {self.task}.")
         if self.task == "regression":
-            if settings.class_weights:
-                raise ToolkitError("The labels are read as numbers, which have no --class-weights. See --task.")
+            if settings.class_weights or settings.label_names:
+                raise ToolkitError("A regression takes no --class-weights or --label-names. See --task.")
             say("Task    regression (--task overrides that)")
             return
         if self.task == "binary":
@@ -171,12 +172,9 @@ class ClassificationEncoder(ClassEncoder):
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         text, pair = self._named_texts(columns)
-        flags = self.flag_columns(columns)
-        given = self.settings.label_column
-        label = None if flags else columns.find("--label-column", given, *LABEL_NAMES, taken=[text, pair])
-        text = text or columns.require("--text-column", None, *TEXT_NAMES, beside=[label, pair, *flags.values()])
-        labels = flags or {"label": label or columns.require("--label-column", None, beside=[text, pair])}
-        return {"text": text, "text_pair": pair} | labels
+        label = columns.find("--label-column", self.settings.label_column, *LABEL_NAMES, taken=[text, pair])
+        text = text or columns.require("--text-column", None, *TEXT_NAMES, beside=[label, pair])
+        return {"text": text, "text_pair": pair} | self.label_columns(columns, text, pair)
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         text, pair = self._named_texts(columns) if len(columns.others([])) > 1 else (None, None)

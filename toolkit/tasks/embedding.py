@@ -60,7 +60,7 @@ PAIRS += [("sent0", "sent1"), ("source", "target")]
 NEGATIVE_NAME = re.compile(
     r"(hard[ _-]?)?neg(ative)?s?([ _-]?(passage|doc|document|text|sentence)s?)?([ _-]?\d+)?", re.IGNORECASE
 )
-VERDICT_NAMES = "label score labels is_duplicate similarity relevance"
+VERDICT_NAMES = "label score labels scores is_duplicate similarity relevance"
 MOST_NEGATIVES = 100  # of a record, unless --max-negatives is given
 MOST_NEGATIVE_TOKENS = 4096
 
@@ -124,6 +124,10 @@ class Embedder:
             default_prompt_name=about.get("default_prompt_name"),
             truncate_dim=about.get("truncate_dim"),
         )
+
+    def prompt(self, role: str) -> str:
+        """Return the text that comes before a "query" or a "document"."""
+        return self.prompts.get(role) or ""
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Return [texts, width] from [texts, length, width]. `mask` is true on a stretch of each text's tokens."""
@@ -224,7 +228,7 @@ class EmbeddingEncoder(Encoder):
             backend = self.tokenizer.backend_tokenizer
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self.prompts = [embedder.prompts.get(role) or "" for role in ("query", "document")]
+        self.prompts = [embedder.prompt("query"), embedder.prompt("document")]
         alone = [self.tokenizer.encode(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
         self.skipped = [len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0 for ids in alone]
 
@@ -243,9 +247,10 @@ class EmbeddingEncoder(Encoder):
         positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
         matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
         parts = {"anchor": anchor, "positive": positive, "matches": matches}
-        if negatives or isinstance(as_structure(columns.first.values.get(positive)), list):
-            # These are a teacher's scores, which are not needed, or marks, which `_matches` asks about.
-            parts |= {f"scores {n}": name for n, name in enumerate(_score_lists(columns.first.values), 1)}
+        if negatives or settings.matches:  # a list of numbers is then a teacher's scores, and no verdict on the row
+            cells = ((name, as_structure(value)) for name, value in columns.first.values.items())
+            lists = (name for name, cell in cells if isinstance(cell, list) and {*map(type, cell)} & {int, float, bool})
+            parts |= {f"scores {n}": name for n, name in enumerate(lists, 1)}
         return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
@@ -283,14 +288,12 @@ class EmbeddingEncoder(Encoder):
         column = row.columns["positive"]
         chosen = self.settings.matches
         marks = [1] + [int(chosen != "first")] * (len(texts) - 1)
-        if chosen is None and isinstance(as_structure(row.get("positive")), list):
-            for name, size in _score_lists(row.whole or row.record.values).items():
-                if size == len(texts) and not re.search("^(pos|neg)|(ids?|start|end)$", name.lower()):
-                    raise row.error(
-                        f"{name!r} scores each text in {column!r}, so some may not match. Pass --matches first if only "
-                        f"the first does, --matches {name} if that marks them with 1 and 0, or --matches all."
-                    )
-        elif chosen not in (None, "all", "first"):
+        if chosen is None and len(texts) > 1 and not column.lower().startswith("pos"):
+            raise row.error(
+                f"some of the texts in {column!r} may not match. Pass --matches first if only the first does, "
+                "--matches COLUMN if a column marks them with 1 and 0, or --matches all."
+            )
+        if chosen not in (None, "all", "first"):
             marks = as_structure(row.get("matches"))
             if not isinstance(marks, list) or len(marks) != len(texts) or any(mark not in (0, 1) for mark in marks):
                 raise row.error(f"{chosen!r} should have a 1 or a 0 for each text in {column!r}. See --matches.")
@@ -333,12 +336,6 @@ class EmbeddingEncoder(Encoder):
 
 def _negative_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if NEGATIVE_NAME.fullmatch(name.strip())]
-
-
-def _score_lists(values: Mapping[str, Any]) -> dict[str, int]:
-    """Return the length of each list that holds numbers or has a name such as `labels`, by column."""
-    lists = {name: cell for name, value in values.items() if isinstance(cell := as_structure(value), list) and cell}
-    return {n: len(c) for n, c in lists.items() if isinstance(c[0], int | float) or n.lower() in VERDICT_NAMES.split()}
 
 
 def _texts(row: Row, part: str) -> list[str]:

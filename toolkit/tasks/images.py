@@ -32,7 +32,7 @@ from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
 from toolkit.settings.finetuning import FinetuneSettings, Task
 from toolkit.settings.tasks import ImageSettings
-from toolkit.tasks.classification import LABEL_NAMES, ClassEncoder, Classification
+from toolkit.tasks.classification import ClassEncoder, Classification
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
 SUFFIXES |= {".avif", ".heic", ".heif", ".pnm", ".pbm", ".tga", ".psd", ".jxl", ".exr", ".svg", ".dcm", ".dng", ".cr2"}
@@ -58,13 +58,6 @@ class PretrainedVision(Pretrained):
             if getattr(part, "track_running_stats", False) and not self.settings.train_batch_norm:
                 part.eval()  # a Run leaves it so
         return model
-
-    def _outline(self, settings: FinetuneSettings, head: Any) -> tuple[Any, Any]:
-        with loading("--model", self._source) as source:
-            entries, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=self._revision)
-        if "pretrained_cfg" in entries:
-            require_extra("timm", "timm", f"--model {settings.model}")
-        return super()._outline(settings, head)
 
     def _load_tokenizer(self, settings: FinetuneSettings) -> Any:
         with loading("--model", self._source) as source:
@@ -130,10 +123,7 @@ class ImageEncoder(ClassEncoder):
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         image = self.detect_input(columns)
-        given = self.settings.label_column
-        if flags := self.flag_columns(columns):
-            return {**image, **flags}
-        return {**image, "label": columns.require("--label-column", given, *LABEL_NAMES, beside=[image["image"]])}
+        return {**image, **self.label_columns(columns, image["image"])}
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         named = columns.find("--image-column", self.settings.image_column, *PATH_NAMES)

@@ -35,10 +35,11 @@ IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))*")
 PLACEHOLDER = re.compile(r"#(n/a|nv|\w+(/0)?[!?])|n/?a|nan|null|<na>|\\N|\?+|-+|unlabell?ed|(?-i:None)", re.IGNORECASE)
 VOTES = re.compile("responses|votes|annotator|rater", re.IGNORECASE)
 BRACKETED = re.compile(r"c?[\[({<]((?:[^\[\]{}<>()]|\([^()]*\))*)[\])}>]")
-JOINERS = (" ", "/", "&", " and ", "-", ":", "_", ".")  # these also occur inside ordinary names
+JOINERS = (" ", "/", "&", " and ", " or ", "-", ":", "_", ".")  # these also occur inside ordinary names
 COLLECTION = regex.compile(
     r"[,;|\n\t\u3001\uff0c\uff1b\u060c]"  # a list's punctuation
     r"|\w( ?)[^\w\s\p{Pd}\p{Ps}\p{Pe}/&:.'\u2019]+\1\w"  # any other symbol between two words
+    r"|^\d+( \d+)+$"  # ids with spaces between them
     r"""|[\p{Pe}>'"]\W*[\p{Ps}<'"]|^[\[{].*\s.*[\]}]$"""  # several items in brackets or quotes
 )
 TRUTH = {"0": "false", "1": "true"}
@@ -95,6 +96,10 @@ class Labels:
         for digit, word in TRUTH.items() if both_ways and not declared else []:
             if digit in spellings:
                 spellings.setdefault(word, [word.capitalize()]).extend(spellings.pop(digit))
+        for key, names in spellings.items() if not declared else ():
+            if len(key) == 1 and key != "o" and len(names) > 1:  # as in a set of handwritten letters
+                way_out = "If they are one class, list each class once in --label-names. Otherwise rename one."
+                refuse_unclear(settings, f"The labels {names[0]!r} and {names[1]!r} differ only in case. {way_out}")
         merged = [" = ".join(names) for names in spellings.values() if len(names) > 1]
         if merged:
             note(f"labels that differ only in case or spelling were merged: {len(merged)} ({', '.join(merged[:5])}).")

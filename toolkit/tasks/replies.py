@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from toolkit.base.console import is_main_process
 from toolkit.base.modes import evaluation_mode
 from toolkit.data.columns import Columns, Row
-from toolkit.data.examples import Encoded, Tell, decode, special_edges
+from toolkit.data.examples import UNCUT, Encoded, Tell, decode, special_edges
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
 from toolkit.data.tokens import ids_by_piece
@@ -75,6 +76,7 @@ class ReplyEncoder(DialogueEncoder):
                 continue
             if len(whole["input_ids"]) > self.max_length:
                 tell(self.cut_event)
+                kept[UNCUT] = [*takewhile(IGNORED.__ne__, whole["labels"][len(kept["labels"]) :])]  # the reply's rest
             yield Encoded(kept, group or kept["input_ids"])
 
     def _tokenize(self, row: Row, tell: Tell) -> tuple[Any, list[dict[str, list[int]]]]:
@@ -200,8 +202,8 @@ class Replies(CausalLM):
         return found
 
     def _last_reply(self, example: Any) -> tuple[list[int], str]:
-        """The ids before the example's last reply, and its text. In plain text, the second half stands in."""
+        """The ids before the example's last reply, and its whole text. In plain text, the second half stands in."""
         ids = example["input_ids"]
         labels = example["labels"]
         start = max((place + 1 for place, label in enumerate(labels) if label == IGNORED), default=len(ids) // 2)
-        return ids[:start], decode_reply(self.tokenizer, ids[start:], self.stop_ids)
+        return ids[:start], decode_reply(self.tokenizer, ids[start:] + example.get(UNCUT, []), self.stop_ids)

@@ -16,7 +16,7 @@ from toolkit.base.functions import is_number, load_function, users_code
 from toolkit.settings.tasks import EXACT_MATCH
 from toolkit.tasks.chat.generation import Truncated
 
-Measure = Callable[[Any, Any], dict[str, Any]]  # from predictions and references to scores by name
+Measure = Callable[..., dict[str, Any]]  # from predictions and references to scores by name
 
 NAMED_PATTERNS = {"boxed": r"(?s)(?:boxed|fbox)\s*\{(.*?)\}"}
 MARKER_ENDS = (":", "#", "=")
@@ -54,17 +54,6 @@ def is_exact(generated: str, true: str, pattern: str | None) -> bool:
         return _as_number(generated) == _as_number(true)
     answer = find_answer(generated, pattern)
     return answer is not None and _as_number(answer) == _as_number(true_answer(true, pattern))
-
-
-def show_answers(true: Sequence[str], pattern: str) -> None:
-    """Print some answers, and refuse a pattern that finds only a marker, since every answer would then be right."""
-    answers = [true_answer(text, pattern) for text in true]
-    if len(set(true)) > 3 and len(set(answers)) == 1 and not re.compile(NAMED_PATTERNS.get(pattern, pattern)).groups:
-        raise ToolkitError(
-            f"--answer-pattern finds {answers[0][:40]!r} in every true text that was tried. Put the answer in a group, "
-            "as in 'answer is (.*)'."
-        )
-    say(f"Answers such as {', '.join(repr(answer[:40]) for answer in answers[:4])}")
 
 
 def _completed(text: str, start: int, end: int) -> str | None:
@@ -106,8 +95,8 @@ class Scorer:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaded": {}}  # a loader's worker scores nothing
 
-    def __call__(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
-        scores = _numbers(self.built_in(predictions, references)) if self.built_in else {}
+    def __call__(self, predictions: Sequence[Any], references: Sequence[Any], **options: Any) -> dict[str, float]:
+        scores = _numbers(self.built_in(predictions, references, **options)) if self.built_in else {}
         for spec in self.extra:
             name, results = self._compute_extra(spec, predictions, references)
             for key, value in results.items():
@@ -126,18 +115,25 @@ class Scorer:
         return line
 
     def rehearse(self, references: Sequence[Any]) -> None:
-        """Score the references against themselves, to find a metric that does not fit the task before training."""
+        """Score the references against themselves, to find an unfit metric or pattern before training."""
         for spec in self.extra:
             self._compute_extra(spec, references, references)
-        if self.answer_pattern:
-            show_answers(references, self.answer_pattern)
+        if pattern := self.answer_pattern:
+            answers = [true_answer(text, pattern) for text in references]
+            has_group = re.compile(NAMED_PATTERNS.get(pattern, pattern)).groups
+            if len(set(references)) > 3 and len(set(answers)) == 1 and not has_group:  # every answer would be right
+                raise ToolkitError(
+                    f"--answer-pattern finds {answers[0][:40]!r} in every true text that was tried. Put the answer in "
+                    "a group, as in 'answer is (.*)'."
+                )
+            say(f"Answers such as {', '.join(repr(answer[:40]) for answer in answers[:4])}")
 
     def _compute_extra(self, spec: str, predictions: Any, references: Any) -> tuple[str, dict[str, float]]:
         source, config, options = _parse(spec)
         if spec == EXACT_MATCH:
             pairs = zip(predictions, references, strict=True)
             return spec, {"score": fmean(is_exact(str(one), str(other), self.answer_pattern) for one, other in pairs)}
-        if source.endswith(".py") and not _is_module(Path(source)):
+        if source.endswith(".py") and not (Path(source).is_file() and b"def _compute(" in Path(source).read_bytes()):
             name = config or ""
             results = self._call(f"{source}:{name}" if name else source, predictions, references, options)
         else:
@@ -173,10 +169,6 @@ class Scorer:
         way_out = f"Options go after its name, as in {source}:average=macro."
         with users_code(f"--metric {source} failed on predictions such as {str(predictions[0])[:60]}: it", way_out):
             return self._loaded[spec].compute(predictions=predictions, references=references, **options)
-
-
-def _is_module(script: Path) -> bool:
-    return script.is_file() and b"def _compute(" in script.read_bytes()
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float]:

@@ -5,7 +5,7 @@ import shlex
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.transfers import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
-from toolkit.data.examples import Encoded, Encoder, Tell, decode, special_edges
+from toolkit.data.examples import UNCUT, Encoded, Encoder, Tell, decode, special_edges
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
@@ -190,8 +190,9 @@ class TaggingEncoder(Encoder):
             return [], [], {}
         else:
             bounds, pieces = split_text(self.tokenizer, text)
-            words, tags = [text[start:end] for start, end in bounds], as_tags(bounds, spans, tell)
-            in_text = {"text": text, "bounds": bounds, "pieces": pieces}
+            words = [text[start:end] for start, end in bounds]
+            tags, covered = as_tags(bounds, [span for span in spans if self._renamed(span.label) != "O"], tell)
+            in_text = {"text": text, "bounds": bounds, "pieces": pieces} | ({UNCUT: covered} if covered else {})
         if not words:
             tell("records dropped because they have no words")
         return words, [*map(self._renamed, tags)], in_text
@@ -327,10 +328,11 @@ def spans_of(row: Row, text: str, tell: Tell) -> list[Span] | None:
         if not done:
             tell("records dropped because they have not been annotated")
             return None
-        if len(done) > 1:
-            tell("records with several annotations, of which the last is taken")
-        values = (result.get("value") or {} for result in done[-1].get("result", []))
-        items = [value for value in values if "start" in value]
+        values = ([result.get("value") or {} for result in one.get("result", [])] for one in done)
+        *others, last = ([_span(row, text, value, tell) for value in one if "start" in value] for one in values)
+        if any(set(other) != set(last) for other in others):
+            raise row.error(f"its {len(done)} annotations differ. Keep one of them, and export again.")
+        return last
     if not isinstance(items, list | tuple):
         raise row.error(f"other records have spans, but this has {str(items)[:60]!r}. Give all one form.")
     return [_span(row, text, item, tell) for item in items]
@@ -387,19 +389,24 @@ def split_text(tokenizer: Any, text: str) -> tuple[Bounds, list[list[int]]]:
     return bounds, pieces
 
 
-def as_tags(bounds: Bounds, spans: list[Span], tell: Tell) -> list[str]:
-    """A span takes in the words that it touches. Of spans that overlap, the longest stays."""
+def as_tags(bounds: Bounds, spans: list[Span], tell: Tell) -> tuple[list[str], list[str]]:
+    """A span takes in the words that it touches. Of spans that overlap, the longest stays.
+
+    Returns each word's tag, and the first tag of each span that found no room.
+    """
     tags = ["O"] * len(bounds)
+    covered = []
     for start, end, label in sorted(set(spans), key=lambda span: (span.start - span.end, span)):
         first = bisect_right(bounds, start, key=lambda word: word[1])
         last = bisect_left(bounds, end, key=lambda word: word[0])
         if first >= last or set(tags[first:last]) != {"O"}:
-            tell("spans left out because they overlap a longer one, or hold no word")
+            tell("spans that count as missed because they overlap a longer one, or hold no word")
+            covered.append(f"B-{label}")
             continue
         if bounds[first][0] < start or bounds[last - 1][1] > end:
             tell("spans widened to whole words")
         tags[first:last] = [f"B-{label}", *[f"I-{label}"] * (last - first - 1)]
-    return tags
+    return tags, covered
 
 
 def as_spans(text: str, bounds: Bounds, tags: Sequence[str], labels: list[str]) -> list[dict[str, Any]]:
@@ -412,11 +419,14 @@ def as_spans(text: str, bounds: Bounds, tags: Sequence[str], labels: list[str]) 
     return [span._asdict() | {"text": text[span.start : span.end]} for span in spans]
 
 
-def span_scores(predictions: Any, references: Any) -> dict[str, Any]:
-    """Return precision, recall and F1 of whole spans, as CoNLL's scorer counts them, and accuracy per word."""
+def span_scores(predictions: Any, references: Any, missed: Sequence[str] = ()) -> dict[str, Any]:
+    """Return precision, recall and F1 of whole spans, as CoNLL's scorer counts them, and accuracy per word.
+
+    `missed` has a tag for each further true span, which the references had no room for.
+    """
     from seqeval.metrics import accuracy_score, classification_report
 
-    sides = predictions, references
+    sides = [*predictions, *[["O"]] * len(missed)], [*references, *([tag] for tag in missed)]
     scheme = scheme_of(tag for side in sides for tags in side for tag in tags)
     predicted, true = ([[as_iobes(tag, scheme) for tag in tags] for tags in side] for side in sides)
     report = {"micro avg": {"precision": 0, "recall": 0, "f1-score": 0}}
@@ -445,8 +455,9 @@ class Tagging(BuiltInObjective):
         batch: dict[str, Any] = self._windows(examples)
         if "weights" in examples[0]:
             batch["weights"] = pad_sequence([torch.tensor(e["weights"]) for e in examples], batch_first=True)
-        names = [tag_names(example, self.labels) for example in examples]  # the head may lack some of them
-        return batch | {"tags": pad((example["tags"] for example in examples), IGNORED), "names": names}
+        batch["names"] = [tag_names(example, self.labels) for example in examples]  # the head may lack some of them
+        batch["covered"] = [example.get(UNCUT, []) for example in examples]
+        return batch | {"tags": pad((example["tags"] for example in examples), IGNORED)}
 
     def _windows(self, examples: list[Any]) -> dict[str, Tensor]:
         batch = padded_inputs([window["input_ids"] for e in examples for window in e["windows"]], self.pad_id)
@@ -459,7 +470,7 @@ class Tagging(BuiltInObjective):
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         words = F.embedding(batch["places"], output.logits.flatten(0, 1))
-        predictions = {"ids": words.argmax(-1), "true": batch["names"]}
+        predictions = {"ids": words.argmax(-1), "true": batch["names"], "covered": batch["covered"]}
         losses = token_losses(words, batch["tags"])
         weights = batch["weights"] if model.training and "weights" in batch else batch["tags"] != IGNORED
         return Loss((losses * weights).sum(1), weights.sum(1), predictions=predictions)
@@ -475,13 +486,13 @@ class Tagging(BuiltInObjective):
         return lines
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        found = self.scorer(*self._sentences(scores.predictions))
+        found = self.scorer(**self._sentences(scores.predictions))
         if all(name.isdigit() for name in self.labels):  # "outside" would count as an entity
             return {name: value for name, value in found.items() if name not in ("precision", "recall", "f1")}
         return found
 
     def details(self, predictions: Any) -> dict[str, Any]:
-        return {"per_class": span_scores(*self._sentences(predictions))["per_class"]}
+        return {"per_class": span_scores(**self._sentences(predictions))["per_class"]}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         predicted = self._names(prediction["ids"], prediction["true"])
@@ -498,8 +509,9 @@ class Tagging(BuiltInObjective):
     def _names(self, ids: Tensor, words: Sequence[Any]) -> list[str]:
         return [self.labels[number] for number in ids[: len(words)].tolist()]
 
-    def _sentences(self, predictions: Mapping[str, list[Any]]) -> list[list[list[str]]]:
-        """Return the predicted tags and the true ones. Tags that mark no spans each begin one."""
+    def _sentences(self, predictions: Mapping[str, list[Any]]) -> dict[str, Any]:
+        """Return the arguments of `span_scores`. Tags that mark no spans each begin one."""
         prefix = "" if marks_spans(self.labels) else "B-"
         sides = map(self._names, predictions["ids"], predictions["true"]), predictions["true"]
-        return [[[prefix + tag for tag in tags] for tags in side] for side in sides]
+        said, true = ([[prefix + tag for tag in tags] for tags in side] for side in sides)
+        return {"predictions": said, "references": true, "missed": [*chain(*predictions["covered"])]}

@@ -24,7 +24,7 @@ def written(path, text, encoding="utf-8"):
 @pytest.mark.parametrize(
     ("labels", "task", "names", "encoded"),
     [
-        (["b", " a ", "A", "a"], "single_label", ["a", "b"], [1, 0, 0, 0]),
+        (["b", " an ", "An", "an"], "single_label", ["an", "b"], [1, 0, 0, 0]),
         ([10, 2, "2.0", 10.0], "single_label", ["2", "10"], [1, 0, 0, 1]),
         (["007", "7", "none"], "single_label", ["007", "7", "none"], [0, 1, 2]),
         ([True, "FALSE", "true", False, False], "single_label", ["False", "True"], [1, 0, 1, 0, 0]),
@@ -66,7 +66,21 @@ def test_ordinary_class_names_need_no_flag(names):
     assert (encoder.task, set(encoder.labels)) == ("single_label", set(names))
 
 
-@pytest.mark.parametrize("separator", [*"#+/&-_:. ~^@*\\\n\t•、\uff0c", " and ", " / ", "::", " > ", "__"])
+def test_letters_that_differ_in_case_are_merged_once_the_classes_are_listed():
+    assert [example["label"] for example in encode(with_labels(*"aAb"), label_names=["A", "B"])[1]] == [0, 0, 1]
+
+
+def test_a_query_and_its_passage_are_a_pair():
+    _, found = encode([{"query": "q", "passage": f"passage {label}", "label": label} for label in (0, 1)])
+    assert [(example["text"], example["text_pair"]) for example in found] == [("q", "passage 0"), ("q", "passage 1")]
+
+
+def test_a_regression_refuses_label_names():
+    with pytest.raises(tk.ToolkitError, match="--label-names"):
+        encode(with_labels(0.5, 1.5), label_names=["low", "high"])
+
+
+@pytest.mark.parametrize("separator", [*"#+/&-_:. ~^@*\\\n\t•、\uff0c", " and ", " or ", " / ", "::", " > ", "__"])
 def test_labels_joined_by_any_mark_are_refused_until_a_flag_decides(separator):
     rows = with_labels("ab", "cd", "ef", f"ab{separator}cd", "ab")
     with pytest.raises(tk.ToolkitError, match=r"--label-separator .* --task single_label"):
@@ -91,6 +105,8 @@ def test_labels_in_any_brackets_are_refused_until_the_separator_is_given(cell):
     [
         (["Arts, Crafts", "Home, Garden"], "--task single_label"),
         (["a#b", "c#d"], "--label-separator"),
+        (["0", "0 4", "1 4"], "--label-separator"),
+        (["a", "A", "b"], "differ only in case"),
         (["a b", "b c", "a c"], "--label-separator"),
         (["[a][b]", "[c]"], "--label-separator"),
         (["[a b]", "[c]"], "--label-separator"),

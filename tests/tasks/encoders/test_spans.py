@@ -1,8 +1,10 @@
 """Character spans, as annotation tools export them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import toolkit as tk
 from tests.support import tasks
@@ -83,6 +85,26 @@ def test_what_is_widened_overlapped_or_rejected_is_counted(capsys):
     assert tagged(rows)[0] == [TAGGED]
     notes = capsys.readouterr().err
     assert all(words in notes for words in ("whole words: 1", "hold no word: 1", "in annotation: 1"))
+
+
+def test_a_span_inside_a_longer_one_counts_as_missed():
+    rows = [{"text": "Bank of Chad opens", "label": [[0, 12, "ORG"], [8, 12, "LOC"]]}]
+    encoder, examples = tasks.encode(tk.TaggingEncoder, tasks.tokenizer("<s> $A </s>"), rows)
+    objective = tk.Tagging(encoder.tokenizer, encoder.labels)
+    batch = objective.collate(examples)
+    logits = torch.zeros(1, batch["input_ids"].shape[1], len(encoder.labels))
+    logits[0, batch["places"][0], batch["tags"][0]] = 1
+    loss = objective.loss_from_output(torch.nn.Module(), batch, SimpleNamespace(logits=logits))
+    assert objective.metrics(loss) == pytest.approx({"precision": 1, "recall": 1 / 2, "f1": 2 / 3, "accuracy": 1})
+    assert objective.details(loss.predictions)["per_class"]["LOC"]["support"] == 1
+
+
+def test_several_annotations_of_a_text_must_agree():
+    row = FORMS["Label Studio"](TEXT, SPANS)
+    assert tagged([row | {"annotations": row["annotations"] * 2}])[0] == [TAGGED]
+    other = FORMS["Label Studio"](TEXT, SPANS[:1])["annotations"]
+    with pytest.raises(tk.ToolkitError, match="2 annotations differ"):
+        tagged([row | {"annotations": other + row["annotations"]}])
 
 
 def test_offsets_in_utf_16_and_text_without_spaces_are_read():
