@@ -53,7 +53,8 @@ def test_finetune_reports_loss_and_accuracy_on_the_replies(tmp_path, capsys):
     valid = [{"prompt": "ab" * n, "completion": "ka" * (4 - n)} for n in range(1, 4)]
     train = [{"prompt": "ab" * n, "completion": "kaka"} for n in range(1, 9)]
     auto = transformers.AutoModelForCausalLM
-    results, model, _, _, lines = trained("finetune", tmp_path, auto, valid, data=train, steps=20)
+    options = {"data": train, "steps": 20, "as_chat": False, "allow_overlap": True}
+    results, model, _, _, lines = trained("finetune", tmp_path, auto, valid, **options)
     losses, right = [], []
     for row in valid:
         reply = torch.tensor([*row["completion"].encode(), EOS])
@@ -89,9 +90,8 @@ def test_replies_generated_together_equal_those_generated_alone_up_to_the_last_p
 def test_classify_reports_what_its_export_predicts(base, tmp_path):
     tasks.save_model("classify", tmp_path / "own", base())
     valid = tasks.records("classify", 30, seed=1)
-    results, model, tokenizer, _, lines = trained(
-        "classify", tmp_path, Classifier, valid, model=tmp_path / "own", data=valid * 2, steps=30, learning_rate=3e-3
-    )
+    options = {"model": tmp_path / "own", "data": valid * 2, "steps": 30, "allow_overlap": True}
+    results, model, tokenizer, _, lines = trained("classify", tmp_path, Classifier, valid, **options)
     logits = torch.cat([model(**tokenizer(row["text"], return_tensors="pt")).logits for row in valid])
     true, said = torch.tensor([model.config.label2id[row["label"]] for row in valid]), logits.argmax(1)
     f1 = [
@@ -178,6 +178,7 @@ def test_seq2seq_generates_to_the_configured_length_and_alike_on_two_processes(t
     ]
     options = {
         "data": rows,
+        "allow_overlap": True,
         "steps": 60,
         "learning_rate": 0.02,
         "dropout": 0,
@@ -210,6 +211,7 @@ def test_the_dpo_loss_and_rewards_equal_trls(conversational, tmp_path):
     # TRL also scores what a template puts after the end of a turn, so this one puts nothing there.
     (tmp_path / "own.jinja").write_text(tasks.TURNS.replace("<end>\n", "<end>"))
     auto, options = transformers.AutoModelForCausalLM, {"beta": 0.3, "chat_template": tmp_path / "own.jinja"}
+    options |= {"as_chat": False, "allow_overlap": True}  # TRL leaves plain texts out of the template
     results, model, tokenizer, _, _ = trained("preference", tmp_path, auto, pairs, data=pairs[1:], **options)
     config = trl.DPOConfig(
         tmp_path / "trl", beta=0.3, per_device_eval_batch_size=6, use_cpu=True, bf16=False, report_to=[]

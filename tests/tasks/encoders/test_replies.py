@@ -107,7 +107,7 @@ def test_every_way_of_writing_a_conversation_gives_the_same_example(tmp_path):
     sharegpt = [{"from": role, "value": text} for role, text in zip(["human", "gpt"] * 2, texts[1:], strict=True)]
     parts = [{"Role": m["role"].upper(), "Content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
     pd.DataFrame([{"messages": CHAT}]).to_csv(tmp_path / "repr.csv")
-    pd.DataFrame([{"chat": json.dumps(CHAT)}]).to_csv(tmp_path / "json.csv", index=False)
+    pd.DataFrame([{"topic": "a", "chat": json.dumps(CHAT)}]).to_csv(tmp_path / "json.csv", index=False)
     pd.DataFrame([{"messages": CHAT}]).to_parquet(tmp_path / "chat.parquet")
     expected = examples([{"messages": CHAT}])
     for data in ([{"Conversations": sharegpt, "system": texts[0]}], [{"x": parts}], *tmp_path.glob("*.*")):
