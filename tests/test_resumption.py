@@ -174,10 +174,10 @@ def test_a_killed_loop_loses_only_the_steps_since_its_save(tmp_path):
 @pytest.mark.parametrize(
     ("processes", "options", "message"),
     [
-        (3, {"batch_size": 2}, "process count was 2 and is now 3"),
-        (1, {"batch_size": 6}, "process count was 2 and is now 1"),
+        (3, {"batch_size": 2}, "batches per update was 2 and is now 3"),
+        (1, {"batch_size": 3}, "batches per update was 2 and is now 1"),
         (2, {"batch_size": 2}, "batch size was 3 and is now 2"),
-        (2, {"batch_size": 3, "accumulation": 2}, "accumulation was 1 and is now 2"),
+        (2, {"batch_size": 3, "accumulation": 2}, "batches per update was 2 and is now 4"),
         (2, {"batch_size": 3, "size": 13}, "number of examples was 12 and is now 13"),
         (2, {"batch_size": 3, "kind": "weighted"}, "order is not the one that was saved"),
     ],

@@ -14,11 +14,12 @@ from torch.utils.data import DataLoader
 from toolkit.base.errors import ToolkitError
 from toolkit.base.modes import evaluation_mode
 from toolkit.base.seeds import seeded
-from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.loaders import LoaderShard
+from toolkit.distributed.roll_call import DIFFERENT_DATA, Call, roll_call
+from toolkit.distributed.shards import in_own_pass
+from toolkit.loaders import Cursor, LoaderShard
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import require_prepared_precision
-from toolkit.window import Window, on_device
+from toolkit.window import Window, WindowStream, on_device, window_loader
 
 
 def evaluate(
@@ -32,10 +33,12 @@ def evaluate(
     """The mean loss and terms over every example of `loader`, and the predictions in input order.
 
     Call it on every process; each gets the same result. The loader may be prepared or not, indexed or a stream,
-    and its `shuffle` and `drop_last` are set aside. The model's mode and the random generators are left as found.
+    and its random sampling and `drop_last` are set aside. Each batch draws the same noise in every evaluation.
+    The model's mode and the random generators are left as found.
     """
     roll_call(accelerator, Call.EVALUATE)
-    windows, _ = LoaderShard(accelerator, loader, every_row=True, presplit=presplit).read(seed=0, epoch=0)
+    shard = LoaderShard(accelerator, loader, None, accelerator.num_processes, every_row=True, presplit=presplit)
+    windows = window_loader(WindowStream(shard.read(Cursor(seed=0, noise_seed=0))))
     totals, predictions = gather_totals(accelerator, model, windows, lambda _: loss_fn)
     return totals.scores(predictions)
 
@@ -59,22 +62,24 @@ def gather_totals(
             loss_fn = loss_fn_for(window)
             for batch, info in zip(window, window.info, strict=True):
                 with seeded(info.seed, accelerator.device):
-                    loss = as_loss(loss_fn(model, batch), batch, info)
+                    loss = as_loss(in_own_pass(model, loss_fn, batch), batch, info)
                 local_totals.add(loss._replace(penalty=None), info.real_rows)
                 if loss.predictions is not None and not info.is_filler:
                     rows = len(loss.sums)
                     places: Any = info.positions or [(number, accelerator.process_index, row) for row in range(rows)]
                     local_predictions.append((places, _columns(loss.predictions, rows)))
             if loader.end_of_dataloader:
-                pairs = local_totals.on_cpu()  # waits for the predictions too
-                gathered = accelerator.gather_for_metrics([(pairs, local_predictions)], use_gather_object=True)
+                local = local_totals.on_cpu(), local_predictions, window.digest  # waits for the predictions too
+                gathered = accelerator.gather_for_metrics([local], use_gather_object=True)
     if gathered is None:
         raise ToolkitError("The evaluation data is empty.")
+    if len({digest for *_, digest in gathered}) > 1:
+        raise ToolkitError(DIFFERENT_DATA)
 
     totals = Totals()
-    for pairs, _ in gathered:
+    for pairs, *_ in gathered:
         totals.merge(pairs)
-    return totals, _in_order([batch for _, batches in gathered for batch in batches])
+    return totals, _in_order([batch for _, batches, _ in gathered for batch in batches])
 
 
 def _columns(predictions: Any, rows: int) -> dict[str | None, Any]:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from toolkit.base import private
 from toolkit.base.console import note_once
@@ -26,12 +27,13 @@ from toolkit.base.wrappers import (
 )
 from toolkit.distributed.ddp import average_gradients, broadcast_weights, must_call
 from toolkit.distributed.launcher import launcher_sharding
-from toolkit.distributed.ordered_sum import OrderedSum
 from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.distributed.shards import shards_of
+from toolkit.distributed.shards import in_own_pass, settle_all, shards_of
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.window import Window, as_window
+
+SOURCES = "_toolkit_sources"  # of a gradient: for each model, the latest call of `backward` that has added to it
 
 
 def backward(
@@ -49,10 +51,14 @@ def backward(
     `Loss`, or one loss per example. Gradients are synchronised once, and the host waits for the device once, just
     after `before_host_sync`. A window with no targets is reported, and leaves nothing for the optimizer to apply.
 
+    Each pass is seeded by its batch's position. Gradients that another loss left in `model`, and that its update has
+    passed over, are replaced: a critic does not keep those of the generator's loss.
+
     If `ordered`, batches are added up one by one, round by round and rank by rank, so that the same batches give the
     same bits on any number of processes. Gradients are then exchanged after every pass.
     """
-    roll_call(accelerator, Call.BACKWARD)
+    roll_call(accelerator, Call.BACKWARD, digest=getattr(window, "digest", 0))
+    _refuse_other_accumulation(accelerator, model)
     window = as_window(accelerator, window)
     shards = shards_of(model)
     if shards is not None:
@@ -60,8 +66,12 @@ def backward(
     weights, unsynchronised = _find_weights(accelerator, model, ordered)
 
     # The count is known only after the last forward pass, so sums go backward and the gradients are divided.
-    with _earlier_gradients_aside(model, weights):
-        ordered_sum = OrderedSum(accelerator, unsynchronised) if ordered else None
+    with _earlier_gradients_aside(accelerator, model, loss_fn, weights):
+        ordered_sum = None
+        if ordered:
+            from toolkit.distributed.ordered_sum import OrderedSum
+
+            ordered_sum = OrderedSum(accelerator, unsynchronised)
         totals, fp16_divisor = _backward_sums(accelerator, model, window, loss_fn, ordered_sum)
         if ordered_sum is None:
             average_gradients(accelerator, unsynchronised)
@@ -80,8 +90,20 @@ def backward(
     return scores
 
 
+def _refuse_other_accumulation(accelerator: Accelerator, model: nn.Module) -> None:
+    """Each call divides by its own count, so the gradients of several would add up to a sum of means."""
+    accumulates = not accelerator.sync_gradients and accelerator.step > 0
+    accelerator.sync_gradients = True  # It outlasts the Accelerator, and would stop the mended loop's optimizer.
+    if accumulates or not getattr(find_ddp(model), "require_backward_grad_sync", True):
+        accelerator.step = 0
+        raise ToolkitError(
+            "toolkit.backward accumulates by itself, and cannot run inside accelerator.accumulate or no_sync. Remove "
+            "that line, and take the batches from windows(..., accumulation=N) or windows(..., batches_per_update=N)."
+        )
+
+
 def _backward_sums(
-    accelerator: Accelerator, model: nn.Module, window: Window, loss_fn: LossFunction, ordered_sum: OrderedSum | None
+    accelerator: Accelerator, model: nn.Module, window: Window, loss_fn: LossFunction, ordered_sum: Any
 ) -> tuple[Totals, Tensor | float]:
     """Backpropagate each micro-batch's summed loss. Returns this process's totals, and what fp16 had to divide by."""
     ddp = find_ddp(model)
@@ -98,7 +120,7 @@ def _backward_sums(
                 in_pass.enter_context(accelerator.no_sync(ddp))
             torch.clear_autocast_cache()  # a user's long autocast region may hold stale, gradient-free casts
             with nullcontext() if ddp is None else must_call(model):
-                loss = as_loss(loss_fn(model, batch), batch, info)
+                loss = as_loss(in_own_pass(model, loss_fn, batch), batch, info)
             summed = totals.add(loss, info.real_rows)
             if not summed.requires_grad:
                 raise ToolkitError("The loss depends on no trainable weight. Is it detached, or the model frozen?")
@@ -112,6 +134,7 @@ def _backward_sums(
             ordered_sum.add_round()
     if shards is not None:
         shards.after_backward()
+    settle_all(other for other in private.prepared(accelerator, "models") if shards_of(other) is not shards)
     if ddp is not None:
         ddp.require_forward_param_sync = True  # of its buffers, which `no_sync` puts off
     return totals, divisor
@@ -155,6 +178,7 @@ def update(
         raise ToolkitError("None of the optimizer's weights has a gradient. Create it from this model's parameters.")
     if scheduler is None:
         _note_idle_schedulers(accelerator, optimizers)
+    _use_gradients(*optimizers)
 
     scaler = accelerator.scaler
     if scaler is not None:
@@ -229,7 +253,7 @@ def _find_weights(accelerator: Accelerator, model: nn.Module, ordered: bool) -> 
     elif ddp is None:
         raise ToolkitError("Each process would train its own model. Pass the model that accelerator.prepare returned.")
     elif launcher_sharding().asked:
-        raise ToolkitError("The launcher asks for FSDP2, and only a toolkit.Run shards. Use one, or launch on DDP.")
+        raise ToolkitError("The launcher asks for FSDP2, so call toolkit.shard in place of accelerator.prepare.")
     else:
         equal = own + others
         # DDP leaves out a layer that was unfrozen later.
@@ -248,11 +272,25 @@ def _trainable_outside(weights: list[Tensor], excluded: list[Tensor]) -> list[Te
     return [weight for weight in weights if weight.requires_grad and id(weight) not in ids]
 
 
+@dataclass
+class _Source:
+    """A call of `backward`. It `is_used` once an optimizer has taken any of its gradients."""
+
+    model: nn.Module
+    loss_fn: LossFunction
+    is_used: bool = False
+
+
 @contextmanager
-def _earlier_gradients_aside(model: nn.Module, weights: list[Tensor]) -> Iterator[None]:
-    """So that gradients from before are kept out of the division."""
+def _earlier_gradients_aside(
+    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, weights: list[Tensor]
+) -> Iterator[None]:
+    """Keep earlier gradients out of the division. Afterwards, add back those that are not left over."""
+    _watch_optimizers()
     ddp = find_ddp(model)
     earlier = {weight: weight.grad for weight in weights if weight.grad is not None}
+    sources = {weight: getattr(gradient, SOURCES, {}) for weight, gradient in earlier.items()}
+    left_over = _left_over(accelerator, model, loss_fn, sources) if earlier else set()
     for weight, gradient in earlier.items():
         if ddp is not None and ddp.gradient_as_bucket_view:  # DDP is about to write over it
             earlier[weight] = gradient.clone()
@@ -264,8 +302,53 @@ def _earlier_gradients_aside(model: nn.Module, weights: list[Tensor]) -> Iterato
             weight.grad = None
         raise
     finally:
-        for weight, gradient in earlier.items():
-            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+        own = {model: _Source(model, loss_fn)}
+        for weight in weights:
+            if weight.grad is None:
+                weight.grad = earlier.get(weight)
+            elif weight in earlier and weight not in left_over:
+                setattr(weight.grad.add_(earlier[weight]), SOURCES, sources[weight] | own)
+            else:
+                setattr(weight.grad, SOURCES, own)
+
+
+def _left_over(
+    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, sources: dict[Tensor, dict[Any, _Source]]
+) -> set[Tensor]:
+    """Return the weights of the model and its optimizers whose gradients another loss's update has passed over."""
+    own: set[Tensor] = set(model.parameters())
+    groups = map(optimized_weights, private.prepared(accelerator, "optimizers"))
+    own = own.union(*(group for group in groups if not own.isdisjoint(group)))
+    for source in {id(source): source for found in sources.values() for source in found.values()}.values():
+        source.is_used |= all(weight.grad is None for weight in source.model.parameters())  # a skipped step
+    return {
+        weight
+        for weight in own & sources.keys()
+        if all(source.is_used for source in sources[weight].values())
+        and any((source.model, source.loss_fn) != (model, loss_fn) for source in sources[weight].values())
+    }
+
+
+def _use_gradients(*optimizers: Optimizer) -> None:
+    """Record that these optimizers take their gradients. Refuse a sum of their own model's and another's."""
+    weights = set(optimized_weights(*optimizers))
+    gradients = [weight.grad for weight in weights if hasattr(weight.grad, SOURCES)]
+    is_own = cache(lambda model: not weights.isdisjoint(model.parameters()))
+    for gradient in gradients:
+        sources = vars(gradient).pop(SOURCES, {})
+        if len(sources) > 1 and len(set(map(is_own, sources))) > 1:
+            raise ToolkitError(
+                "The optimizer's gradients come from its own model's loss and also from another model's. Update each "
+                "model right after its own backward. To train on the sum, pass all optimizers to one toolkit.update."
+            )
+        for source in sources.values():
+            source.is_used = True
+
+
+@cache
+def _watch_optimizers() -> None:
+    """A loop may call `optimizer.step()` itself, on an optimizer that no Accelerator knows."""
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _use_gradients(optimizer))
 
 
 def _discard_gradients(accelerator: Accelerator, weights: list[Tensor]) -> None:

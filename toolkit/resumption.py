@@ -1,29 +1,35 @@
-"""Resuming a user's own loop, bit for bit, on the layout that it was saved on."""
+"""Saving a user's own loop, and resuming it on any number of processes."""
 
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator, skip_first_batches
+from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 from toolkit.base import private
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, require_local
-from toolkit.base.seeds import RandomState
+from toolkit.base.fingerprint import fingerprint
+from toolkit.base.seeds import RandomState, derive_seed, seeded
 from toolkit.base.wrappers import optimized_weights
 from toolkit.checkpoint.best import Best
-from toolkit.checkpoint.folder import Checkpoints
+from toolkit.checkpoint.folder import Checkpoint, Checkpoints
+from toolkit.checkpoint.optimizer_state import follow_script, script_options
+from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
 from toolkit.checkpoint.recovery import newest_whole
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ddp import settle_buckets_in_first_pass
-from toolkit.distributed.ranks import on_main
+from toolkit.distributed.ranks import on_all, on_main
 from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.loaders import LoaderShard, Windows
-from toolkit.window import Window
+from toolkit.distributed.shards import settle_all
+from toolkit.loaders import Cursor, LoaderShard, Windows
+from toolkit.window import Window, draw_seed, on_device
 
 
 def resume(
@@ -38,6 +44,7 @@ def resume(
 
     Call it after `accelerator.prepare`, just before the loop. It covers what was prepared or registered for
     checkpointing, the fp16 scaler, each process's random generators, and the objects named in `state`.
+    Optimizer and scheduler options that the script has changed are kept. The folder is locked while the result lives.
     """
     objects = _accelerator_objects(accelerator)
     for name in objects.keys() & (state or {}).keys():
@@ -53,50 +60,94 @@ def resume(
 
     require_local("The folder", folder)
     path = Path(folder).expanduser()
+    locks = []
+
+    def lock() -> None:
+        with suppress(OSError):  # A folder that cannot be written can still be loaded.
+            locks.append(lock_folder(path, "another folder"))
+
+    on_main(accelerator, lock)
     newest = newest_whole(accelerator, path, "or use another folder")
     checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
-    position = _Position()
-    if newest is not None:
-        if "loop" not in newest.info:
-            raise ToolkitError(f"{folder} was written by a Run, not by toolkit.resume. Use another folder.")
-        _refuse_change("process count", newest.processes, accelerator.num_processes)
-        newest.restore(accelerator, everything, optional=("scaler",))
-        position = _Position(**newest.info["loop"])
-        say(f"Resumed from {newest.path}")
+    settle_all(everything.modules.values())
+    script = {name: script_options(item, everything.others) for name, item in everything.optimizers.items()}
+    position = _Position() if newest is None else _restore(accelerator, newest, everything)
+    notes = everything.others["loop_notes"]
+    for name, optimizer in everything.optimizers.items():
+        if newest is not None:
+            script[name] = follow_script(optimizer, everything.others, script[name], notes.options.get(name))
+    notes.options = script
     for optimizer in everything.optimizers.values():
         optimizer.zero_grad()  # an interrupted cell may have left part of a window's
     if accelerator.num_processes > 1:
         for model in private.prepared(accelerator, "models"):
             settle_buckets_in_first_pass(model)
-    return Progress(accelerator, checkpoints, everything, position)
+    return Progress(accelerator, checkpoints, everything, position, locks)
 
 
 @dataclass
-class _Position:
+class _Position(Cursor):
     step: int = 0
-    epoch: int = 0
-    batches: int = 0  # of this epoch, on each process
-    seed: int | None = None
-    order: str | None = None
     layout: dict[str, int | None] | None = None
+    processes: int | None = None  # when the last window was handed out
     best_step: int | None = None
     best_score: float | None = None
+
+
+@dataclass
+class _Notes:
+    """What a checkpoint records beside the live objects."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # of each optimizer, as the script set them
+    samplers: dict[str, Any] = field(default_factory=dict)  # the state of each, as the epoch began
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _restore(accelerator: Accelerator, newest: Checkpoint, state: State) -> _Position:
+    if "loop" not in newest.info:
+        raise ToolkitError(f"{newest.path} was written by a Run, not by toolkit.resume. Use another folder.")
+    loop = newest.info["loop"]
+    if loop.keys() != asdict(_Position()).keys():
+        from toolkit.checkpoint.migrate import migrate_loop
+
+        loop = migrate_loop(loop, newest.processes)
+    position = _Position(**loop)
+    generators = state.others["random"]
+    before = on_all(accelerator, lambda: {kind: fingerprint(item) for kind, item in generators.state_dict().items()})
+    newest.restore(accelerator, state, optional=("scaler", "loop_notes"))
+    if newest.processes != accelerator.num_processes:
+        # All now have the main process's generators. Those that the script had seeded apart are set apart again.
+        rank = accelerator.process_index
+        with seeded(derive_seed(position.seed or 0, position.step, rank), accelerator.device):
+            own = {kind: new for kind, new in generators.state_dict().items() if before[rank][kind] != before[0][kind]}
+        generators.load_state_dict(generators.state_dict() | own)
+        if position.noise_seed is None:
+            position.noise_seed = draw_seed(accelerator)
+    say(f"Resumed from {newest.path}")
+    return position
 
 
 class Progress:
     """Where a loop stands; made by `resume`. Every process makes every call."""
 
-    def __init__(self, accelerator: Accelerator, checkpoints: Checkpoints, state: State, position: _Position) -> None:
+    def __init__(
+        self, accelerator: Accelerator, checkpoints: Checkpoints, state: State, position: _Position, locks: list[Any]
+    ) -> None:
         self._accelerator = accelerator
         self._checkpoints = checkpoints
         self._state = state
         self._position = position
-        self._epochs_to_replay = position.epoch
-        self._stepped = True
+        self._locks = locks  # On the main process. The lock ends with the last reference to it.
+        self._must_replay = True
         self._saved_step = position.step
-        self._trained_since_save = False
+        self._updated = updated = {"window"}  # An optimizer has stepped since the last "window", or "save".
         for optimizer in state.optimizers.values():
-            optimizer.register_step_post_hook(self._after_optimizer_step)
+            optimizer.register_step_post_hook(lambda *_: updated.update(["window", "save"]))
 
     @property
     def step(self) -> int:
@@ -115,17 +166,18 @@ class Progress:
     def windows(
         self,
         loader: DataLoader[Any],
-        accumulation: int = 1,
+        accumulation: int | None = None,
         epochs: int | None = None,
         *,
+        batches_per_update: int | None = None,
         steps: int | None = None,
         presplit: bool = False,
     ) -> Windows:
-        """The remaining windows of `accumulation` batches, whose length is how many are left.
+        """Return the remaining windows, as `toolkit.windows` makes them. Their length is how many are left.
 
         They end after `epochs` or `steps` in all, whichever comes first. With neither, they end with this epoch.
         """
-        shard = LoaderShard(self._accelerator, loader, accumulation, presplit=presplit)
+        shard = LoaderShard(self._accelerator, loader, accumulation, batches_per_update, presplit=presplit)
         position = self._position
         if epochs is None and steps is None:
             epochs = position.epoch + 1
@@ -133,8 +185,7 @@ class Progress:
         def remaining() -> int:
             limits = [] if steps is None else [steps - position.step]
             if epochs is not None:
-                done_in_epoch = math.ceil(position.batches / accumulation)
-                limits.append((epochs - position.epoch) * shard.windows_per_epoch() - done_in_epoch)
+                limits.append((epochs - position.epoch) * shard.windows_per_epoch() - position.windows)
             return max(0, min(limits))
 
         last_step = math.inf if steps is None else steps
@@ -142,48 +193,80 @@ class Progress:
 
     def _windows(self, shard: LoaderShard, epochs: float, steps: float) -> Iterator[Window]:
         position = self._position
+        self._keep_lock()
+        processes = self._accelerator.num_processes
+        if position.processes and shard.follows_process_count:
+            _refuse_change("process count", position.processes, processes)
         layout = shard.layout()
         for name, saved in (position.layout or {}).items():
             _refuse_change(name, saved, layout[name])
-        position.layout = layout
+        position.layout, position.processes = layout, processes
         if position.seed is None:
-            position.seed = shard.draw_seed()
-        shard.replay(position.seed, self._epochs_to_replay)
-        self._epochs_to_replay = 0
+            position.seed, position.noise_seed = shard.draw_seeds()
 
         while position.epoch < epochs and position.step < steps:
-            shard.set_epoch(position.epoch)
-            batches, order = shard.read(position.seed, position.epoch)
-            if position.batches:
-                if order != position.order:
-                    raise ToolkitError(
-                        "The loader's order is not the one that was saved, so skipping would repeat some examples and "
-                        "lose others. Use the same data and sampler, and seed any generator of the sampler's own."
-                    )
-                batches = skip_first_batches(batches, position.batches)
-            position.order = order
-            for window in shard.accumulate(batches):
+            for window in on_device(self._accelerator, self._rest_of_epoch(shard)):
                 position.step += 1
-                position.batches += len(window)
-                self._stepped = False
+                self._updated.discard("window")
                 yield window
                 if position.step >= steps:
                     return
-            if not position.batches:
+            if not position.windows:
                 raise ToolkitError(
                     f"The loader gave no batches in epoch {position.epoch}. Is it empty, or a used-up iterator?"
                 )
             position.epoch += 1
-            position.batches = 0
+            position.windows, position.order_length = 0, 1
+
+    def _rest_of_epoch(self, shard: LoaderShard) -> Iterator[Window]:
+        """A sampler's saved state is wound back to the start of the epoch while its batches are skipped."""
+        position, notes = self._position, self._state.others["loop_notes"]
+        sources = [shard.dataset] if shard.is_stream else shard.samplers
+        held = {id(part) for source in sources for part in (source, *getattr(source, "__dict__", {}).values())}
+        stateful = {name: item for name, item in self._state.others.items() if id(item) in held}
+
+        def states() -> dict[str, Any]:
+            return {name: deepcopy(item.state_dict()) for name, item in stateful.items()}
+
+        def load(saved: dict[str, Any]) -> None:
+            for name in stateful.keys() & saved.keys():
+                stateful[name].load_state_dict(deepcopy(saved[name]))
+
+        now = states()
+        if self._must_replay:
+            self._must_replay = False
+            shard.replay(position)
+            load(now)
+        shard.set_epoch(position.epoch)
+        if not position.windows:
+            notes.samplers = states()
+            return shard.read(position, is_stateful=bool(stateful))
+        load(notes.samplers)
+        windows = shard.read(position, is_stateful=bool(stateful))
+        load(now)
+        return windows
+
+    def _keep_lock(self) -> None:
+        """Take the lock again if `toolkit.launch` has handed the folder over, and refuse if it has moved on."""
+        folder = self._checkpoints.run_folder
+
+        def lock() -> None:
+            self._locks = [item if item.is_locked else lock_folder(folder, "another folder") for item in self._locks]
+            if max(checkpoint_paths(folder), default=0) > self._saved_step:
+                raise ToolkitError(f"Another job has trained in {folder} meanwhile. Call toolkit.resume again.")
+
+        on_main(self._accelerator, lock)
 
     def save(self, score: float | None = None, *, higher_is_better: bool = False) -> Path:
         """Write a checkpoint, after the update. Rotation keeps the one with the best `score` too."""
         roll_call(self._accelerator, Call.PROGRESS_SAVE)
+        self._keep_lock()
+        settle_all(self._state.modules.values())
         weights = optimized_weights(*self._state.optimizers.values())
-        updated = self._stepped or self._accelerator.optimizer_step_was_skipped
+        updated = "window" in self._updated or self._accelerator.optimizer_step_was_skipped
         if not updated and any(weight.grad is not None and weight.grad.any() for weight in weights):
             raise ToolkitError("This window's gradients are not applied yet. Save after optimizer.step().")
-        if self._trained_since_save and self.step == self._saved_step:
+        if "save" in self._updated and self.step == self._saved_step:
             raise ToolkitError(
                 f"The weights have been updated, but the position is still step {self.step}, so each save would "
                 "replace the last. Take the batches from progress.windows(loader), which counts the steps."
@@ -196,7 +279,7 @@ class Progress:
         self._position.best_step = best.step
         self._position.best_score = best.score
         self._saved_step = self.step
-        self._trained_since_save = False
+        self._updated.discard("save")
         return path
 
     @property
@@ -204,13 +287,9 @@ class Progress:
         """The checkpoint that was saved with the best score."""
         return None if self._position.best_step is None else self._checkpoints.path(self._position.best_step)
 
-    def _after_optimizer_step(self, *_: Any) -> None:
-        self._stepped = True
-        self._trained_since_save = True
-
 
 def _accelerator_objects(accelerator: Accelerator) -> dict[str, Any]:
-    objects: dict[str, Any] = {"random": RandomState(accelerator.device)}
+    objects: dict[str, Any] = {"random": RandomState(accelerator.device), "loop_notes": _Notes()}
     if accelerator.scaler is not None:
         objects["scaler"] = accelerator.scaler
     kinds = {
@@ -229,5 +308,6 @@ def _refuse_change(name: str, saved: int | None, now: int | None) -> None:
     if saved != now:
         raise ToolkitError(
             f"The {name} was {saved} and is now {now}, which would change what the saved position means. "
-            f"Go back to {saved}, or start again in another folder. A toolkit.Run can resume on another layout."
+            f"Go back to {saved}, or start again in another folder. To change the process count, give "
+            "progress.windows batches_per_update= in place of accumulation=."
         )

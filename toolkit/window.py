@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.base.transfers import batch_to_device
+from toolkit.distributed.ranks import on_main
 
 
 class BatchInfo(NamedTuple):
@@ -42,32 +43,64 @@ class Window(list[Any]):
     To alter a batch, assign to its place, `window[i] = ...`: a new list would count the fillers as data.
     """
 
-    def __init__(self, batches: Iterable[Any] = (), info: Iterable[BatchInfo] = (), tokens: int = 0) -> None:
+    def __init__(
+        self, batches: Iterable[Any] = (), info: Iterable[BatchInfo] = (), tokens: int = 0, digest: int = 0
+    ) -> None:
         super().__init__(batches)
         self.info = list(info)
         self.tokens = tokens  # of all processes, without padding
+        self.digest = digest  # of the indices that every process must have drawn
+        self.uses = 0  # calls of `backward`, each of which draws other noise
         self.seed = 0  # the same on all processes
         self.is_repeat = False  # whether the step before had the same examples
         self.cursors: dict[str, Any] = {}  # where each stream stands after it
 
     def reseeded(self, number: int) -> "Window":
-        """The same batches, with other draws for each `number` above 0."""
-        if not number:
-            return self
-        window = Window(self, (info._replace(seed=derive_seed(info.seed or 0, number)) for info in self.info))
-        window.seed = derive_seed(self.seed, number)
+        """Return a new window of the same batches, with other draws for each `number` above 0."""
+        window = Window(self, self.info, digest=self.digest)
+        window.seed = derive_seed(self.seed, number) if number else self.seed
+        for place, info in enumerate(self.info):
+            if number and info.seed is not None:
+                window.info[place] = info._replace(seed=derive_seed(info.seed, number))
         return window
 
 
+def deal(numbers: range, seed: int | None, rank: int, processes: int) -> list[tuple[int, BatchInfo]]:
+    """Share an update's batches among the processes, and return the number and info of each of this one's passes.
+
+    A pass is seeded by its batch's number, whichever process makes it. A process that runs short gets a filler.
+    """
+    passes = []
+    for place in range(rank, math.ceil(len(numbers) / processes) * processes, processes):
+        number = numbers[min(place, len(numbers) - 1)]
+        pass_seed = None if seed is None else derive_seed(seed, "pass", number)
+        passes.append((number, BatchInfo(None if place < len(numbers) else 0, seed=pass_seed)))
+    return passes
+
+
+def draw_seed(accelerator: Accelerator) -> int:
+    """Return a new seed that follows from the main process's `torch.manual_seed`.
+
+    It comes from the generator's seed, which is then moved on. A number drawn from the generator would depend on the
+    process count, since `prepare` draws from it only on several processes.
+    """
+    seed = torch.initial_seed()
+    torch.default_generator.manual_seed(derive_seed(seed, "next"))
+    return on_main(accelerator, lambda: derive_seed(seed, "drawn"))
+
+
 def as_window(accelerator: Accelerator, batches: Sequence[Any]) -> Window:
-    """A plain list is taken to come from a user's own `for batch in prepared_loader`."""
+    """Return the window for one call of `backward`. A plain list is taken to come from a prepared loader."""
     if not isinstance(batches, list) or not batches:
         raise ToolkitError("backward takes a list of batches. For a single one, pass [batch].")
     if not isinstance(batches, Window):
-        return Window(batches, [BatchInfo()] * (len(batches) - 1) + [BatchInfo(_real_rows_now(accelerator))])
+        rank, processes = accelerator.process_index, accelerator.num_processes
+        info = [info for _, info in deal(range(len(batches) * processes), draw_seed(accelerator), rank, processes)]
+        return Window(batches, [*info[:-1], info[-1]._replace(real_rows=_real_rows_now(accelerator))])
     if len(batches) != len(batches.info):
         raise ToolkitError("Batches were added to the window or taken from it. Replace them in place only.")
-    return batches
+    batches.uses += 1
+    return batches.reseeded(batches.uses - 1)
 
 
 def _real_rows_now(accelerator: Accelerator) -> int | None:
@@ -92,7 +125,7 @@ def _real_rows_now(accelerator: Accelerator) -> int | None:
 
 
 class WindowStream(IterableDataset[Window]):
-    def __init__(self, windows: Iterable[Window]) -> None:
+    def __init__(self, windows: Iterable[Any]) -> None:
         self.windows = windows
 
     def __iter__(self) -> Iterator[Window]:

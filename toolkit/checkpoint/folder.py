@@ -19,7 +19,7 @@ from toolkit.base.console import note_once
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.checkpoint.paths import checkpoint_paths
-from toolkit.checkpoint.state import State
+from toolkit.checkpoint.state import State, separate_states
 from toolkit.distributed.ranks import background_context, in_background, on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
@@ -63,13 +63,15 @@ class Checkpoint:
             raise ToolkitError(f"Could not read {path}: {error}.") from error
 
     def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
-        """Load `state` on every rank, from files that have been checked."""
-        if self.processes != accelerator.num_processes and any(name.startswith("state-") for name in self.files):
+        """Load `state` on every rank, from files that have been checked. Another process count gets rank 0's."""
+        is_same = self.processes == accelerator.num_processes
+        separate = [] if is_same else on_main(accelerator, lambda: sorted(separate_states(self.path) - {"random"}))
+        if separate:
             raise ToolkitError(
-                f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} "
-                f"holds separate state for each process. Resume on {self.processes}, or use another folder."
+                f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} holds "
+                f"separate state for each process in {separate[0]!r}. Resume on {self.processes} processes."
             )
-        on_all(accelerator, lambda: state.load(self.path, accelerator.process_index, optional=optional))
+        on_all(accelerator, lambda: state.load(self.path, accelerator.process_index * is_same, optional=optional))
 
     def damage(self, accelerator: Accelerator) -> str | None:
         """What is wrong, if a file fails its checksum. Each rank checks a share of them, and all get the answer."""

@@ -22,8 +22,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint, weights_sketch
 from toolkit.base.wrappers import optimized_weights, plain_name, unwrap, unwrap_optimizer, unwrap_scheduler
 from toolkit.checkpoint.optimizer_state import collect_optimizer, group_names, load_optimizer, regroup
-from toolkit.checkpoint.plain_data import deserialise, serialise
-from toolkit.checkpoint.tensors import describe_tensors, read_tensors, write_tensors
+from toolkit.checkpoint.tensors import describe_tensors, deserialise, read_tensors, serialise, write_tensors
 from toolkit.distributed.ranks import on_all, slow_group
 
 BASE = "(frozen base)"
@@ -203,6 +202,13 @@ class State:
             if group_names(optimizer, names) != self._first_groups[name]:
                 rest[name]["first_groups"] = self._first_groups[name]
         return tensors, rest
+
+
+def separate_states(folder: Path) -> set[str]:
+    """Return the names of the objects whose state differs between the processes that saved them."""
+    states = map(deserialise, [folder / "state.pt", *folder.glob("state-*.pt")])
+    digests = [{(name, fingerprint(value)) for name, value in state.items()} for state in states]
+    return {name for name, _ in set.union(*digests) - set.intersection(*digests)}
 
 
 def _upcast_as_stored(name: str, entries: dict[str, Any], stored: dict[str, Tensor]) -> None:

@@ -45,26 +45,35 @@ ROUTINE |= {Call.WHOLE_BATCH}
 SHORT_WAIT = timedelta(seconds=1)
 LONG_WAIT = timedelta(minutes=1)
 STORE_SECONDS = 5
+DIFFERENT_DATA = (
+    "The loader gives different data on different processes, so sharding it would lose some. Give every process the "
+    "whole data, seed any random split, sampler or stream alike on all of them, and update a sampler with the same "
+    "values on all. For a stream that is split by process on purpose, pass presplit=True."
+)
 
 
-def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] = ()) -> set[Call]:
+def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] = (), digest: int = 0) -> set[Call]:
     """The calls that the ranks are in. All of them raise unless those are one, or all among `compatible`.
 
     It is a few bytes between CPUs, so no device waits for it. A rank that does not come within the training group's
-    timeout is named in an error.
+    timeout is named in an error. The ranks must also agree on the `digest` of the data that they have drawn.
     """
     if accelerator.num_processes == 1:
         return {own}
-    callers = torch.tensor([accelerator.process_index if call == own else -1 for call in Call], device="cpu")
-    work = dist.all_reduce(callers, dist.ReduceOp.MAX, step_group(accelerator), async_op=True)
+    answer = [digest, -digest, *(accelerator.process_index if call == own else -1 for call in Call)]
+    answers = torch.tensor(answer, device="cpu")
+    work = dist.all_reduce(answers, dist.ReduceOp.MAX, step_group(accelerator), async_op=True)
     _wait(accelerator, work, own)
-    present = {call: rank for call, rank in zip(Call, callers.tolist(), strict=True) if rank >= 0}
+    highest, negated_lowest, *callers = answers.tolist()
+    present = {call: rank for call, rank in zip(Call, callers, strict=True) if rank >= 0}
     if len(present) > 1 and not present.keys() <= set(compatible):
         places = " while ".join(f"process {rank} reached {call.value}" for call, rank in present.items())
         raise ToolkitError(
             f"The processes went different ways: {places}. Make the call on every process. To share a decision, "
             "use accelerator.set_trigger() and accelerator.check_trigger()."
         )
+    if highest != -negated_lowest:
+        raise ToolkitError(DIFFERENT_DATA)
     return set(present)
 
 

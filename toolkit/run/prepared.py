@@ -29,8 +29,9 @@ from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fsdp import shard_model
 from toolkit.models.hub_kernels import choose_kernels
-from toolkit.models.sharding import asks_to_shard, shard, should_shard
+from toolkit.models.sharding import asks_to_shard, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
@@ -208,19 +209,12 @@ def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: O
 
 
 def _shard(accelerator: Accelerator, model: nn.Module, settings: Settings, optimizers: Collection[Optimizer]) -> None:
-    """Sharding replaces the weights, so the user's optimizers are given the new ones."""
     shards = shards_of(model)
     if shards is not None:
         if shards.half_dtype not in (None, DTYPES[settings.precision]):
             note(f"the model was sharded for {shards.half_dtype}, to which its blocks' gradients are still rounded.")
         return
-    if any(optimizer.state for optimizer in optimizers):
-        raise ToolkitError("The optimizer has state for whole weights already. With --shard, pass a new one.")
-    names = {weight: name for name, weight in model.named_parameters()} if optimizers else {}
-    shard(accelerator, model, settings.shard_group_size, in_half=settings.fast_paths)
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["params"] = [model.get_parameter(names[w]) if w in names else w for w in group["params"]]
+    shard_model(accelerator, model, settings.shard_group_size, optimizers, in_half=settings.fast_paths)
 
 
 def _enable_gradient_checkpointing(model: Any) -> None:
@@ -303,4 +297,4 @@ def shard_mirrors(accelerator: Accelerator, model: nn.Module, objects: Iterable[
     shapes = [weight.shape for weight in model.parameters()]
     for item in objects:
         if isinstance(item, nn.Module) and [weight.shape for weight in item.parameters()] == shapes:
-            shard(accelerator, item, shards.group_size)
+            shard_model(accelerator, item, shards.group_size)
