@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from toolkit.loaders import windows as windows
     from toolkit.loss import Loss as Loss
     from toolkit.loss import Scores as Scores
+    from toolkit.models.fsdp import shard as shard
     from toolkit.models.loading import default_max_length as default_max_length
     from toolkit.models.loading import load_tokenizer as load_tokenizer
     from toolkit.models.preset_defaults import pretraining_defaults as pretraining_defaults
