@@ -62,6 +62,19 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     return IMPLIED | implied | {name: value for name, value in saved.items() if name != "verdict_column"}
 
 
+def migrate_loop(loop: Values, processes: int) -> Values:
+    """Return the position of a loop on the helpers. Earlier releases counted the batches of one process.
+
+    Such a position has no `noise_seed`, so its passes go on drawing from each process's saved generators.
+    """
+    loop = loop | {"processes": processes, "order_length": 16, "layout": dict(loop["layout"] or {})}
+    accumulation = loop["layout"].pop("accumulation", 1)
+    if loop["layout"]:
+        loop["layout"]["number of batches per update"] = accumulation * processes
+    loop["windows"] = -(-loop.pop("batches") // accumulation)
+    return loop
+
+
 def migrate_marker(marks: dict[str, Any], marker: Path) -> dict[str, Any]:
     """Return a marker's entries, with a digest for each output. Earlier releases listed some outputs without one.
 
