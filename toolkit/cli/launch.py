@@ -22,6 +22,7 @@ import cloudpickle
 
 from toolkit.base.console import in_notebook, interruption, note
 from toolkit.base.errors import ToolkitError, first_line
+from toolkit.checkpoint.paths import HELD_LOCKS
 from toolkit.cli.launch_worker import CALL, outcome_path
 from toolkit.distributed.processes import Group, describe_status, device_count
 from toolkit.reporting.live import PANELS, Panel
@@ -45,6 +46,8 @@ def launch(function: Callable[..., T], /, *args: Any, processes: int, **kwargs: 
     devices = device_count()
     if 0 < devices < processes:
         note(f"there is no GPU for each, so the {processes} processes run on the CPU. Ask for {devices} to avoid that.")
+    for lock in list(HELD_LOCKS):  # The processes may go on with a loop that was interrupted here.
+        lock.release(force=True)
 
     with tempfile.TemporaryDirectory(prefix="toolkit-launch-") as name:
         folder = Path(name)

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
 
 from toolkit.base import atomic
 from toolkit.base.console import note
@@ -23,20 +22,18 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.run_files import EXPORTS, FILES, PROFILES, without_runs_files
 from toolkit.checkpoint.folder import Checkpoint
-from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
 from toolkit.checkpoint.recovery import newest_whole, remove_all
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, content_key
 from toolkit.distributed.ranks import on_main
 from toolkit.reporting import page, trackers
 from toolkit.reporting.metrics_log import each_row, is_training_row
-from toolkit.reporting.saved_run import LOCK
 from toolkit.run.outputs import Marker, Output
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, is_about_training
 
-LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 WEIGHT_FILES = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")  # the first kind that is there is read
 
@@ -62,13 +59,7 @@ class RunFolder:
         def acquire() -> None:
             try:
                 if create or self.marker.path.exists():
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    lock = FileLock(self.path.resolve() / LOCK, is_singleton=True, thread_local=False)
-                    held.enter_context(lock.acquire(timeout=LOCK_SECONDS))
-            except Timeout as error:
-                raise ToolkitError(
-                    f"Another job is running in {self.path}. Wait for it or stop it, or use another --output-dir."
-                ) from error
+                    held.callback(lock_folder(self.path, "another --output-dir").release)
             except OSError as error:
                 raise self._unwritable(error) from error
             claim = self.marker.read().get("claim", "")
