@@ -61,6 +61,18 @@ def test_own_loop(tmp_path):
     execute("own_loop", tmp_path, check)
 
 
+def test_diffusion(tmp_path):
+    check = """
+        from sklearn.neighbors import KNeighborsClassifier
+
+        assert len(resumed) == STEPS and difference < 1e-5
+        assert KNeighborsClassifier().fit(images, digits).score(samples, torch.arange(10).repeat(4)) >= 0.9
+    """
+    outputs = execute("diffusion", tmp_path, check)
+    assert any("step-125" in output.get("text", "") for output in outputs)
+    assert sum("image/svg+xml" in output.get("data", {}) for output in outputs) == 2
+
+
 def test_naive_and_right(tmp_path):
     check = """
         assert len(answers) == 3
