@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import random
 from functools import partial
 
@@ -129,22 +130,25 @@ def plain_updates(batches_per_update):
         squared(model, rows).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.9
     return plain.weights(model)
 
 
 def check_updates_against_plain_pytorch(prepare):
     for batches_per_update in (1, 5):
-        accelerator = tk.create_accelerator("fp32")
+        accelerator = tk.create_accelerator("fp32", step_scheduler_with_optimizer=True)  # as in a bare Accelerator
         torch.manual_seed(0)
         model = network()
-        objects = model, torch.optim.SGD(model.parameters(), 0.05), DataLoader(ROWS, 2)
-        model, optimizer, loader = prepare(accelerator, *objects)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        objects = model, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.9), DataLoader(ROWS, 2)
+        model, optimizer, scheduler, loader = prepare(accelerator, *objects)
         windows = tk.windows(accelerator, loader, batches_per_update=batches_per_update)
         assert len(windows) == len(ROWS.split(2 * batches_per_update))
         for window in windows:
             tk.backward(accelerator, model, window, squared)
             optimizer.step()
             optimizer.zero_grad()
+            scheduler.step()
         torch.testing.assert_close(plain.weights(model), plain_updates(batches_per_update), rtol=0, atol=1e-5)
 
 
@@ -309,7 +313,7 @@ def test_an_optimizer_that_steps_less_often_keeps_the_gradients_of_the_same_loss
 
     for _ in range(2):
         tk.update(accelerator, optimizers[0], tk.backward(accelerator, both, [torch.ones(1, 1)], loss_fn))
-    assert second.weight.grad.item() == pytest.approx(1 + 0.9)
+    assert pickle.loads(pickle.dumps(second.weight.grad)).item() == pytest.approx(1 + 0.9)
 
 
 SCHEDULES = {

@@ -174,7 +174,7 @@ def test_a_killed_loop_loses_only_the_steps_since_its_save(tmp_path):
 @pytest.mark.parametrize(
     ("processes", "options", "message"),
     [
-        (3, {"batch_size": 2}, "batches per update was 2 and is now 3"),
+        (3, {"batch_size": 3}, "batches per update was 2 and is now 3"),
         (1, {"batch_size": 3}, "batches per update was 2 and is now 1"),
         (2, {"batch_size": 2}, "batch size was 3 and is now 2"),
         (2, {"batch_size": 3, "accumulation": 2}, "batches per update was 2 and is now 4"),

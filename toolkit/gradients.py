@@ -1,16 +1,18 @@
 """The gradient of a window's mean loss, and the update that follows it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.base import private
 from toolkit.base.console import note_once
@@ -33,7 +35,11 @@ from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.window import Window, as_window
 
-SOURCES = "_toolkit_sources"  # of a gradient: for each model, the latest call of `backward` that has added to it
+# Of a gradient: for each model, the latest call of `backward` that has added to it, and whether the weight is that
+# model's. It is plain data, so that it keeps no model alive and a gradient can still be saved.
+SOURCES = "_toolkit_sources"
+_NUMBERS = count()
+_LOSS_NUMBERS = WeakIdKeyDictionary()
 
 
 def backward(
@@ -272,15 +278,6 @@ def _trainable_outside(weights: list[Tensor], excluded: list[Tensor]) -> list[Te
     return [weight for weight in weights if weight.requires_grad and id(weight) not in ids]
 
 
-@dataclass
-class _Source:
-    """A call of `backward`. It `is_used` once an optimizer has taken any of its gradients."""
-
-    model: nn.Module
-    loss_fn: LossFunction
-    is_used: bool = False
-
-
 @contextmanager
 def _earlier_gradients_aside(
     accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, weights: list[Tensor]
@@ -290,7 +287,9 @@ def _earlier_gradients_aside(
     ddp = find_ddp(model)
     earlier = {weight: weight.grad for weight in weights if weight.grad is not None}
     sources = {weight: getattr(gradient, SOURCES, {}) for weight, gradient in earlier.items()}
-    left_over = _left_over(accelerator, model, loss_fn, sources) if earlier else set()
+    own = set(weights_of(all_modules(model)))
+    call = {"loss": (id(model), _identify(loss_fn)), "is_used": False}  # Used, once an optimizer has taken any of it.
+    left_over = _left_over(accelerator, own, call, sources) if earlier else set()
     for weight, gradient in earlier.items():
         if ddp is not None and ddp.gradient_as_bucket_view:  # DDP is about to write over it
             earlier[weight] = gradient.clone()
@@ -302,47 +301,55 @@ def _earlier_gradients_aside(
             weight.grad = None
         raise
     finally:
-        own = {model: _Source(model, loss_fn)}
         for weight in weights:
+            source = {id(model): (call, weight in own)}
             if weight.grad is None:
                 weight.grad = earlier.get(weight)
             elif weight in earlier and weight not in left_over:
-                setattr(weight.grad.add_(earlier[weight]), SOURCES, sources[weight] | own)
+                setattr(weight.grad.add_(earlier[weight]), SOURCES, sources[weight] | source)
             else:
-                setattr(weight.grad, SOURCES, own)
+                setattr(weight.grad, SOURCES, source)
 
 
-def _left_over(
-    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, sources: dict[Tensor, dict[Any, _Source]]
-) -> set[Tensor]:
+def _identify(loss_fn: Any) -> tuple[int, str]:
+    """Unlike its `id`, this is not passed on to the next function when a lambda is freed."""
+    number = next(_NUMBERS)
+    with suppress(TypeError):  # It takes no weak reference.
+        number = _LOSS_NUMBERS.setdefault(getattr(loss_fn, "__self__", loss_fn), number)
+    return number, getattr(loss_fn, "__name__", "")
+
+
+def _left_over(accelerator: Accelerator, own: set[Any], call: Any, sources: dict[Tensor, Any]) -> set[Tensor]:
     """Return the weights of the model and its optimizers whose gradients another loss's update has passed over."""
-    own: set[Tensor] = set(model.parameters())
     groups = map(optimized_weights, private.prepared(accelerator, "optimizers"))
     own = own.union(*(group for group in groups if not own.isdisjoint(group)))
-    for source in {id(source): source for found in sources.values() for source in found.values()}.values():
-        source.is_used |= all(weight.grad is None for weight in source.model.parameters())  # a skipped step
+    pending = _models_among(sources.values())  # The others' gradients were cleared, if only after a skipped step.
     return {
         weight
         for weight in own & sources.keys()
-        if all(source.is_used for source in sources[weight].values())
-        and any((source.model, source.loss_fn) != (model, loss_fn) for source in sources[weight].values())
+        if all(other["is_used"] or model not in pending for model, (other, _) in sources[weight].items())
+        and any(other["loss"] != call["loss"] for other, _ in sources[weight].values())
     }
 
 
 def _use_gradients(*optimizers: Optimizer) -> None:
     """Record that these optimizers take their gradients. Refuse a sum of their own model's and another's."""
-    weights = set(optimized_weights(*optimizers))
-    gradients = [weight.grad for weight in weights if hasattr(weight.grad, SOURCES)]
-    is_own = cache(lambda model: not weights.isdisjoint(model.parameters()))
-    for gradient in gradients:
-        sources = vars(gradient).pop(SOURCES, {})
-        if len(sources) > 1 and len(set(map(is_own, sources))) > 1:
-            raise ToolkitError(
-                "The optimizer's gradients come from its own model's loss and also from another model's. Update each "
-                "model right after its own backward. To train on the sum, pass all optimizers to one toolkit.update."
-            )
-        for source in sources.values():
-            source.is_used = True
+    gradients = [weight.grad for weight in optimized_weights(*optimizers) if weight.grad is not None]
+    sources = [vars(gradient).pop(SOURCES, {}) for gradient in gradients]
+    models = _models_among(sources)
+    if any(found.keys() & models and found.keys() - models for found in sources):
+        raise ToolkitError(
+            "The optimizer's gradients come from its own model's loss and also from another model's. Update each "
+            "model right after its own backward. To train on the sum, pass all optimizers to one toolkit.update."
+        )
+    for found in sources:
+        for call, _ in found.values():
+            call["is_used"] = True
+
+
+def _models_among(sources: Iterable[Any]) -> set[int]:
+    """Return the models whose own weights have these gradients."""
+    return {model for found in sources for model, (_, is_own) in found.items() if is_own}
 
 
 @cache

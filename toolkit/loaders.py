@@ -18,6 +18,7 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard, Seed
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
+from toolkit.base import private
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import RandomState, derive_seed, seed_all, seeded
@@ -137,6 +138,9 @@ class LoaderShard:
         splits = any(getattr(part, "split_batches", False) for part in (loader, loader.batch_sampler))
         self.pieces = processes if splits and self.batch_size and not batches_per_update else 1
         self.follows_process_count = presplit or (not batches_per_update and (self.drop_last or splits))
+        if batches_per_update and not every_row:
+            for scheduler in private.prepared(accelerator, "schedulers"):
+                scheduler.split_batches = True  # Or each `step()` would advance it once for every process.
         self.kept: dict[Any, Any] = vars(loader).setdefault("_toolkit_kept", {})  # from one call to the next
 
     def read(self, cursor: Cursor, *, is_stateful: bool = False) -> Iterator[Window]:
@@ -205,6 +209,8 @@ class LoaderShard:
             own = sampler.initial_seed
         elif own is not None and own >= 2**32 and generator is not self.loader.generator:
             own = None  # `prepare` makes such a generator, with a random 63-bit seed, but only on several processes
+        if self.loader.generator is not None:  # Or a new loader with this generator would get the same seed.
+            self.loader.generator.manual_seed(derive_seed(own or 0, "next"))
         own = on_main(self.accelerator, lambda: self.kept.setdefault("seed", own))
         seed = draw_seed(self.accelerator)
         return seed if own is None else own, seed
