@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.modes import evaluation_mode
 from toolkit.base.seeds import seeded
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.distributed.roll_call import DIFFERENT_DATA, Call, roll_call
 from toolkit.distributed.shards import in_own_pass
 from toolkit.loaders import Cursor, LoaderShard

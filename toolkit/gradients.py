@@ -119,7 +119,7 @@ def _backward_sums(
     for number, (batch, info) in enumerate(zip(window, window.info, strict=True), 1):
         is_last = number == len(window)
         if shards is not None:  # between replicas of the shards
-            shards.set_requires_all_reduce(is_last or ordered_sum is not None)  # type: ignore[operator]
+            shards.set_requires_all_reduce(is_last or ordered_sum is not None)
         with ExitStack() as in_pass:
             in_pass.enter_context(seeded(info.seed, accelerator.device))
             if ddp is not None and (ordered_sum is not None or not is_last):

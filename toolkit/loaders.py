@@ -243,7 +243,8 @@ class LoaderShard:
             source = self._start_stream(epoch) if self.is_stream else iter(self.samplers[0])
         per_seed = 1 if self.is_stream else BATCHES_PER_SEED
         per_update = self.per_update // self.pieces
-        generators, state, done = RandomState(), {}, 0
+        generators, done = RandomState(), 0
+        state: dict[str, Any] = {}
         while True:
             end = min(done - done % per_seed + per_seed, max(at_once, done - done % per_update + per_update))
             with seeded(derive_seed(seed, "draw", epoch, done // per_seed)):

@@ -18,11 +18,9 @@ from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import RandomState, derive_seed, seeded
 from toolkit.base.wrappers import optimized_weights
-from toolkit.checkpoint.best import Best
-from toolkit.checkpoint.folder import Checkpoint, Checkpoints
-from toolkit.checkpoint.optimizer_state import follow_script, script_options
+from toolkit.checkpoint.folder import Checkpoint, Checkpoints, newest_whole
+from toolkit.checkpoint.options import follow_script, script_options
 from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
-from toolkit.checkpoint.recovery import newest_whole
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ddp import settle_buckets_in_first_pass
 from toolkit.distributed.ranks import on_all, on_main
@@ -271,13 +269,14 @@ class Progress:
                 f"The weights have been updated, but the position is still step {self.step}, so each save would "
                 "replace the last. Take the batches from progress.windows(loader), which counts the steps."
             )
-        best = Best(step=self._position.best_step, score=self._position.best_score)
-        if score is not None:
-            best.observe(self.step, on_main(self._accelerator, lambda: float(score)), higher_is_better)
-        loop = asdict(self._position) | {"best_step": best.step, "best_score": best.score}
-        path = self._checkpoints.save(self.step, self._state, {"loop": loop}, keep=[best.step])
-        self._position.best_step = best.step
-        self._position.best_score = best.score
+        best = {"best_step": self._position.best_step, "best_score": self._position.best_score}
+        score = on_main(self._accelerator, lambda: math.nan if score is None else float(score))
+        sign = -1 if higher_is_better else 1
+        if math.isfinite(score) and (best["best_score"] is None or sign * score < sign * best["best_score"]):
+            best = {"best_step": self.step, "best_score": score}
+        loop: Any = asdict(self._position) | best
+        path = self._checkpoints.save(self.step, self._state, {"loop": loop}, keep=[loop["best_step"]])
+        vars(self._position).update(best)
         self._saved_step = self.step
         self._updated.discard("save")
         return path

@@ -1,6 +1,6 @@
-"""Seeing through DDP, `torch.compile` and Accelerate's wrappers."""
+"""Seeing through DDP, `torch.compile` and Accelerate's wrappers, and changing a model's mode for a while."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,7 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from toolkit.base import private
-from toolkit.base.private import COMPILED_ORIGINAL, PARAMETERS, SUBMODULES
+from toolkit.base.private import COMPILED_ORIGINAL, PARAMETERS, SUBMODULES, SWAPS_KERNELS
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -60,37 +59,29 @@ def plain_name(name: str) -> str:
     return name.replace(f"{COMPILED_ORIGINAL}.", "")
 
 
-def is_compiled(model: nn.Module) -> bool:
-    """Whether `torch.compile` has been applied to the model or to a part of it."""
-    parts = model.modules()
-    return any(COMPILED_ORIGINAL in vars(part)[SUBMODULES] or private.is_compiled_in_place(part) for part in parts)
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    with modes_kept(model):
+        model.eval()
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
 
 
 @contextmanager
-def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
-    """The model with no wrapper around it or any of its parts, for code that goes by their names."""
-    model = unwrap(model)
-    tables = [vars(parent)[SUBMODULES] for parent in model.modules()]
-    places = [(table, name, part) for table in tables for name, part in table.items() if part is not None]
-    for table, name, part in places:
-        table[name] = unwrap(part)
-    try:
-        yield model
-    finally:
-        for table, name, part in places:
-            table[name] = part
-
-
-@contextmanager
-def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, each module runs the given function in place of its `forward`. Its hooks run as before."""
-    before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+def modes_kept(model: nn.Module) -> Iterator[None]:
+    """Inside, a change of mode swaps no kernel. Afterwards each submodule is in its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    swapping = [module for module, _ in modes if vars(module).get(SWAPS_KERNELS)]
+    for module in swapping:
+        vars(module)[SWAPS_KERNELS] = False
     try:
         yield
     finally:
-        for module in forwards:
-            del vars(module)["forward"]
-        for module, forward in before.items():
-            vars(module)["forward"] = forward
+        for module, training in modes:  # parents first. A module's own `train` may do more than set the flag
+            if module.training != training:
+                module.train(training)
+        for module in swapping:
+            vars(module)[SWAPS_KERNELS] = True

@@ -9,13 +9,14 @@ from concurrent import futures
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
 from toolkit.base import atomic
-from toolkit.base.console import note_once
+from toolkit.base.console import note, note_once
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.checkpoint.paths import checkpoint_paths
@@ -23,6 +24,7 @@ from toolkit.checkpoint.state import State, separate_states
 from toolkit.distributed.ranks import background_context, in_background, on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
+SET_ASIDE = "damaged-"
 OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
 
 
@@ -152,6 +154,34 @@ def read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]
                 f"{checkpoint.path} and {found[0].path} come from different runs. Move one of them away."
             )
     return found, damaged
+
+
+def newest_whole(accelerator: Accelerator, run_folder: Path, way_out: str) -> Checkpoint | None:
+    """The newest checkpoint that passes its checksums; None if the folder has no checkpoints.
+
+    Damaged ones are named and moved aside, but only once a whole one is found: otherwise the next launch would
+    find an empty folder, and start from nothing.
+    """
+
+    def survey() -> tuple[list[Checkpoint], dict[Path, str]]:
+        atomic.recover(run_folder / "checkpoints", "step-*")
+        return read_manifests(run_folder)
+
+    found, damaged = on_main(accelerator, survey)
+    if found:
+        require_shared(accelerator, run_folder)
+    for checkpoint in reversed(found):
+        problem = checkpoint.damage(accelerator)
+        if problem:
+            damaged[checkpoint.path] = problem
+            continue
+        for path, problem in damaged.items():
+            renamed = on_main(accelerator, partial(atomic.set_aside, path, SET_ASIDE))
+            note(f"{problem}. That checkpoint is now {renamed}, and not used.")
+        return checkpoint
+    if damaged:
+        raise ToolkitError(f"No checkpoint is whole: {'; '.join(damaged.values())}. Restore one, {way_out}.")
+    return None
 
 
 class Checkpoints:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import math
 import os
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,13 +51,6 @@ def require_supported_engine() -> None:
 
 def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "none", "off")
-
-
-def leave_process_group() -> None:
-    """After work that succeeded. A process that never imported torch has no group, and does not import it here."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_initialized():
-        distributed.destroy_process_group()
 
 
 def usable_cores() -> int:
