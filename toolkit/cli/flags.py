@@ -22,7 +22,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
 from toolkit.checkpoint.migrate import migrate_config
 from toolkit.checkpoint.saved_settings import is_export_of, read_run, saved_values
-from toolkit.distributed.launcher import leave_process_group
+from toolkit.distributed.processes import leave_process_group
 from toolkit.settings.fields import default_of, describe, flag, with_flags, without_none
 from toolkit.settings.run import Settings
 

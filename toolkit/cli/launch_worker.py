@@ -16,7 +16,7 @@ import psutil
 
 from toolkit.base import atomic
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.distributed.launcher import leave_process_group
+from toolkit.distributed.processes import leave_process_group
 
 CALL = "call.pickle"
 

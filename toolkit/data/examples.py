@@ -21,9 +21,10 @@ import numpy as np
 import xxhash
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, note, printable, say
+from toolkit.base.console import note, printable, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
+from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.cache import cache_root, cached, cached_value
 from toolkit.data.columns import Columns, Row, listed
 from toolkit.data.mixture import Mixture, mix

@@ -17,9 +17,10 @@ import xxhash
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, note, say
+from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.cache import cached
 from toolkit.data.corpus import Corpus, Document, content_hash
 

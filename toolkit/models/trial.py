@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from toolkit.base import private
 from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.base.modes import evaluation_mode
 from toolkit.base.seeds import seeded
-from toolkit.base.wrappers import unwrap
+from toolkit.base.wrappers import evaluation_mode, unwrap
 from toolkit.distributed.shards import in_pass, shards_of
 from toolkit.models.blocks import attention_configs, attention_named, attention_of
 from toolkit.models.quantization import layers_in_4_bits

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from toolkit.base.console import ProgressBar, note, say
+from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
+from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.run_files import PROFILES
 from toolkit.gradients import Update
 from toolkit.loss import Scores

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import first_line, is_out_of_memory
-from toolkit.base.wrappers import forward_replaced, is_compiled
 from toolkit.data.mixture import sample_of
 from toolkit.data.order import spread
 from toolkit.distributed.determinism import processes_planned_for
@@ -28,6 +27,7 @@ from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.models.blocks import blocks_of, has_experts, output_layer
 from toolkit.models.fast.head import BlockwiseLoss, FusedLoss
+from toolkit.models.patching import forward_replaced, is_compiled
 from toolkit.precision import DTYPES, precision_of
 from toolkit.run.batches import explained
 from toolkit.run.feed import Feed

@@ -6,7 +6,6 @@ from typing import Any
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
-from toolkit.checkpoint.best import Best
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ranks import on_all, on_main
@@ -17,7 +16,7 @@ from toolkit.run.feed import Feed
 from toolkit.run.folder import RunFolder
 from toolkit.run.identity import agreed_fingerprint, data_fingerprint, weights_fingerprint
 from toolkit.run.objective import Objective
-from toolkit.run.position import Position
+from toolkit.run.position import Best, Position
 from toolkit.run.prepared import Prepared
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import Evaluation, best_metric_of, named_sets, score_sets

@@ -21,9 +21,8 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.run_files import EXPORTS, FILES, PROFILES, without_runs_files
-from toolkit.checkpoint.folder import Checkpoint
+from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, own_files, users_files
 from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
-from toolkit.checkpoint.recovery import newest_whole, remove_all
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, content_key
 from toolkit.distributed.ranks import on_main
@@ -275,3 +274,17 @@ def _local_copy(name: str | None, revision: str | None) -> Path | None:
         if isinstance(found, str):
             return Path(found).parent
     return None
+
+
+def remove_all(run_folder: Path) -> None:
+    """Delete the run's checkpoints, whole or damaged. A link, and whatever the user put in one, is moved aside."""
+    for path in [*checkpoint_paths(run_folder).values(), *(run_folder / "checkpoints").glob(f"{SET_ASIDE}step-*")]:
+        if not is_ours(path):
+            continue
+        if not path.is_symlink() and not users_files(path):
+            atomic.remove(path)
+            continue
+        renamed = atomic.set_aside(path, "old-")
+        for file in [] if renamed.is_symlink() else own_files(renamed):
+            atomic.unlink(file, up_to=renamed)
+        note(f"what the toolkit did not write of {path} is now in {renamed}.")

@@ -15,16 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
-from toolkit.base.modes import evaluation_mode, modes_kept
 from toolkit.base.seeds import seeded
 from toolkit.base.transfers import batch_to_device
-from toolkit.base.wrappers import forward_replaced
+from toolkit.base.wrappers import evaluation_mode, modes_kept
 from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all
 from toolkit.distributed.shards import in_pass
 from toolkit.loaders import fetch
 from toolkit.loss import Loss, as_loss
 from toolkit.models.blocks import blocks_of, has_experts
+from toolkit.models.patching import forward_replaced
 from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, zeros_filled
 from toolkit.reporting.compare import DEPENDS
 from toolkit.run.held import modules_for_the_device

@@ -10,7 +10,6 @@ from accelerate import Accelerator
 
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
-from toolkit.checkpoint.best import Best
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.state import State
 from toolkit.data.order import steps_per_epoch
@@ -20,6 +19,27 @@ from toolkit.run import identity
 from toolkit.run.schedule import Optimizers, last_step_at_peak, learning_rate_factor
 from toolkit.settings.fields import Interval
 from toolkit.settings.run import Settings
+
+
+@dataclass
+class Best:
+    """`basis` fingerprints what was measured, since only like scores compare."""
+
+    basis: str | None = None
+    step: int | None = None
+    score: float | None = None
+    evaluations_since: int = 0
+    last_evaluated: int | None = None
+
+    def observe(self, step: int, score: float, higher_is_better: bool) -> None:
+        self.last_evaluated = step
+        is_better = self.score is None or (score > self.score if higher_is_better else score < self.score)
+        if is_better and math.isfinite(score):
+            self.step = step
+            self.score = score
+            self.evaluations_since = 0
+        else:
+            self.evaluations_since += 1
 
 
 @dataclass

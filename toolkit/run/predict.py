@@ -17,8 +17,9 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.base import atomic
-from toolkit.base.console import ProgressBar, say
-from toolkit.base.modes import evaluation_mode
+from toolkit.base.console import say
+from toolkit.base.progress_bar import ProgressBar
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.order import cut
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.gathering import gathered

@@ -16,10 +16,9 @@ from toolkit.accelerator import create_accelerator, make_current
 from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
-from toolkit.base.modes import modes_kept
 from toolkit.base.seeds import seeded
 from toolkit.base.transfers import batch_to_device
-from toolkit.base.wrappers import find_ddp
+from toolkit.base.wrappers import find_ddp, modes_kept
 from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.launcher import launcher_sharding

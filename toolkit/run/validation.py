@@ -9,8 +9,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.base.console import ProgressBar
 from toolkit.base.errors import ToolkitError
+from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.order import spread
 from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.modes import evaluation_mode
 from toolkit.base.transfers import batch_to_device
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode

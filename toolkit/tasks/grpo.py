@@ -25,9 +25,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.functions import is_number, load_function, time_limit, users_code
-from toolkit.base.modes import evaluation_mode
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.transfers import to_device
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
 from toolkit.data.order import cut, spread

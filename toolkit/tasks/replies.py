@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from toolkit.base.console import is_main_process
-from toolkit.base.modes import evaluation_mode
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import UNCUT, Encoded, Tell, decode, special_edges
 from toolkit.data.order import spread
