@@ -180,7 +180,7 @@ def mistakes(folder):
     cases = {
         "layerdrop is 0.1": lambda: train(folder, build=skipping, shard=True),
         "ran different blocks": choosing,
-        "only a toolkit.Run shards": own_loop,
+        "call toolkit.shard": own_loop,
         "names Absent": lambda: train_as_configured(folder, {"FSDP_TRANSFORMER_CLS_TO_WRAP": "Absent"}),
     }
     for message, case in cases.items():
