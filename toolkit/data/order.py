@@ -1,7 +1,7 @@
-"""Which examples make up step n, and which rank runs which of them. Pure functions of their arguments."""
+"""Which examples make up step n, and how they are cut into micro-batches. Pure functions of their arguments."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -78,10 +78,12 @@ def _cheapest_starts(lengths: list[int], most: int, pass_cost: int) -> list[int]
     return starts
 
 
-def passes_of_rank(micro_batches: int, rank: int, processes: int) -> list[tuple[int, bool]]:
-    """(micro-batch, whether it counts) for each of this rank's passes. A rank that runs short repeats the last."""
-    mine = range(rank, math.ceil(micro_batches / processes) * processes, processes)
-    return [(min(index, micro_batches - 1), index < micro_batches) for index in mine]
+def by_key(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Return the places of each key, in the order in which the keys first appear."""
+    places: dict[Hashable, list[int]] = {}
+    for place, key in enumerate(keys):
+        places.setdefault(key, []).append(place)
+    return list(places.values())
 
 
 def spread(size: int, limit: int | None) -> Sequence[int]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError, is_out_of_memory
+from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.wrappers import find_ddp
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.data.mixture import Picks, stored_lengths
-from toolkit.data.order import cut, passes_of_rank, spread
+from toolkit.data.order import by_key, cut, spread
 from toolkit.distributed.determinism import processes_planned_for
 from toolkit.distributed.launcher import usable_memory
 from toolkit.distributed.ranks import on_all
@@ -34,7 +35,7 @@ from toolkit.run.objective import Objective, has_users_code
 from toolkit.run.preemption import ignore_signals
 from toolkit.run.prepared import Prepared
 from toolkit.settings.run import Settings
-from toolkit.window import BatchInfo, Window, window_loader
+from toolkit.window import Window, deal, window_loader
 
 # A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
 CPU_TOKENS_PER_PASS = 2048
@@ -65,6 +66,50 @@ def typical_length(data: Any, objective: Objective) -> float:
     with seeded(0):
         lengths = [objective.length(example) for example in fetch(data, list(spread(len(data), 64)))]
     return max(1.0, sum(lengths) / len(lengths))
+
+
+def whole_groups(data: Any, objective: Objective) -> list[list[int]] | None:
+    """Return the indices of each group, if the objective keeps groups whole. This reads every example."""
+    key = objective.group_key
+    if not objective.whole_groups:
+        return None
+    if key is None:
+        raise ToolkitError("The objective sets whole_groups, so it needs a group_key(example).")
+    with seeded(0):
+        return by_key(fingerprint(key(data[index])) for index in range(len(data)))
+
+
+def cut_examples(
+    objective: Objective, examples: Any, lengths: list[int], size: int, pass_cost: int | None = None
+) -> list[list[int]]:
+    """Return micro-batches, as places in `examples`. Each holds one `group_key`, which is compared by value."""
+    if objective.group_key is None:
+        return cut(lengths, size, pass_cost)
+    groups = by_key(map(fingerprint, map(objective.group_key, examples)))
+    if objective.whole_groups:
+        return groups
+    parts = ((group, part) for group in groups for part in cut([lengths[at] for at in group], size, pass_cost))
+    return [[group[at] for at in part] for group, part in parts]
+
+
+def scored_chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence[int]]:
+    """Return the indices to score, in chunks that are cut apart. A `limit` takes evenly spaced examples or groups."""
+    groups = whole_groups(data, objective)
+    if groups is None:
+        indices = spread(len(data), limit)
+        return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
+    chosen = [groups[at] for at in spread(len(groups), limit and max(1, limit * len(groups) // len(data)))]
+    count = max(1, EVALUATION_CHUNK * len(groups) // len(data))
+    return [[*chain(*chosen[start : start + count])] for start in range(0, len(chosen), count)]
+
+
+def trial_examples(data: Any, objective: Objective, count: int) -> list[Any]:
+    """Return about `count` examples that may share a micro-batch, or one whole group."""
+    groups = whole_groups(data, objective)
+    examples = fetch(data, groups[0] if groups else list(spread(len(data), count)))
+    if objective.group_key is None:
+        return examples
+    return [examples[at] for at in max(by_key(map(fingerprint, map(objective.group_key, examples))), key=len)]
 
 
 def automatic_micro_batch_size(
@@ -116,7 +161,8 @@ class Batcher:
 
     def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
         augment = self.objective.augment if self.augments_evaluation else self.objective.augment_for_evaluation
-        return self.loader(_Chunks(replace(self, skips_padding=False, augment=augment), data, spread(len(data), limit)))
+        batcher = replace(self, skips_padding=False, augment=augment)
+        return self.loader(_Chunks(batcher, data, scored_chunks(data, self.objective, limit)))
 
     def window(self, data: Any, indices: Sequence[int], seed: int) -> Window:
         """Noise is seeded per example and dropout per micro-batch, so neither depends on the rank."""
@@ -129,24 +175,22 @@ class Batcher:
         else:
             examples.add(data, indices)
         cost = self.pass_cost and self.pass_cost * (SKIPPED_PADDING if self.skips_padding else 1)
-        micro_batches = cut(lengths, self.micro_batch_size, cost)
+        micro_batches = cut_examples(self.objective, examples, lengths, self.micro_batch_size, cost)
         augment = self.augment or self.objective.augment
         window = Window(tokens=sum(lengths))
         window.seed = seed
-        for number, is_real in passes_of_rank(len(micro_batches), self.rank, self.processes):
+        for number, info in deal(range(len(micro_batches)), seed, self.rank, self.processes):
             places = micro_batches[number]
             with seeded(derive_seed(seed, "collate", number)):
                 noised = [augment(examples[place], derive_seed(seed, "noise", place)) for place in places]
                 window.append(self.objective.collate(noised))
-            positions = [indices[place] for place in places]
-            window.info.append(
-                BatchInfo(None if is_real else 0, len(places), derive_seed(seed, "pass", number), positions)
-            )
+            window.info.append(info._replace(rows=len(places), positions=[indices[place] for place in places]))
         return window
 
     def _stored_lengths(self, data: Any, indices: Sequence[int]) -> list[int] | None:
         """With these, a rank need not read the other ranks' examples to cut the batch."""
-        lengths = None if has_users_code(self.objective, "length") else stored_lengths(data, indices)
+        must_read = has_users_code(self.objective, "length") or self.objective.group_key is not None
+        lengths = None if must_read else stored_lengths(data, indices)
         return lengths if lengths and lengths[0] == self.objective.length(data[indices[0]]) else None
 
     def loader(self, source: Any) -> DataLoader[Window]:
@@ -161,14 +205,13 @@ class _Chunks:
 
     batcher: Batcher
     data: Any
-    indices: Sequence[int]
+    chunks: list[Sequence[int]]
 
     def __len__(self) -> int:
-        return math.ceil(len(self.indices) / EVALUATION_CHUNK)
+        return len(self.chunks)
 
     def __getitem__(self, chunk: int) -> Window:
-        indices = self.indices[chunk * EVALUATION_CHUNK : (chunk + 1) * EVALUATION_CHUNK]
-        return self.batcher.window(self.data, indices, derive_seed("evaluation", chunk))
+        return self.batcher.window(self.data, self.chunks[chunk], derive_seed("evaluation", chunk))
 
 
 @contextmanager
@@ -184,6 +227,8 @@ def explained(where: str, way_out: str = WAY_OUT) -> Iterator[None]:
 def choose_micro_batch_size(prepared: Prepared, data: Any, newest: Checkpoint | None) -> int:
     """That of the checkpoint to be resumed if it fits, so that dropout draws as before. Otherwise a new one."""
     settings = prepared.settings
+    if prepared.objective.whole_groups:  # Each is a micro-batch, whatever its size.
+        return len(trial_examples(data, prepared.objective, 1))
     most = examples_that_fit(prepared, data)
     saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
     if saved and (saved <= most or settings.deterministic):

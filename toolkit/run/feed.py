@@ -30,6 +30,7 @@ class Feed:
     batcher: Batcher
     data: Any
     position: Position
+    groups: list[list[int]] | None = None  # the indices of each, if a step takes whole groups
     remake: Callable[[], Window] | None = None  # a stream's latest window, from the rows that it has drawn
 
     def windows(self, accelerator: Accelerator, done: int, cursors: dict[str, Any]) -> Generator[Window, None, None]:
@@ -67,7 +68,9 @@ class Feed:
 
     def _indices(self, step: int) -> list[int]:
         settings = self.position.settings
-        return step_examples(self.position.batch_of(step), len(self.data), settings.batch_size, settings.seed)
+        size = len(self.groups or self.data)
+        chosen = step_examples(self.position.batch_of(step), size, settings.batch_size, settings.seed)
+        return chosen if self.groups is None else [index for group in chosen for index in self.groups[group]]
 
     def _is_repeat(self, step: int) -> bool:
         return self.position.batch_of(step) == self.position.batch_of(step - 1)
@@ -187,5 +190,5 @@ class Prefetcher:
 
 def _has_fixed_batches(data: Any, objective: Objective) -> bool:
     """False if the user's code makes the batches, since that could read what the loop changes between two steps."""
-    is_own = not has_users_code(objective, "length", "augment", "collate", "_collate")
+    is_own = not has_users_code(objective, "length", "group_key", "augment", "collate", "_collate")
     return is_own and all(is_plain(part) or type(part).__module__.startswith("toolkit.") for part in parts_of(data))

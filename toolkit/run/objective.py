@@ -21,9 +21,14 @@ class Objective:
 
     Set `pads` if `collate` pads to the longest example, and no example's loss depends on the others in its batch.
     A micro-batch is then cut further wherever the padding that this saves costs more than another pass.
+
+    With a `group_key(example)`, such as an image's shape, a micro-batch holds examples of only one key. If
+    `whole_groups` is set too, it holds all of the data's examples of that key, and `batch_size` counts groups.
     """
 
     pads = False
+    group_key: Callable[[Any], Any] | None = None
+    whole_groups = False
     rows_per_example = 1  # that the loop makes of each, with `run.cut`. The default micro-batch size allows for it
     no_gradient_hint = ""  # the likely cause and its remedy, for a run in which every gradient was zero
     fast_paths = FastPaths()  # empty, except while a Run is calling the objective
@@ -31,9 +36,20 @@ class Objective:
     _loss_fn: LossFunction | None = None
     _collate: Collate | None = None
 
-    def __init__(self, loss_fn: LossFunction | None = None, collate: Collate | None = None) -> None:
+    def __init__(
+        self,
+        loss_fn: LossFunction | None = None,
+        collate: Collate | None = None,
+        *,
+        group_key: Callable[[Any], Any] | None = None,
+        whole_groups: bool = False,
+    ) -> None:
         self._loss_fn = loss_fn
         self._collate = collate
+        if group_key is not None:
+            self.group_key = group_key
+        if whole_groups:
+            self.whole_groups = True
 
     def __call__(self, model: Any, batch: Any, **options: Any) -> Any:
         """A `Loss`, or one loss per example. A `Run` calls this under autocast, with any options of `run.backward`."""

@@ -170,6 +170,8 @@ class Passes:
     def _halve(self, step: int) -> None:
         settings = self.prepared.settings
         size = min(self.feed.batcher.micro_batch_size, len(self._examples or ()) or settings.batch_size)
+        if self.prepared.objective.whole_groups:
+            raise ToolkitError(f"Out of memory in step {step}, on a group that is kept whole. Use smaller groups.")
         if size == 1:
             raise ToolkitError(f"Out of memory in step {step}, on a single example. {WAY_OUT}")
         if settings.deterministic:
