@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from toolkit.data.order import cut, passes_of_rank, shuffled, spread, step_examples, steps_per_epoch
+from toolkit.data.order import cut, shuffled, spread, step_examples, steps_per_epoch
+from toolkit.window import deal
 
 
 def epoch_of(number, size, batch_size, seed):
@@ -108,8 +109,10 @@ def test_equal_lengths_keep_their_order():
 def test_each_micro_batch_counts_once_and_every_rank_makes_as_many_passes():
     for processes in range(1, 10):
         for count in range(1, 25):
-            by_rank = [passes_of_rank(count, rank, processes) for rank in range(processes)]
-            assert sorted(index for passes in by_rank for index, counts in passes if counts) == list(range(count))
+            by_rank = [deal(range(count), 0, rank, processes) for rank in range(processes)]
+            assert sorted(index for passes in by_rank for index, info in passes if not info.is_filler) == list(
+                range(count)
+            )
             assert {len(passes) for passes in by_rank} == {math.ceil(count / processes)}
             assert all(0 <= index < count for passes in by_rank for index, _ in passes)
 

@@ -24,8 +24,9 @@ def announce(
     steps: int,
     data_from: int,
     reuse: int,
+    groups: int,
 ) -> dict[str, str]:
-    """Print the device, model, data and batch, and return those lines by their labels."""
+    """Print the device, model, data and batch, and return those lines by their labels. `groups` are kept whole."""
     lines: dict[str, str] = {}
 
     def tell(label: str, text: str) -> None:
@@ -47,8 +48,8 @@ def announce(
 
     mixed = isinstance(data, Mixture)
     endless = mixed or is_streamed(data)
-    batch = settings.batch_size if endless else min(settings.batch_size, len(data))
-    micro = settings.micro_batch_size or 1
+    batch = settings.batch_size if endless else min(settings.batch_size, groups or len(data))
+    micro = 1 if groups else settings.micro_batch_size or 1
     for name, part in data.sources.items() if mixed else ():
         taken = data.taken((steps - data_from) // reuse * batch)[name]
         epochs = "" if is_streamed(part) else f", {taken / len(part):.3g} epochs"
@@ -59,8 +60,9 @@ def announce(
     passes = ""
     if not endless:
         after = f" after step {data_from:,}" if data_from else ""
-        passes = f" ({(steps - data_from) / reuse / steps_per_epoch(len(data), settings.batch_size):.3g} epochs{after})"
-    tell("Batch", f"{batch:,} in micro-batches of up to {min(micro, batch):,}, for {steps:,} steps{passes}")
+        passes = f" ({(steps - data_from) / reuse / steps_per_epoch(groups or len(data), batch):.3g} epochs{after})"
+    cuts = "whole groups" if groups else f"in micro-batches of up to {min(micro, batch):,}"
+    tell("Batch", f"{batch:,} {cuts}, for {steps:,} steps{passes}")
     busy = math.ceil(batch / micro)
     if busy < processes:
         way_out = f"Lower --micro-batch-size to {batch // processes}" if batch >= processes else "Raise --batch-size"

@@ -185,8 +185,9 @@ def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
             with compiled.building(lengths), prepared.fast_paths.in_training():
                 compiled.try_loss(accelerator, tokens=max(2, size * max(lengths)))
                 for number in range(count):
-                    (batch,) = batcher.window(sample, places[number::count][:size], seed=0)
-                    prepared.trial_pass(batch)
+                    chosen = feed.groups[number % len(feed.groups)] if feed.groups else places[number::count][:size]
+                    for batch in batcher.window(sample, chosen, seed=0):
+                        prepared.trial_pass(batch)
         except (RuntimeError, MemoryError) as error:
             if settings.shard or not is_out_of_memory(error):
                 raise

@@ -18,15 +18,14 @@ from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.transfers import batch_to_device
 from toolkit.base.wrappers import evaluation_mode, modes_kept
-from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all
 from toolkit.distributed.shards import in_pass
-from toolkit.loaders import fetch
 from toolkit.loss import Loss, as_loss
 from toolkit.models.blocks import blocks_of, has_experts
 from toolkit.models.patching import forward_replaced
 from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, zeros_filled
 from toolkit.reporting.compare import DEPENDS
+from toolkit.run.batches import trial_examples
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.objective import Objective, is_built_in
 from toolkit.run.prepared import LossModule, Prepared
@@ -55,6 +54,8 @@ class Cause(Enum):
 
 def check_independence(prepared: Prepared, data: Any, *, training: bool = True) -> None:
     """Say what depends on the layout. An objective that `pads` runs each example alone if padding changes it."""
+    if prepared.objective.whole_groups:  # Its micro-batches are the same in any layout.
+        return
     models = [prepared.model, *modules_for_the_device(prepared.objective, prepared.model)]
 
     def find_cause() -> Cause | None:
@@ -163,7 +164,7 @@ class _Trial:
     def __init__(self, prepared: Prepared, data: Any) -> None:
         self.prepared = prepared
         objective = prepared.objective
-        self.sample = sample = sorted(fetch(data, list(spread(len(data), 64))), key=objective.length)
+        self.sample = sample = sorted(trial_examples(data, objective, 64), key=objective.length)
         self.short = objective.augment(next((item for item in sample if objective.length(item) > 1), sample[0]), 0)
         self.middle = objective.augment(sample[len(sample) // 2], 1)
         self.long = objective.augment(sample[-1], 2)
@@ -292,7 +293,7 @@ def evaluation_needs_augment(prepared: Prepared, data: Any) -> bool:
     if has_decided or getattr(objective.augment, "__func__", None) is Objective.augment:
         return False
     with prepared.trial():
-        examples = fetch(data, list(spread(len(data), 8)))
+        examples = trial_examples(data, objective, 8)
         augmented = [objective.augment(example, 0) for example in examples]
         if type(augmented[0]).__module__.startswith("toolkit."):  # it hands on to MaskedLM's
             return True

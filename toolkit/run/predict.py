@@ -20,12 +20,11 @@ from toolkit.base import atomic
 from toolkit.base.console import say
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.wrappers import evaluation_mode
-from toolkit.data.order import cut
 from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.gathering import gathered
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.precision import precision_of
-from toolkit.run.batches import EVALUATION_CHUNK, explained
+from toolkit.run.batches import EVALUATION_CHUNK, cut_examples, explained
 from toolkit.run.folder import RunFolder
 from toolkit.run.independence import check_predictions
 from toolkit.run.objective import Objective
@@ -112,7 +111,8 @@ def _predict_chunk(
 ) -> list[dict[str, Any]]:
     """The batches are the same on any number of processes, which take them in turn."""
     usable = [at for at, given in enumerate(inputs) if given is not None]
-    batches = cut([objective.length(inputs[at]) for at in usable], size)
+    examples = [inputs[at] for at in usable]
+    batches = cut_examples(objective, examples, list(map(objective.length, examples)), size)
 
     def own_share() -> dict[int, dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}

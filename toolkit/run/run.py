@@ -16,12 +16,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from toolkit.base.console import interruption, note, say
 from toolkit.base.errors import ToolkitError
+from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seed_all
 from toolkit.base.wrappers import all_modules, weights_of
 from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
-from toolkit.data.mixture import is_streamed, parts_of, sample_of
+from toolkit.data.mixture import Mixture, is_streamed, parts_of, sample_of
 from toolkit.distributed.ranks import on_main
 from toolkit.distributed.roll_call import Call, roll_call
 from toolkit.gradients import Update, scale_gradients, update
@@ -32,7 +33,14 @@ from toolkit.reporting.saved_run import data_events, history
 from toolkit.reporting.summary import announce
 from toolkit.run import hub, identity
 from toolkit.run.average import Average
-from toolkit.run.batches import Batcher, choose_micro_batch_size, explained, require_examples, typical_length
+from toolkit.run.batches import (
+    Batcher,
+    choose_micro_batch_size,
+    explained,
+    require_examples,
+    typical_length,
+    whole_groups,
+)
 from toolkit.run.compiling import should_compile
 from toolkit.run.evaluator import Evaluator
 from toolkit.run.export import export, rehearse_export
@@ -106,6 +114,9 @@ class Run:
         on_main(accelerator, lambda: rehearse_export(model, tokenizer, settings))
 
         sample = sample_of(train)
+        if objective.whole_groups and (is_streamed(train) or isinstance(train, Mixture)):
+            raise ToolkitError("whole_groups needs one indexed data set, not a stream or a mixture.")
+        groups = whole_groups(train, objective)
         extra = dict(state or {})
         self._prepared = prepare(
             accelerator, model, objective, settings, sample, by_name(optimizer).values(), extra.values()
@@ -121,10 +132,11 @@ class Run:
         self.optimizer: Any = optimizers.get("", optimizers)
 
         data = identity.agreed_fingerprint(accelerator, train, "training data")
+        data = data if groups is None else fingerprint(data, groups)
         command = identity.describe_run(settings, model, data, tokenizer, self._optimizers.peak_rates())
         command["options"] = self._optimizers.options()
         command["weights"] = on_main(accelerator, lambda: weights_key(settings))
-        self._position = position = find_position(accelerator, settings, command, newest, len(sample), reuse)
+        self._position = position = find_position(accelerator, settings, command, newest, len(groups or sample), reuse)
         if (
             isinstance(settings, RecipeSettings)
             and not isinstance(settings, FinetuneSettings)
@@ -132,7 +144,7 @@ class Run:
         ):
             describe_in_export(tokenizer, settings)  # `Pretrained` has done that for fine-tuning
 
-        self._feed = Feed(Batcher.create(self._prepared), train, position)
+        self._feed = Feed(Batcher.create(self._prepared), train, position, groups)
         self._feed.batcher.augments_evaluation = evaluation_needs_augment(self._prepared, sample)
         length = typical_length(sample, objective)
         flops = Flops.of(model, length)
@@ -504,9 +516,8 @@ class Run:
             on_main(accelerator, lambda: self._folder.open(is_trained=position.finished))
             optimizers = [item.optimizer for item in self._optimizers.all]
             data_from = position.record.data_from
-            lines = announce(
-                accelerator, settings, self.model, optimizers, feed.data, length, total, data_from, position.reuse
-            )
+            sizes = length, total, data_from, position.reuse, len(feed.groups or ())
+            lines = announce(accelerator, settings, self.model, optimizers, feed.data, *sizes)
             events = data_events(training=parts_of(feed.data), evaluation=self._evaluator.sets.values())
             events |= feed.stream_events()
             last_logged = position.step if position.resumes else -1

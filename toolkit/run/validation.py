@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 from accelerate import Accelerator
@@ -16,7 +17,7 @@ from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
-from toolkit.run.batches import Batcher, explained, require_examples
+from toolkit.run.batches import Batcher, explained, require_examples, scored_chunks
 from toolkit.run.objective import Objective
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.run import Settings
@@ -55,7 +56,8 @@ class Evaluation:
     def lines(self, objective: Objective, sets: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The lines of `predictions.jsonl`, for an evaluation of `sets`."""
         for name, predictions in self.predictions.items():
-            for number, place in enumerate(() if predictions is None else spread(len(sets[name]), self.limit)):
+            chunks = [] if predictions is None else scored_chunks(sets[name], objective, self.limit)
+            for number, place in enumerate(sorted(chain(*chunks))):
                 if isinstance(predictions, dict):
                     prediction = {key: column[number] for key, column in predictions.items()}
                 else:
