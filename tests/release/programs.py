@@ -43,6 +43,25 @@ def run_recipe(name, output_dir, flags="", recipes="recipes"):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def loop_with_dropout(folder, stop_after=None):
+    """For two processes, one of which runs short at the end of each epoch. Returns the loss of each step it took."""
+    accelerator = tk.create_accelerator("fp32")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+    loader = DataLoader(torch.randn(13, 3), batch_size=2, shuffle=True)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.05), loader)
+    torch.manual_seed(accelerator.process_index)
+    progress = tk.resume(accelerator, folder)
+    losses = {}
+    for window in progress.windows(loader, accumulation=2 // accelerator.num_processes, epochs=2):
+        scores = tk.backward(accelerator, model, window, lambda model, rows: (model(rows)[:, 0] - rows.sum(1)).square())
+        tk.update(accelerator, optimizer, scores)
+        losses[progress.step] = scores.loss
+        if progress.step == stop_after:
+            progress.save()
+    return losses
+
+
 def own_loop(folder, stop_after=None):
     """A loop on the helpers. Returns the loss of each step that it took."""
     accelerator = tk.create_accelerator("fp32")

@@ -84,3 +84,13 @@ def test_a_stored_export_scores_as_it_did(files):
 def test_a_stored_checkpoint_of_the_helpers_resumes_to_the_same_losses(files, commit):
     expected = {step: loss for step, loss in released_losses(commit, "helpers").items() if step > programs.STOP}
     assert programs.own_loop("stored/helpers") == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_checkpoint_of_the_helpers_with_dropout_resumes_on_two_processes_or_one(tmp_path):
+    """The release's `loop_with_dropout(folder, 2)` wrote the archive, with the losses that it returned."""
+    with tarfile.open(Path(__file__).parent / RELEASE / "dropout.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = {int(step): loss for step, loss in json.loads((tmp_path / "losses.json").read_text()).items()}
+    del expected[1], expected[2]
+    assert launch(2, programs.loop_with_dropout, tmp_path) == [pytest.approx(expected, abs=1e-6)] * 2
+    assert list(programs.loop_with_dropout(tmp_path)) == list(expected)
