@@ -255,11 +255,22 @@ def check_other_accumulation_is_refused():
     assert tk.backward(accelerator, model, [ROWS], squared).loss == pytest.approx(squared(model, ROWS).mean().item())
 
 
+def check_sharding_by_itself():
+    accelerator, model = tk.create_accelerator("fp32"), network()
+    earlier = torch.optim.SGD(model.parameters(), 0.1)
+    assert accelerator.prepare(tk.shard(accelerator, model)) is model
+    assert "in place of" in refusal(tk.shard, accelerator, model)
+    tk.backward(accelerator, model, [ROWS], squared)
+    if accelerator.num_processes > 1:
+        assert "before sharding" in refusal(earlier.step)
+
+
 def scenarios():
     for prepare in (lambda accelerator, *objects: accelerator.prepare(*objects), tk.shard):
         check_updates_against_plain_pytorch(prepare)
         check_adversaries_against_plain_pytorch(prepare)
     check_samplers()
+    check_sharding_by_itself()
     check_other_accumulation_is_refused()
     return draws()
 

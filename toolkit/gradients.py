@@ -30,7 +30,7 @@ from toolkit.base.wrappers import (
 from toolkit.distributed.ddp import average_gradients, broadcast_weights, must_call
 from toolkit.distributed.launcher import launcher_sharding
 from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.distributed.shards import in_own_pass, settle_all, shards_of
+from toolkit.distributed.shards import REPLACED, in_own_pass, settle_all, shards_of
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.window import Window, as_window
@@ -180,11 +180,11 @@ def update(
     """
     optimizers = [unwrap_optimizer(item) for item in (optimizer if isinstance(optimizer, Sequence) else [optimizer])]
     active = [item for item in optimizers if any(weight.grad is not None for weight in optimized_weights(item))]
+    _use_gradients(*optimizers)
     if not active and scores.count:
         raise ToolkitError("None of the optimizer's weights has a gradient. Create it from this model's parameters.")
     if scheduler is None:
         _note_idle_schedulers(accelerator, optimizers)
-    _use_gradients(*optimizers)
 
     scaler = accelerator.scaler
     if scaler is not None:
@@ -334,8 +334,10 @@ def _left_over(accelerator: Accelerator, own: set[Any], call: Any, sources: dict
 
 def _use_gradients(*optimizers: Optimizer) -> None:
     """Record that these optimizers take their gradients. Refuse a sum of their own model's and another's."""
-    gradients = [weight.grad for weight in optimized_weights(*optimizers) if weight.grad is not None]
-    sources = [vars(gradient).pop(SOURCES, {}) for gradient in gradients]
+    weights = optimized_weights(*optimizers)
+    if any(REPLACED in vars(weight) for weight in weights):
+        raise ToolkitError("The optimizer holds the weights from before sharding. Pass it to toolkit.shard too.")
+    sources = [vars(weight.grad).pop(SOURCES, {}) for weight in weights if weight.grad is not None]
     models = _models_among(sources)
     if any(found.keys() & models and found.keys() - models for found in sources):
         raise ToolkitError(

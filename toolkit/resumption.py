@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -10,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from toolkit.base import private
-from toolkit.base.console import say
+from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import RandomState, derive_seed, seeded
-from toolkit.base.wrappers import optimized_weights
+from toolkit.base.wrappers import optimized_weights, unwrap_optimizer
 from toolkit.checkpoint.folder import Checkpoint, Checkpoints, newest_whole
-from toolkit.checkpoint.options import follow_script, script_options
 from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ddp import settle_buckets_in_first_pass
@@ -28,6 +30,9 @@ from toolkit.distributed.roll_call import Call, roll_call
 from toolkit.distributed.shards import settle_all
 from toolkit.loaders import Cursor, LoaderShard, Windows
 from toolkit.window import Window, draw_seed, on_device
+
+NOT_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
+STEPPED_AT = "_toolkit_rates"
 
 
 def resume(
@@ -68,12 +73,12 @@ def resume(
     newest = newest_whole(accelerator, path, "or use another folder")
     checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
     settle_all(everything.modules.values())
-    script = {name: script_options(item, everything.others) for name, item in everything.optimizers.items()}
+    script = {name: _script_options(item, everything.others) for name, item in everything.optimizers.items()}
     position = _Position() if newest is None else _restore(accelerator, newest, everything)
     notes = everything.others["loop_notes"]
     for name, optimizer in everything.optimizers.items():
         if newest is not None:
-            script[name] = follow_script(optimizer, everything.others, script[name], notes.options.get(name))
+            script[name] = _follow_script(optimizer, everything.others, script[name], notes.options.get(name))
     notes.options = script
     for optimizer in everything.optimizers.values():
         optimizer.zero_grad()  # an interrupted cell may have left part of a window's
@@ -310,3 +315,83 @@ def _refuse_change(name: str, saved: int | None, now: int | None) -> None:
             f"Go back to {saved}, or start again in another folder. To change the process count, give "
             "progress.windows batches_per_update= in place of accumulation=."
         )
+
+
+def _script_options(optimizer: Optimizer, objects: dict[str, Any]) -> dict[str, Any]:
+    """Return the options of the optimizer, and of its schedulers among `objects`, before a checkpoint is loaded."""
+    groups = [{key: group[key] for key in group if key not in NOT_OPTIONS} for group in optimizer.param_groups]
+    schedulers = {name: item.state_dict() for name, item in _schedulers(optimizer, objects).items()}
+    if STEPPED_AT not in vars(optimizer):
+        _record_rates(optimizer)
+        optimizer.register_step_post_hook(_record_rates)
+        return deepcopy({"groups": groups, "schedulers": schedulers})
+    # A notebook resumes with objects that have trained. Only a rate that was set since the last step is the script's.
+    pairs = [] if schedulers else zip(groups, vars(optimizer)[STEPPED_AT], strict=False)
+    return {"rates": {place: group["lr"] for place, (group, last) in enumerate(pairs) if group.get("lr") != last}}
+
+
+def _record_rates(optimizer: Optimizer, *_: Any) -> None:
+    vars(optimizer)[STEPPED_AT] = [group.get("lr") for group in optimizer.param_groups]
+
+
+def _follow_script(optimizer: Optimizer, objects: dict[str, Any], now: Any, before: Any) -> dict[str, Any]:
+    """After loading, apply the `_script_options` that differ from those of the launch `before`. Return those to record.
+
+    A schedule is stepped from its start to where it stood. A rate that the loop itself has moved is scaled.
+    """
+    schedulers = _schedulers(optimizer, objects)
+    if "rates" in now:
+        for place, rate in now["rates"].items():
+            optimizer.param_groups[place]["lr"] = rate
+        _record_rates(optimizer)
+        return before
+    if (
+        before is None or "rates" in before
+    ):  # They were not recorded. Only a scheduler tells what the rate was at first.
+        before = deepcopy(now)
+        for group, first in zip(optimizer.param_groups, before["groups"], strict=False):
+            if "initial_lr" in group:
+                first["initial_lr"] = group["initial_lr"]
+            elif group.get("lr") != first.get("lr"):
+                note(f"the learning rate goes on from the saved {group['lr']}. To change it, set it after resuming.")
+    changes = []
+    for group, new, old in zip(optimizer.param_groups, now["groups"], before["groups"], strict=False):
+        keys = [key for key in old.keys() & new.keys() if fingerprint(new[key]) != fingerprint(old[key])]
+        for key in keys:
+            has_moved = fingerprint(group[key]) != fingerprint(old[key])
+            group[key] = group[key] * new[key] / old[key] if has_moved and key == "lr" and old[key] else new[key]
+        changes += keys
+    saved = before["schedulers"]
+    changes += [name for name in schedulers if fingerprint(now["schedulers"][name]) != fingerprint(saved.get(name))]
+    if any("lr" in key or key in schedulers for key in changes):
+        _reschedule(optimizer, schedulers, now)
+    if changes:
+        say(f"Using the script's new {', '.join(sorted(set(changes)))} in place of the checkpoint's.")
+    _record_rates(optimizer)
+    return now
+
+
+def _reschedule(optimizer: Optimizer, schedulers: dict[str, Any], script: dict[str, Any]) -> None:
+    if any(not isinstance(item, ReduceLROnPlateau) for item in schedulers.values()):
+        for group, options in zip(optimizer.param_groups, script["groups"], strict=False):
+            group["lr"] = deepcopy(options["lr"])
+    for name, scheduler in schedulers.items():
+        saved, fresh = scheduler.state_dict(), deepcopy(script["schedulers"][name])
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.load_state_dict(fresh | {key: saved[key] for key in private.SCHEDULER_POSITION & saved.keys()})
+            continue
+        if "last_epoch" not in saved:
+            raise ToolkitError(
+                f"The script has changed the learning rate or its schedule, but a {type(scheduler).__name__} does not "
+                "tell how often it has stepped. Go back to the earlier values, and change them after toolkit.resume."
+            )
+        scheduler.load_state_dict(fresh)
+        with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer
+            for _ in range(int(saved["last_epoch"]) - scheduler.last_epoch):
+                scheduler.step()
+
+
+def _schedulers(optimizer: Optimizer, objects: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: item for name, item in objects.items() if unwrap_optimizer(getattr(item, "optimizer", 0)) is optimizer
+    }

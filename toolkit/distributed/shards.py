@@ -11,6 +11,7 @@ from toolkit.base.wrappers import unwrap
 
 T = TypeVar("T")
 ATTRIBUTE = "_toolkit_shards"
+REPLACED = "_toolkit_replaced"  # of a whole weight, whose place a sharded one has taken
 
 
 def shards_of(model: nn.Module) -> Any:

@@ -18,7 +18,7 @@ from toolkit.base.private import BLOCK_CLASSES, FORWARD_HOOKS, PARAMETERS, tree_
 from toolkit.base.wrappers import unwrap
 from toolkit.distributed.launcher import launcher_sharding
 from toolkit.distributed.ranks import step_group
-from toolkit.distributed.shards import ATTRIBUTE, in_pass, shards_of
+from toolkit.distributed.shards import ATTRIBUTE, REPLACED, in_pass, shards_of
 from toolkit.models.blocks import is_stock, layerdrop_of
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 
@@ -45,7 +45,7 @@ def shard(accelerator: Accelerator, *objects: Any, group_size: int | None = None
         _open_pass_in_forward(unwrap(model))
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, and no DDP
     others = [item for item in objects if not isinstance(item, nn.Module)]
-    prepared = iter(accelerator.prepare(*others, None))  # With a second argument, it always returns a tuple.
+    prepared = iter(accelerator.prepare(*others, None, None))  # It returns a tuple only for two or more.
     result = tuple(item if isinstance(item, nn.Module) else next(prepared) for item in objects)
     return result if len(result) > 1 else result[0]
 
@@ -200,6 +200,8 @@ def shard_model(
         for weight in own:
             _take_from_main(weight, accelerator.device)
         ignored = for_root | {weight for weight in own if not weight.ndim}
+        for weight in set(own) - ignored:
+            setattr(weight, REPLACED, True)
         own_names = [names.pop(weight) for weight in own]  # `pop` lets the whole one go
         unit.register_forward_hook(_without_views)
         fully_shard(
