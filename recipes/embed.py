@@ -22,37 +22,28 @@ class Settings(tk.EmbedSettings):
 
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
-    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
-    settings = tk.complete_settings(settings, fixed=["model"] if model else [])
-    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
+    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
+    with tk.Job(settings, model) as job:
+        embedder = tk.Embedder.load(job.settings, model)
+        base = tk.Pretrained(replace(job.settings, max_length=embedder.max_length), "encoder", model, tokenizer)
+        settings, tokenizer = base.settings, base.tokenizer
+        train, valid = job.load_examples(tk.EmbeddingEncoder(tokenizer, settings, embedder))  # --preview ends here.
 
-    with tk.main_first(accelerator):  # the other processes then find everything in the cache
-        embedder = tk.Embedder.load(settings, model)
-        base = tk.Pretrained(replace(settings, max_length=embedder.max_length), "encoder", model, tokenizer)
-        settings = base.settings
-        tokenizer = base.tokenizer
-        train, valid = tk.load_examples(tk.EmbeddingEncoder(tokenizer, settings, embedder))
-        if settings.preview or settings.prepare_only:
-            return {}
+        model = base.load(job.accelerator)
+        embedder.describe_in_exports(model, base.settings.max_length)
+        objective = tk.InBatchNegatives(tokenizer, embedder, settings.scale, settings.metric)
 
-    model = base.load(accelerator)
-    embedder.describe_in_exports(model, base.settings.max_length)
-    objective = tk.InBatchNegatives(tokenizer, embedder, settings.scale, settings.metric)
-    if settings.predict:
-        return tk.predict(model, valid, objective, settings, accelerator=accelerator)
-    if settings.eval_only:
-        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
-
-    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
-    for batch in run:
-        run.step(batch)
-        if run.every(settings.eval_every):
-            run.evaluate()
-        if run.every(settings.save_every):
-            run.save()
-    if run.finished:
-        run.export(merge=settings.merge_adapter)
-    return run.results
+        # --predict and --eval-only end here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
+        if run.finished:
+            run.export(merge=settings.merge_adapter)
+    return job.results
 
 
 if __name__ == "__main__":

@@ -26,40 +26,31 @@ class Settings(tk.ReplySettings):
 
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
-    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
-    settings = tk.complete_settings(settings, fixed=["model"] if model else [])  # from the run or export in use
-    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
-
-    with tk.main_first(accelerator):  # the other processes then find everything in the cache
-        base = tk.Pretrained(settings, "causal", model, tokenizer)
-        settings = base.settings
-        tokenizer = base.tokenizer
+    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
+    with tk.Job(settings, model) as job:
+        base = tk.Pretrained(job.settings, "causal", model, tokenizer)
+        settings, tokenizer = base.settings, base.tokenizer
         encoder = tk.ReplyEncoder(tokenizer, settings)
-        train, valid = tk.load_examples(encoder)
-        if settings.preview or settings.prepare_only:
-            return {}
+        train, valid = job.load_examples(encoder)  # --preview ends here.
 
-    stop_ids = encoder.stop_ids
-    model = base.load(accelerator, stop_ids=stop_ids)
-    tk.stop_generation_at(model, stop_ids)
-    objective = tk.Replies(tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern)
-    if settings.predict:
-        return tk.predict(model, valid, objective, settings, accelerator=accelerator)
-    if settings.eval_only:
-        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+        stop_ids = encoder.stop_ids
+        model = base.load(job.accelerator, stop_ids=stop_ids)
+        tk.stop_generation_at(model, stop_ids)
+        objective = tk.Replies(tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern)
 
-    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
-    for batch in run:
-        run.step(batch)
-        if run.every(settings.eval_every):
-            run.evaluate()
-        if run.every(settings.save_every):
-            run.save()
-    if run.finished:
-        run.export(merge=settings.merge_adapter)
-        with accelerator.autocast():
-            run.log_samples(objective.samples(model, next(iter(valid.values())), settings.samples))
-    return run.results
+        # --predict and --eval-only end here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
+        if run.finished:
+            run.export(merge=settings.merge_adapter)
+            with job.accelerator.autocast():
+                run.log_samples(objective.samples(model, next(iter(valid.values())), settings.samples))
+    return job.results
 
 
 if __name__ == "__main__":

@@ -22,36 +22,27 @@ class Settings(tk.ImageSettings):
 
 
 def main(settings: Settings, model: Any = None, processor: Any = None) -> dict[str, Any]:
-    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
-    settings = tk.complete_settings(settings, fixed=["model"] if model else [])
-    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
-
-    with tk.main_first(accelerator):  # the other processes then find everything in the cache
-        base = tk.PretrainedVision(settings, model, processor)
-        settings = base.settings
-        processor = base.processor
+    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
+    with tk.Job(settings, model) as job:
+        base = tk.PretrainedVision(job.settings, model, processor)
+        settings, processor = base.settings, base.processor
         encoder = tk.ImageEncoder(settings, known=base.labels)
-        train, valid = tk.load_examples(encoder)
-        if settings.preview or settings.prepare_only:
-            return {}
+        train, valid = job.load_examples(encoder)  # --preview ends here.
 
-    model = base.load(accelerator, encoder.labels, encoder.task)
-    objective = tk.ImageClassification(processor, encoder.labels, encoder.task, settings.metric, settings.augment)
-    if settings.predict:
-        return tk.predict(model, valid, objective, settings, accelerator=accelerator)
-    if settings.eval_only:
-        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+        model = base.load(job.accelerator, encoder.labels, encoder.task)
+        objective = tk.ImageClassification(processor, encoder.labels, encoder.task, settings.metric, settings.augment)
 
-    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=processor, accelerator=accelerator)
-    for batch in run:
-        run.step(batch)
-        if run.every(settings.eval_every):
-            run.evaluate()
-        if run.every(settings.save_every):
-            run.save()
-    if run.finished:
-        run.export(merge=settings.merge_adapter)
-    return run.results
+        # --predict and --eval-only end here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=processor)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
+        if run.finished:
+            run.export(merge=settings.merge_adapter)
+    return job.results
 
 
 if __name__ == "__main__":

@@ -27,44 +27,35 @@ class Settings(tk.PreferenceSettings):
 
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
-    """Returns the final scores, which are empty if the run is not finished. A `model` is taken as it is."""
-    settings = tk.complete_settings(settings, fixed=["model"] if model else [])  # from the run or export in use
-    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
-
-    with tk.main_first(accelerator):  # the other processes then find everything in the cache
-        base = tk.Pretrained(settings, "causal", model, tokenizer)
-        settings = base.settings
-        tokenizer = base.tokenizer
+    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
+    with tk.Job(settings, model) as job:
+        base = tk.Pretrained(job.settings, "causal", model, tokenizer)
+        settings, tokenizer = base.settings, base.tokenizer
         encoder = tk.PreferenceEncoder(tokenizer, settings)
-        train, held_out = tk.load_examples(encoder)
-        if settings.preview or settings.prepare_only:
-            return {}
+        train, valid = job.load_examples(encoder)  # --preview ends here.
 
-    model = base.load(accelerator)
-    tk.stop_generation_at(model, encoder.stop_ids)
-    if settings.predict:
+        model = base.load(job.accelerator)
+        tk.stop_generation_at(model, encoder.stop_ids)
         replies = tk.Replies(tokenizer, encoder.stop_ids, settings.max_new_tokens)
-        return tk.predict(model, held_out, replies, settings, accelerator=accelerator)
+        job.predict_if_asked(model, valid, replies)  # --predict ends here.
 
-    reference = base.load_reference(accelerator) if settings.reference_model else model
-    scored = None if settings.eval_only else tk.with_reference(accelerator, reference, train, settings)
-    valid = {name: tk.with_reference(accelerator, reference, pairs, settings) for name, pairs in held_out.items()}
-    del reference
+        reference = base.load_reference(job.accelerator) if settings.reference_model else model
+        train = None if train is None else tk.with_reference(job.accelerator, reference, train, settings)
+        valid = {name: tk.with_reference(job.accelerator, reference, pairs, settings) for name, pairs in valid.items()}
+        del reference
+        objective = tk.DPO(settings.beta, settings.metric)
 
-    objective = tk.DPO(settings.beta, settings.metric)
-    if settings.eval_only:
-        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
-
-    run = tk.Run(model, scored, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
-    for batch in run:
-        run.step(batch)
-        if run.every(settings.eval_every):
-            run.evaluate()
-        if run.every(settings.save_every):
-            run.save()
-    if run.finished:
-        run.export(merge=settings.merge_adapter)
-    return run.results
+        # --eval-only ends here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
+        if run.finished:
+            run.export(merge=settings.merge_adapter)
+    return job.results
 
 
 if __name__ == "__main__":

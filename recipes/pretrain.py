@@ -61,13 +61,11 @@ class Settings(tk.RecipeSettings):
 
 
 def main(settings: Settings) -> dict[str, Any]:
-    """Returns the final scores, which are empty if the run is not finished."""
-    settings = tk.complete_settings(settings)  # from the run or export that they name
-    accelerator = tk.create_accelerator(settings.precision, threads=settings.threads)
-    masked = settings.objective == "mlm"
-    pretrained = settings.pretrained or settings.eval_only
-
-    with tk.main_first(accelerator):  # the other processes then find everything in the cache
+    """Return the final scores, which are empty if the run is not finished."""
+    with tk.Job(settings) as job:
+        settings, accelerator = job.settings, job.accelerator
+        masked = settings.objective == "mlm"
+        pretrained = settings.pretrained or settings.eval_only
         corpus, scored = tk.load_corpora(settings, streaming=settings.streaming)
         tokenizer = tk.load_tokenizer(settings)
         if tokenizer is None and pretrained:
@@ -80,49 +78,48 @@ def main(settings: Settings) -> dict[str, Any]:
         elif settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
             raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
         objective = tk.MaskedLM(tokenizer, settings.mask_probability) if masked else tk.CausalLM()
-        stored = {} if settings.eval_only or settings.streaming else corpus.sources
-        train_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in stored.items()}
+        sources = {} if settings.eval_only else corpus.sources
+        if not settings.streaming:
+            sources = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in sources.items()}
         valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}
-        if settings.prepare_only:
-            return {}
+        job.data_is_ready()  # --prepare-only ends here.
 
-    load = partial(tk.load_model, settings, tokenizer, masked=masked, pretrained=pretrained)
-    model = tk.build_once(accelerator, settings, load)
-    length = settings.max_length or tk.default_max_length(model, tokenizer)
-    packing = settings.packing
-    if packing is None:
-        with accelerator.autocast():
-            packing = "apart" if not masked and tk.CausalLM.keeps_documents_apart(model) else "none"
-        if packing == "none" and not masked:
-            accelerator.print(
-                f"Note: {type(model).__name__} cannot keep packed documents apart, so each has its own rows."
-            )
-    settings = replace(settings, max_length=length, packing=packing)
+        load = partial(tk.load_model, settings, tokenizer, masked=masked, pretrained=pretrained)
+        model = tk.build_once(accelerator, settings, load)
+        length = settings.max_length or tk.default_max_length(model, tokenizer)
+        packing = settings.packing
+        if packing is None:
+            with accelerator.autocast():
+                packing = "apart" if not masked and tk.CausalLM.keeps_documents_apart(model) else "none"
+            if packing == "none" and not masked:
+                accelerator.print(
+                    f"Note: {type(model).__name__} cannot keep packed documents apart, so each has its own rows."
+                )
+        job.settings = replace(settings, max_length=length, packing=packing)
 
-    def rows(tokens: Any) -> Any:
-        return tk.MaskedRows(tokens, length) if masked else tk.CausalRows(tokens, length, packing)
+        def rows(tokens: Any) -> Any:
+            return tk.MaskedRows(tokens, length) if masked else tk.CausalRows(tokens, length, packing)
 
-    valid = {name: rows(tokens) for name, tokens in valid_tokens.items()}
-    if settings.eval_only:
-        return tk.score_model(model, valid, objective, settings, accelerator=accelerator)
+        valid = {name: rows(tokens) for name, tokens in valid_tokens.items()}
+        stream = partial(tk.Stream, tokenizer=tokenizer, pack=rows, masked=masked, buffer=settings.shuffle_buffer)
+        parts = {name: stream(part) if settings.streaming else rows(part) for name, part in sources.items()}
+        train = tk.mix(parts, settings.weights) if parts else None
 
-    stream = partial(tk.Stream, tokenizer=tokenizer, pack=rows, masked=masked, buffer=settings.shuffle_buffer)
-    parts = {name: rows(train_tokens[name]) if stored else stream(part) for name, part in corpus.sources.items()}
-    train = tk.mix(parts, settings.weights)
-    run = tk.Run(model, train, objective, settings, valid=valid, tokenizer=tokenizer, accelerator=accelerator)
-    for batch in run:
-        run.step(batch)
-        if run.every(settings.eval_every):
-            run.evaluate()
-        if run.every(settings.save_every):
-            run.save()
+        # --eval-only ends here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
 
-    if run.finished:
-        run.export()
-        with tk.gathered(model), accelerator.autocast():
-            if accelerator.is_main_process and not masked:
-                run.log_samples([sample(model, tokenizer, settings.prompt, length, settings.seed)])
-    return run.results
+        if run.finished:
+            run.export()
+            with tk.gathered(model), accelerator.autocast():
+                if accelerator.is_main_process and not masked:
+                    run.log_samples([sample(model, tokenizer, settings.prompt, length, settings.seed)])
+    return job.results
 
 
 def sample(model: Any, tokenizer: Any, prompt: str, max_length: int, seed: int) -> str:

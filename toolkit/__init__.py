@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toolkit.checkpoint.saved_settings import complete_settings as complete_settings
     from toolkit.cli.flags import parse_settings as parse_settings
     from toolkit.cli.flags import run_command as run_command
+    from toolkit.cli.job import Job as Job
     from toolkit.cli.launch import launch as launch
     from toolkit.data.corpus import load_corpora as load_corpora
     from toolkit.data.examples import Encoded as Encoded
