@@ -368,9 +368,9 @@ def test_a_resumed_loop_follows_the_scripts_new_rate_and_schedule(tmp_path, sche
 
 
 def try_folder(folder):
-    from toolkit.checkpoint import paths
+    from toolkit.base import run_files
 
-    paths.LOCK_SECONDS = 0.1
+    run_files.LOCK_SECONDS = 0.1
     accelerator = tk.create_accelerator("fp32")
     accelerator.prepare(nn.Linear(1, 1))
     progress = tk.resume(accelerator, folder)

@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
-from toolkit.base.wrappers import evaluation_mode
-from toolkit.distributed.roll_call import DIFFERENT_DATA, Call, roll_call
-from toolkit.distributed.shards import in_own_pass
+from toolkit.base.wrappers import evaluation_mode, in_own_pass
+from toolkit.distributed.ranks import DIFFERENT_DATA, Call, roll_call
 from toolkit.loaders import Cursor, LoaderShard
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import require_prepared_precision

@@ -16,21 +16,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.base import private
 from toolkit.base.console import note_once
-from toolkit.base.dtensors import is_sharded, local, total_norm
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
+from toolkit.base.tensors import is_sharded, local, total_norm
 from toolkit.base.wrappers import (
+    REPLACED,
     all_modules,
     find_ddp,
+    in_own_pass,
     optimized_weights,
+    settle_all,
+    shards_of,
     unwrap_optimizer,
     unwrap_scheduler,
     weights_of,
 )
 from toolkit.distributed.ddp import average_gradients, broadcast_weights, must_call
 from toolkit.distributed.launcher import launcher_sharding
-from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.distributed.shards import REPLACED, in_own_pass, settle_all, shards_of
+from toolkit.distributed.ranks import Call, roll_call
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
 from toolkit.precision import full_precision, require_fp32_weights, require_prepared_precision
 from toolkit.window import Window, as_window

@@ -22,8 +22,7 @@ from toolkit.base import private
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import RandomState, derive_seed, seed_all, seeded
-from toolkit.distributed.ranks import on_all, on_main
-from toolkit.distributed.roll_call import DIFFERENT_DATA, Call, roll_call
+from toolkit.distributed.ranks import DIFFERENT_DATA, Call, on_all, on_main, roll_call
 from toolkit.window import Window, WindowStream, deal, draw_seed, on_device, window_loader
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import leaves, to_device
+from toolkit.base.tensors import leaves, to_device
 from toolkit.window import BatchInfo
 
 WHAT_TO_RETURN = (

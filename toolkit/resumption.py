@@ -19,15 +19,13 @@ from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.run_files import checkpoint_paths, lock_folder
 from toolkit.base.seeds import RandomState, derive_seed, seeded
-from toolkit.base.wrappers import optimized_weights, unwrap_optimizer
+from toolkit.base.wrappers import optimized_weights, settle_all, unwrap_optimizer
 from toolkit.checkpoint.folder import Checkpoint, Checkpoints, newest_whole
-from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ddp import settle_buckets_in_first_pass
-from toolkit.distributed.ranks import on_all, on_main
-from toolkit.distributed.roll_call import Call, roll_call
-from toolkit.distributed.shards import settle_all
+from toolkit.distributed.ranks import Call, on_all, on_main, roll_call
 from toolkit.loaders import Cursor, LoaderShard, Windows
 from toolkit.window import Window, draw_seed, on_device
 

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
-from toolkit.base.transfers import batch_to_device
+from toolkit.base.tensors import batch_to_device
 from toolkit.distributed.ranks import on_main
 
 

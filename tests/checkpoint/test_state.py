@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.runs import TRAIN, settings
-from toolkit.checkpoint.state import State
-from toolkit.checkpoint.tensors import describe_tensors
+from toolkit.checkpoint.state import State, describe_tensors
 
 IDS = torch.tensor([TRAIN[0]["input_ids"]])
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import toolkit as tk
 from tests.support.processes import accelerate_launch, launch, outcomes
-from toolkit.distributed import roll_call
+from toolkit.distributed import ranks
 
 
 def loss_fn(model, batch):
@@ -60,16 +60,16 @@ def test_a_call_after_the_other_ranks_have_ended_is_named(tmp_path):
 
 
 def come_late():
-    accelerator, roll_call.LONG_WAIT = tk.create_accelerator("fp32"), timedelta(seconds=0.1)
-    roll_call.roll_call(accelerator, roll_call.Call.BACKWARD)
+    accelerator, ranks.LONG_WAIT = tk.create_accelerator("fp32"), timedelta(seconds=0.1)
+    ranks.roll_call(accelerator, ranks.Call.BACKWARD)
     time.sleep(3 if accelerator.is_main_process else 0)
     with contextlib.redirect_stderr(io.StringIO()) as told:
-        return roll_call.roll_call(accelerator, roll_call.Call.RUN_SAVE), told.getvalue()
+        return ranks.roll_call(accelerator, ranks.Call.RUN_SAVE), told.getvalue()
 
 
 def test_a_rank_that_waits_long_says_so_and_goes_on_waiting():
     _, (calls, told) = launch(2, come_late)
-    assert calls == {roll_call.Call.RUN_SAVE}
+    assert calls == {ranks.Call.RUN_SAVE}
     assert "process 1 is still waiting for the others in run.save" in told
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from toolkit.base.dtensors import local, strided
+from toolkit.base.tensors import local, strided
 
 
 def fingerprint(*values: Any) -> str:

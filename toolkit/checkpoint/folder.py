@@ -19,7 +19,7 @@ from toolkit.base import atomic
 from toolkit.base.console import note, note_once
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
-from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.base.run_files import checkpoint_paths
 from toolkit.checkpoint.state import State, separate_states
 from toolkit.distributed.ranks import background_context, in_background, on_all, on_main, require_shared
 

@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.distributed.ranks import step_group
+from toolkit.settings.run import Settings
 
 BUCKET = 2**22  # elements exchanged at once, which bounds the temporary memory
 
@@ -128,3 +129,17 @@ def _add_in_order(total: Tensor | None, by_rank: Tensor) -> Tensor:
         total = part.clone() if total is None else total.add_(part)
     assert total is not None
     return total
+
+
+PLANNED_PROCESSES = 2
+
+
+def processes_planned_for(accelerator: Accelerator, settings: Settings) -> int:
+    """The count that the default micro-batch size and the choice to compile go by."""
+    return PLANNED_PROCESSES if settings.deterministic else accelerator.num_processes
+
+
+def fix_threads(settings: Settings, earlier: int | None = None) -> None:
+    """A CPU's sums are cut by its threads, so there is one unless the settings or an `earlier` launch has more."""
+    if settings.deterministic:
+        torch.set_num_threads(settings.threads or earlier or 1)

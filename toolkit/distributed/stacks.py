@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolkit.base.dtensors import is_sharded, shard_group
+from toolkit.base.tensors import is_sharded, shard_group
 
 
 def map_stack(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor, group: dist.ProcessGroup | None) -> Tensor:
