@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from toolkit.data.stream import Stream as Stream
     from toolkit.data.tokens import tokenize as tokenize
     from toolkit.data.tokens import train_bpe as train_bpe
-    from toolkit.distributed.gathering import gathered as gathered
     from toolkit.distributed.ranks import main_first as main_first
     from toolkit.evaluation import evaluate as evaluate
     from toolkit.gradients import backward as backward
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from toolkit.loaders import windows as windows
     from toolkit.loss import Loss as Loss
     from toolkit.loss import Scores as Scores
+    from toolkit.models.fsdp import gathered as gathered
     from toolkit.models.fsdp import shard as shard
     from toolkit.models.loading import default_max_length as default_max_length
     from toolkit.models.loading import load_tokenizer as load_tokenizer

@@ -15,7 +15,7 @@ import toolkit as tk
 from tests.support import plain, tasks
 from tests.support.processes import ROOT, accelerate_launch, launch
 from tests.support.tasks import load, logits
-from toolkit.checkpoint.tensors import describe_tensors
+from toolkit.checkpoint.state import describe_tensors
 
 every_recipe = pytest.mark.parametrize("name", tasks.RECIPES)
 

@@ -10,7 +10,7 @@ import transformers
 
 import toolkit as tk
 from tests.support import models, tasks
-from toolkit.checkpoint.tensors import describe_tensors
+from toolkit.checkpoint.state import describe_tensors
 
 WIDE = {"llama": lambda: tasks.decoder(hidden_size=64, intermediate_size=128)}
 WIDE["gpt2"] = lambda: models.gpt2(n_embd=64, n_positions=256, **tasks.IDS)

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 from toolkit.base.console import for_the_reader, say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import EXPORTS, MARKER
+from toolkit.base.run_files import EXPORTS, MARKER, checkpoint_paths
 from toolkit.checkpoint.migrate import migrate_run
-from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.settings.fields import as_json, default_of, describe, flag, values_of, with_flags
 from toolkit.settings.presets import PRESETS
 from toolkit.settings.run import Settings

@@ -22,7 +22,7 @@ import cloudpickle
 
 from toolkit.base.console import in_notebook, interruption, note
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.checkpoint.paths import HELD_LOCKS
+from toolkit.base.run_files import HELD_LOCKS
 from toolkit.cli.launch_worker import CALL, outcome_path
 from toolkit.distributed.processes import Group, describe_status, device_count
 from toolkit.reporting.live import PANELS, Panel

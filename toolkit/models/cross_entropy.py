@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import on_host, to_device
+from toolkit.base.tensors import on_host, to_device
 from toolkit.data.padding import IGNORED
 
 

@@ -17,7 +17,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from toolkit.base.console import in_notebook, is_main_process, note
 from toolkit.base.errors import ToolkitError, similar_path
-from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.base.run_files import checkpoint_paths
 from toolkit.settings.fields import flag
 from toolkit.settings.presets import PRESETS, find_preset
 from toolkit.settings.recipe import RecipeSettings

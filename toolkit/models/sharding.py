@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.base.console import note
-from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.launcher import launcher_sharding
+from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import main_first, on_main
 from toolkit.models.fsdp import shard_model
 from toolkit.models.hub_kernels import choose_kernels

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.base import private
-from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
-from toolkit.base.wrappers import evaluation_mode, unwrap
-from toolkit.distributed.shards import in_pass, shards_of
+from toolkit.base.tensors import local
+from toolkit.base.wrappers import evaluation_mode, in_pass, shards_of, unwrap
 from toolkit.models.blocks import attention_configs, attention_named, attention_of
 from toolkit.models.quantization import layers_in_4_bits
 from toolkit.precision import HALF, full_precision

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 
 from toolkit.base.errors import ToolkitError
-from toolkit.checkpoint.paths import checkpoint_paths
+from toolkit.base.run_files import checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
-from toolkit.checkpoint.tensors import describe_tensors, read_tensors
+from toolkit.checkpoint.state import describe_tensors, read_tensors
 from toolkit.reporting.metrics_log import Row, is_number, is_score, is_training_row, read_rows, series
 
 REPEATED = "a repeated row"

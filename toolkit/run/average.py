@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError
+from toolkit.base.tensors import local
 from toolkit.run.prepared import Prepared
 
 

@@ -16,18 +16,17 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from toolkit.base import private
 from toolkit.base.console import note
-from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.base.wrappers import find_ddp
+from toolkit.base.tensors import local
+from toolkit.base.wrappers import find_ddp, shards_of
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.data.mixture import Picks, stored_lengths
 from toolkit.data.order import by_key, cut, spread
-from toolkit.distributed.determinism import processes_planned_for
 from toolkit.distributed.launcher import usable_memory
+from toolkit.distributed.ordered_sum import processes_planned_for
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import shards_of
 from toolkit.loaders import fetch
 from toolkit.models.blocks import output_layer
 from toolkit.models.flops import Flops

@@ -22,7 +22,7 @@ from toolkit.base.console import note, say
 from toolkit.base.errors import first_line, is_out_of_memory
 from toolkit.data.mixture import sample_of
 from toolkit.data.order import spread
-from toolkit.distributed.determinism import processes_planned_for
+from toolkit.distributed.ordered_sum import processes_planned_for
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.models.blocks import blocks_of, has_experts, output_layer

@@ -21,9 +21,9 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_files import CARD, EXPORTS
 from toolkit.checkpoint.saved_settings import read_object
-from toolkit.distributed.gathering import whole_on_main
 from toolkit.distributed.ranks import on_main
 from toolkit.models import adapters
+from toolkit.models.fsdp import whole_on_main
 from toolkit.models.patching import uncompiled
 from toolkit.precision import DTYPES
 from toolkit.reporting.metrics_log import shown_scores

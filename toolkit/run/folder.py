@@ -20,9 +20,8 @@ from toolkit.base import atomic
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
-from toolkit.base.run_files import EXPORTS, FILES, PROFILES, without_runs_files
+from toolkit.base.run_files import EXPORTS, FILES, PROFILES, checkpoint_paths, lock_folder, without_runs_files
 from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, own_files, users_files
-from toolkit.checkpoint.paths import checkpoint_paths, lock_folder
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, content_key
 from toolkit.distributed.ranks import on_main

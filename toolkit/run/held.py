@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.base.dtensors import local
 from toolkit.base.private import BUFFERS, SUBMODULES
+from toolkit.base.tensors import local
 from toolkit.run.objective import Objective
 
 LIBRARIES = {"toolkit", "torch", "accelerate", "transformers", "peft", "tokenizers", "datasets", "evaluate", "numpy"}

@@ -12,14 +12,13 @@ from torch.utils.data import TensorDataset
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.run_files import checkpoint_paths
 from toolkit.base.seeds import seeded
-from toolkit.base.wrappers import unwrap
+from toolkit.base.wrappers import shards_of, unwrap
 from toolkit.checkpoint.folder import Checkpoint
-from toolkit.checkpoint.paths import checkpoint_paths
 from toolkit.data.mixture import Mixture, is_plain, parts_of
 from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import shards_of
 from toolkit.loaders import fetch
 from toolkit.run.folder import start_again
 from toolkit.settings.fields import flag, values_of

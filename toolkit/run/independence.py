@@ -16,10 +16,9 @@ from torch.overrides import TorchFunctionMode
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
-from toolkit.base.transfers import batch_to_device
-from toolkit.base.wrappers import evaluation_mode, modes_kept
+from toolkit.base.tensors import batch_to_device
+from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, as_loss
 from toolkit.models.blocks import blocks_of, has_experts
 from toolkit.models.patching import forward_replaced

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from toolkit.base import private
-from toolkit.base.dtensors import local
 from toolkit.base.errors import ToolkitError, require_extra
+from toolkit.base.tensors import local
 from toolkit.distributed.stacks import map_stack
 from toolkit.models.blocks import output_layer
 from toolkit.settings.run import Settings

@@ -10,11 +10,10 @@ from torch import nn
 
 from toolkit.base import private
 from toolkit.base.errors import ToolkitError, is_out_of_memory
-from toolkit.base.transfers import leaves
+from toolkit.base.tensors import leaves
 from toolkit.base.wrappers import find_ddp
 from toolkit.distributed.ddp import frozen_weights_reduced
-from toolkit.distributed.ranks import on_all
-from toolkit.distributed.roll_call import Call, roll_call
+from toolkit.distributed.ranks import Call, on_all, roll_call
 from toolkit.gradients import backward
 from toolkit.loss import Loss, Scores
 from toolkit.reporting.reporter import Reporter

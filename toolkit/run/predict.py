@@ -20,9 +20,9 @@ from toolkit.base import atomic
 from toolkit.base.console import say
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.wrappers import evaluation_mode
-from toolkit.distributed.determinism import fix_threads
-from toolkit.distributed.gathering import gathered
+from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_all, on_main
+from toolkit.models.fsdp import gathered
 from toolkit.precision import precision_of
 from toolkit.run.batches import EVALUATION_CHUNK, cut_examples, explained
 from toolkit.run.folder import RunFolder

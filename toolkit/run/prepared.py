@@ -17,13 +17,12 @@ from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
-from toolkit.base.transfers import batch_to_device
-from toolkit.base.wrappers import find_ddp, modes_kept
+from toolkit.base.tensors import batch_to_device
+from toolkit.base.wrappers import find_ddp, in_pass, modes_kept, shards_of
 from toolkit.distributed.ddp import settle_buckets
-from toolkit.distributed.determinism import fix_threads
 from toolkit.distributed.launcher import launcher_sharding
+from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_all
-from toolkit.distributed.shards import in_pass, shards_of
 from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of

@@ -23,8 +23,7 @@ from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
 from toolkit.data.mixture import Mixture, is_streamed, parts_of, sample_of
-from toolkit.distributed.ranks import on_main
-from toolkit.distributed.roll_call import Call, roll_call
+from toolkit.distributed.ranks import Call, on_main, roll_call
 from toolkit.gradients import Update, scale_gradients, update
 from toolkit.loss import LossFunction, Scores
 from toolkit.models.flops import Flops

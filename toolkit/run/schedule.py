@@ -16,9 +16,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from toolkit.base import private
 from toolkit.base.console import note
-from toolkit.base.dtensors import is_sharded
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.tensors import is_sharded
 from toolkit.base.wrappers import optimized_weights, unwrap_optimizer, unwrap_scheduler
 from toolkit.precision import DTYPES, HALF, upcast_weights
 from toolkit.run.held import modules_for_the_device

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.base.transfers import to_device
+from toolkit.base.tensors import to_device
+from toolkit.base.wrappers import shards_of
 from toolkit.distributed.ranks import step_group
-from toolkit.distributed.shards import shards_of
 from toolkit.precision import full_precision
 from toolkit.window import Window
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import on_host
-from toolkit.base.wrappers import unwrap
+from toolkit.base.tensors import on_host
+from toolkit.base.wrappers import in_pass, unwrap
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, unpadded
-from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.attention import first_copies

@@ -16,14 +16,13 @@ from torch import Tensor, nn
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import batch_to_device
-from toolkit.base.wrappers import evaluation_mode
+from toolkit.base.tensors import batch_to_device
+from toolkit.base.wrappers import evaluation_mode, in_pass
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
-from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
 from toolkit.models.trial import in_fp32, trial

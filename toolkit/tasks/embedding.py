@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from toolkit.base import private
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
-from toolkit.base.transfers import batch_to_device
+from toolkit.base.tensors import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.padding import pad, padded_inputs

@@ -26,17 +26,17 @@ from torch.nn.utils.rnn import pad_sequence
 from toolkit.base.errors import ToolkitError
 from toolkit.base.functions import is_number, load_function, time_limit, users_code
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.base.transfers import to_device
+from toolkit.base.tensors import to_device
 from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
 from toolkit.data.order import cut, spread
 from toolkit.data.padding import IGNORED
-from toolkit.distributed.gathering import gathered
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import Scored
 from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fsdp import gathered
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen, score_next_tokens

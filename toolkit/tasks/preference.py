@@ -20,15 +20,15 @@ from toolkit.base import private
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint, weights_sketch
+from toolkit.base.wrappers import shards_of
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import Encoded, Tell
 from toolkit.data.mixture import Mixture, stored_lengths
 from toolkit.data.order import spread
-from toolkit.distributed.determinism import fix_threads
+from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_main
-from toolkit.distributed.shards import shards_of
 from toolkit.loss import Loss, Scores
 from toolkit.models.cross_entropy import score_logits
 from toolkit.models.fast.paths import FastPaths

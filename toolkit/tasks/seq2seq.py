@@ -13,17 +13,17 @@ import transformers
 from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import batch_to_device
+from toolkit.base.tensors import batch_to_device
+from toolkit.base.wrappers import in_pass
 from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
-from toolkit.distributed.gathering import gathered
-from toolkit.distributed.shards import in_pass
 from toolkit.loss import Loss, Scores
 from toolkit.models.blocks import attention_of
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fsdp import gathered
 from toolkit.models.trial import TRIAL_ERRORS, trial
 from toolkit.settings.tasks import Seq2SeqSettings
 from toolkit.tasks.built_in import BuiltInObjective, tokenize_within

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.transfers import batch_to_device
+from toolkit.base.tensors import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
 from toolkit.data.examples import UNCUT, Encoded, Encoder, Tell, decode, special_edges
 from toolkit.data.order import spread

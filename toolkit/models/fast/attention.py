@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from toolkit.base import private
 from toolkit.base.errors import first_line
-from toolkit.base.transfers import to_device
+from toolkit.base.tensors import to_device
 from toolkit.models.trial import TRIAL_ERRORS
 from toolkit.precision import HALF, full_precision
 

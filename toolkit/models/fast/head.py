@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from toolkit.base.console import note
-from toolkit.base.dtensors import is_sharded
 from toolkit.base.private import FORWARD_HOOKS
-from toolkit.base.wrappers import unwrap
+from toolkit.base.tensors import is_sharded
+from toolkit.base.wrappers import in_pass, shards_of, unwrap
 from toolkit.data.padding import IGNORED
-from toolkit.distributed.shards import in_pass, shards_of
 from toolkit.models.blocks import output_layer
 from toolkit.models.cross_entropy import Scored, at_places, target_places
 from toolkit.models.patching import forward_replaced, is_compiled

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from toolkit.base.console import note
 from toolkit.base.private import FORWARD_HOOKS, tree_leaves, tree_map_only
-from toolkit.base.transfers import on_host, to_device
-from toolkit.distributed.shards import in_pass
+from toolkit.base.tensors import on_host, to_device
+from toolkit.base.wrappers import in_pass
 from toolkit.models.blocks import attention_configs, attention_named, attention_of, blocks_of, is_stock, layerdrop_of
 from toolkit.models.fast import attention
 from toolkit.models.fast.attention import Sequences

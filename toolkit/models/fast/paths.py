@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from toolkit.base.transfers import on_host
+from toolkit.base.tensors import on_host
 from toolkit.models.cross_entropy import Scored, score_logits
 from toolkit.models.fast.head import FusedLoss
 from toolkit.models.fast.padding import Unpadding
