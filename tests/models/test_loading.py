@@ -67,7 +67,6 @@ def test_a_preset_takes_the_bpes_tokens_and_begins_near_a_uniform_guess(tmp_path
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_low_precision_checkpoint_loads_as_fp32(tmp_path, dtype):
-    """P1, P7."""
     original = models.llama(vocab_size=260).to(dtype)
     folder = saved(tmp_path, original)
     plain.assert_identical(plain.weights(load(folder, pretrained=True)), plain.weights(original.float()))

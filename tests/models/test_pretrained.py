@@ -5,6 +5,7 @@ import math
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -27,7 +28,7 @@ def run_on(name, model, values, tokenizer=None, **changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Roberta", "Electra", "Bert"])
 def test_a_head_of_several_layers_and_a_new_pooler_reach_the_adapter(family, tmp_path):
-    """R14. For a model that the recipe loads, and for the user's own."""
+    """For a model that the recipe loads, and for the user's own."""
     values = tasks.workplace("classify", tmp_path) | {"lora_rank": 2, "max_length": 64}
     config = getattr(transformers, f"{family}Config")(**SHAPE)
     tasks.save_model("classify", tmp_path / "base", models.build(getattr(transformers, f"{family}ForMaskedLM"), config))
@@ -45,6 +46,22 @@ def test_a_users_adapter_that_leaves_a_new_head_frozen_is_exported_with_that_hea
     own = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_lin"]))
     run_on("classify", own, values)
     assert_same("classify", load("classify", tmp_path / "run/model"), own)
+
+
+def test_an_adapter_on_weights_that_were_saved_from_a_wrapper_loads_as_it_was_trained(tmp_path):
+    values = tasks.workplace("finetune", tmp_path) | {"steps": 2, "samples": 0, "lora_rank": 2}
+    tasks.save_model("finetune", tmp_path / "base", tasks.decoder(eos_token_id=[257, 261]))
+    tasks.run("finetune", values, output_dir=tmp_path / "plain")
+    assert (tmp_path / "plain/model/adapter_config.json").exists()
+    expected = load("finetune", tmp_path / "plain/model")
+    file = tmp_path / "base/model.safetensors"
+    weights = {f"module.{name}": weight for name, weight in safetensors.torch.load_file(file).items()}
+    file.unlink()
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+    with pytest.raises(tk.ToolkitError, match="--adapter-only"):
+        tasks.run("finetune", values, adapter_only=True)
+    tasks.run("finetune", values)
+    assert_same("finetune", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model"), expected)
 
 
 def test_new_tokens_leave_an_untied_t5_head_as_it_was(tmp_path):

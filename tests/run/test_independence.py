@@ -59,21 +59,21 @@ def with_noise(model, batch):
 @pytest.mark.parametrize(
     ("middle", "loss", "words"),
     [
-        (nn.Tanh(), in_batch_negatives, "depends on the others in its micro-batch"),
-        (nn.Tanh(), mean_of_in_batch_negatives, "depends on the others in its micro-batch"),
-        (nn.Tanh(), mean_with_the_wrong_count, "a mean of means"),
+        (nn.Tanh(), in_batch_negatives, "not the sum"),
+        (nn.Tanh(), mean_of_in_batch_negatives, "not the sum"),
+        (nn.Tanh(), mean_with_the_wrong_count, "not the sum"),
         (nn.BatchNorm1d(4), distance, "as batch norm does"),
         (nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4)), distance, "as batch norm does"),
-        (nn.Tanh(), hardest_negative, "depends on the others in its micro-batch"),
+        (nn.Tanh(), hardest_negative, "not the sum"),
         (nn.Tanh(), not_yet_callable, None),
-        (nn.Tanh(), with_penalty, "a penalty"),
-        (nn.Tanh(), with_noise, "draws at random"),
+        (nn.Tanh(), with_penalty, "not the sum"),
+        (nn.Tanh(), with_noise, "not the sum"),
         (nn.Dropout(0.5), distance, None),
         (nn.RReLU(), distance, None),
         (nn.BatchNorm1d(4).eval(), distance, None),
     ],
 )
-def test_one_note_names_the_cause(tmp_path, capsys, middle, loss, words):
+def test_one_note_says_that_the_result_depends_on_the_micro_batch(tmp_path, capsys, middle, loss, words):
     tk.Run(network(middle), POINTS, loss, settings(tmp_path))
     notes = [line for line in "".join(capsys.readouterr()).splitlines() if "depends on the micro-batch size" in line]
     assert [words in line for line in notes] == ([True] if words else [])

@@ -13,14 +13,14 @@ from toolkit.models.blocks import output_layer
 
 @dataclass(frozen=True)
 class Flops:
-    """A model's matrix products, forward and backward. Padding and recomputing are waste, and do not count."""
+    """The cost of a model's matrix products, forward and backward. Padding and recomputation do not count."""
 
     per_token: float
     per_target: float
 
     @staticmethod
     def of(model: nn.Module, length: float) -> "Flops":
-        """For examples of `length` tokens. A weight costs 6 for each use, or 4 if it is frozen."""
+        """Count for examples of `length` tokens. Each use of a weight costs 6 FLOPs, or 4 if it is frozen."""
         inner: Any = unwrap(model)
         config = inner.config.get_text_config() if hasattr(getattr(inner, "config", None), "get_text_config") else None
         head = output_layer(inner)
@@ -36,7 +36,7 @@ class Flops:
                 chosen = getattr(config, "num_experts_per_tok", None) if "experts" in name else None
                 per_token += cost(weight) * (chosen / len(weight) if chosen and weight.ndim == 3 else 1)
         if getattr(config, "is_encoder_decoder", False):
-            per_token /= 2  # a token goes through one of the two
+            per_token /= 2  # a token goes through either the encoder or the decoder
         attention = 12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * length
         return Flops(per_token + attention, sum(map(cost, last)))
 
@@ -45,7 +45,7 @@ class Flops:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
-    """FLOP/s of the fastest of some square matrix products, which is what utilisation is a share of."""
+    """Return the FLOP/s of the fastest of a few square matrix products. Utilisation is measured against this."""
     size = 1024 if device.type == "cpu" else 8192
     tile = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     matrix = tile.repeat(size // 1024, size // 1024)  # zeros would run faster than real data does

@@ -1,18 +1,36 @@
-"""Which weights train: LoRA through peft, which is imported only where there is an adapter, and `--freeze`."""
+"""LoRA and QLoRA through peft: adding an adapter, merging it and saving it. `--freeze` is here too.
 
+An adapter may be inside peft's wrapper, or injected into the model. peft is slow to import, so only the functions that
+need it import it.
+"""
+
+import copy
+import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+from accelerate import Accelerator
 from torch import nn
 
 from toolkit.base.console import say
-from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.private import HAS_ADAPTER
-from toolkit.models.loading import has_own_head, vocabulary_size
+from toolkit.base.seeds import seeded
+from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits
+from toolkit.precision import DTYPES, precision_of
 from toolkit.settings.finetuning import FinetuneSettings
+
+CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
+PLAIN_INITS = (True, False, "gaussian")  # other values of peft's init_lora_weights may change the base
+PREFIX = "base_model.model."  # peft puts this before each name in an adapter's file
+RENAMED = "_toolkit_renamed"  # a model's attribute, which says that its saved weights had a prefix such as `module.`
 
 
 def adapt(
@@ -23,13 +41,13 @@ def adapt(
     new_tokens: list[int],
     revision: str | None,
 ) -> Any:
-    """The model with an adapter, beside which `new_modules` and the embeddings of `new_tokens` train in full."""
+    """Return the model with a new adapter. `new_modules` and the embeddings of `new_tokens` train in full."""
     import peft
 
     targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets
     # peft saves a module named "classifier" whole by itself, and cannot load one whose parts are listed too.
     in_full = sorted({"classifier" if name.startswith("classifier.") else name for name in new_modules})
-    rows = dict.fromkeys(tables_without_adapter(model, settings), new_tokens) if new_tokens else {}
+    rows = dict.fromkeys(_embeddings_without_adapter(model, settings), new_tokens) if new_tokens else {}
     config = peft.LoraConfig(
         task_type=task,
         r=settings.lora_rank or 0,
@@ -40,10 +58,10 @@ def adapt(
         modules_to_save=in_full or None,
         trainable_token_indices=rows or None,
     )
-    layers = [f".{name}" for name, _ in model.named_modules()]
     for target in targets:
-        if not any(name.endswith(f".{target}") for name in layers):
-            kinds = {name.rpartition(".")[2] for name, layer in model.named_modules() if _is_linear(layer)}
+        if not _layers_named(model, target):
+            linear = [name for name, layer in model.named_modules() if re.search("Linear|Conv1D", type(layer).__name__)]
+            kinds = {name.rpartition(".")[2] for name in linear}
             raise ToolkitError(f"--lora-targets: the model has no layer {target!r}. It has {', '.join(sorted(kinds))}.")
     if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any folder
         model.name_or_path = str(Path(model.name_or_path).resolve())
@@ -55,39 +73,45 @@ def adapt(
         raise ToolkitError(f"LoRA does not fit this model: {first_line(error)[:300]} See --lora-targets.") from error
 
 
-def tables_without_adapter(model: Any, settings: FinetuneSettings) -> dict[str, Any]:
-    """Return the embeddings and any untied head, by name, less those whose weight `--lora-targets` reaches.
+def _layers_named(model: nn.Module, *targets: str) -> list[nn.Module]:
+    """Return the layers whose dotted names end with one of `targets`, which is how peft matches them."""
+    endings = tuple(f".{target}" for target in targets)
+    return [layer for name, layer in model.named_modules() if f".{name}".endswith(endings)]
 
-    peft can train single rows only of these. It follows a tie between the embeddings and the head by itself.
+
+def _embeddings_without_adapter(model: Any, settings: FinetuneSettings) -> dict[str, Any]:
+    """Return the embeddings and any untied head by name, unless `--lora-targets` reaches their weight.
+
+    peft can train single rows only of these layers. It follows a tie between the embeddings and the head by itself.
     """
-    tables = [model.get_input_embeddings(), *([model.get_output_embeddings()] if has_own_head(model) else [])]
-    targets = tuple(f".{target}" for target in settings.lora_targets)
-    adapted = {getattr(layer, "weight", None) for name, layer in model.named_modules() if f".{name}".endswith(targets)}
+    tables = [model.get_input_embeddings()]
+    if has_own_head(model):
+        tables.append(model.get_output_embeddings())
+    adapted = {getattr(layer, "weight", None) for layer in _layers_named(model, *settings.lora_targets)}
     return {name: layer for name, layer in model.named_modules() if layer in tables and layer.weight not in adapted}
 
 
-def untrained_stops(model: Any, stop_ids: Sequence[int]) -> list[int]:
-    """Those that the model's configs do not stop at, or whose row in the head is next to zero."""
+def untrained_stops(model: Any, settings: FinetuneSettings, stop_ids: Sequence[int]) -> set[int]:
+    """Return the `stop_ids` that the model's configs do not stop at, or whose row in the head is nearly zero."""
     if not stop_ids:
-        return []
+        return set()
+    head = model.get_output_embeddings().weight
+    if not any(table.weight is head for table in _embeddings_without_adapter(model, settings).values()):
+        return set()  # the adapter is on the head's weight, so it trains every row
     known: list[int | None] = []
     for config in (model.config.get_text_config(), getattr(model, "generation_config", None)):
         own = getattr(config, "eos_token_id", None)
         known += own if isinstance(own, list) else [own]
-    rows = model.get_output_embeddings().weight.detach()
+    rows = head.detach()
     typical = rows[:: len(rows) // 1024 + 1].float().norm(dim=1).median()
-    return [token for token in stop_ids if token not in known or rows[token].float().norm() < typical / 10]
+    return {token for token in stop_ids if token not in known or rows[token].float().norm() < typical / 10}
 
 
-def _is_linear(layer: Any) -> bool:
-    return "Linear" in type(layer).__name__ or type(layer).__name__ == "Conv1D"
-
-
-def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> None:
-    """An adapter that is already there is kept as it is, so settings that describe another cannot be honoured."""
+def check_existing(model: Any, settings: FinetuneSettings) -> None:
+    """Refuse an adapter that cannot be trained as it is, or settings that describe another adapter."""
     config = next(iter(model.peft_config.values()))
-    was_wrapped = config.base_model_name_or_path and not getattr(model, HAS_ADAPTER, False)  # as opposed to injected
-    if was_wrapped and not hasattr(model, "get_base_model"):
+    was_wrapped = config.base_model_name_or_path and not getattr(model, HAS_ADAPTER, False)
+    if was_wrapped and base_of(model) is model:
         raise ToolkitError(
             "The model holds an adapter's layers from earlier, without peft's wrapper. Load it anew; the run resumes."
         )
@@ -96,26 +120,286 @@ def check_existing(model: Any, settings: FinetuneSettings, tokenizer: Any) -> No
     for name, own in (("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
         value = getattr(config, own, None)
         if getattr(settings, f"lora_{name}") not in (None, value):
-            raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Keep to that.")
-    if hasattr(tokenizer, "get_vocab") and vocabulary_size(tokenizer) > model.config.get_text_config().vocab_size:
-        raise ToolkitError("The tokenizer has more tokens than the model. Resize its embeddings before adapting it.")
-    adapted = [f".{name}" for name, layer in model.named_modules() if hasattr(layer, "base_layer")]
+            raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Give that value.")
     for target in set(settings.lora_targets) - {"all-linear"}:
-        if not any(name.endswith(f".{target}") for name in adapted):
+        if not any(hasattr(layer, "base_layer") for layer in _layers_named(model, target)):
             raise ToolkitError(
                 f"The model has an adapter already, which leaves out {target}. Leave out --lora-targets."
             )
 
 
+def require_exportable(model: Any, settings: FinetuneSettings) -> None:
+    """Refuse before training a model that could not be trained, or not be exported as the settings ask."""
+    has_adapter = hasattr(model, "peft_config")
+    if getattr(model, "is_quantized", False) and not has_adapter:
+        raise ToolkitError("Quantised weights cannot be trained. Add --lora-rank.")
+    if settings.merge_adapter:
+        require_mergeable(model)
+    if has_adapter and vars(base_of(model)).get(RENAMED) and (settings.adapter_only or not can_merge(model)):
+        raise ToolkitError(
+            "The base's saved weights have a prefix such as `module.`, so peft could not load an adapter on it. "
+            "Leave out --adapter-only, or save the base without the prefix."
+        )
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern has shell wildcards, and matches whole parts of a weight's dotted name: `layer.1` is not `layer.10`."""
+    """Freeze the weights that match the patterns.
+
+    A pattern has shell wildcards, and matches whole parts of a dotted name: `layer.1` does not match `layer.10`.
+    """
     weights = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         matched = {weight for name, weight in weights.items() if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
         if not matched:
             names = list(weights)
             shown = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
-            raise ToolkitError(f"--freeze {pattern} matches no weight. Their names are such as {shown}.")
+            raise ToolkitError(f"--freeze {pattern} matches no weight. The weights have names such as {shown}.")
         for weight in matched:
             weight.requires_grad_(False)
         say(f"Frozen  {pattern}: {sum(weight.numel() for weight in matched):,} weights")
+
+
+# QLoRA
+
+
+def nf4_options(accelerator: Accelerator) -> dict[str, Any]:
+    """Return the options that make `from_pretrained` store each linear layer but the head in 4 bits.
+
+    NF4 (Dettmers et al., 2023) rounds only the weights. int8 also scales by the batch's activations, so its results
+    would depend on the micro-batch size.
+    """
+    import transformers
+
+    require_extra("bitsandbytes", "bitsandbytes", "--quantize")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=DTYPES[precision_of(accelerator)],
+    )
+    return {"quantization_config": config, "device_map": {"": accelerator.device}}
+
+
+def keep_trainable_layout(model: nn.Module) -> None:
+    """Keep bitsandbytes from repacking the weights in eval mode, for a CPU kernel that has no backward pass."""
+    for layer in layers_in_4_bits(model).values():
+        layer.support_avx512bf16_for_cpu = False
+
+
+def release_weight_files(model: nn.Module) -> None:
+    """Copy the CPU weights that were not quantised. They map their files, which would otherwise stay in memory."""
+    for weight in model.parameters():
+        if weight.is_cpu and weight.is_floating_point():
+            weight.data = weight.data.clone()
+
+
+def _dequantized_copy(model: Any) -> Any:
+    """Copy a peft model to the CPU, with its 4-bit weights turned into the fp32 values that they stand for."""
+    import bitsandbytes
+    import peft
+    from transformers.initialization import no_init_weights
+
+    base = model.get_base_model()
+    config = copy.deepcopy(base.config)
+    del config.quantization_config
+    with seeded(0), no_init_weights(), torch.device("cpu"):
+        plain = type(base)(config)
+    plain.tie_weights()
+    plain.generation_config = base.generation_config
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        plain = peft.get_peft_model(plain, copy.deepcopy(model.active_peft_config), model.active_adapter)
+    trained = model.state_dict()
+    quantized = {f"{name}.weight": layer.weight for name, layer in layers_in_4_bits(model).items()}
+    for name, target in plain.state_dict().items():
+        value = trained[name]
+        if name in quantized:
+            value = bitsandbytes.functional.dequantize_4bit(value, quantized[name].quant_state)
+            if not isinstance(plain.get_submodule(name.removesuffix(".weight")), nn.Linear):
+                value = value.T  # GPT-2 stores its matrices transposed
+        target.copy_(value)
+    return plain
+
+
+# Merging and saving
+
+
+def _adapted(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if hasattr(type(layer), "get_base_layer")]
+
+
+def _adapted_and_tied(model: Any) -> list[nn.Module]:
+    """Return the adapted layers that share their weight with another layer."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    owners = (layer.get_base_layer() for layer in _adapted(model))
+    return [layer for layer in owners if uses[id(getattr(layer, "weight", None))] > 1]
+
+
+def active_adapters(model: Any) -> list[str]:
+    layers = _adapted(model)
+    if layers:
+        return layers[0].active_adapters
+    return [] if base_of(model) is model else list(model.peft_config)
+
+
+def can_merge(model: Any) -> bool:
+    """Return whether a merge gives the model that was trained. Most quantisations would round the adapter away."""
+    is_quantized = getattr(model, "is_quantized", False) and not layers_in_4_bits(model)
+    return not is_quantized and (base_of(model) is model or hasattr(model, "merge_and_unload"))
+
+
+def require_mergeable(model: Any) -> None:
+    if not active_adapters(model):
+        raise ToolkitError("--merge-adapter has no adapter to merge. Add --lora-rank.")
+    if not can_merge(model):
+        raise ToolkitError(
+            "Merging would round the adapter away, or peft cannot merge its kind. Leave out --merge-adapter."
+        )
+
+
+def trained_base(model: Any, unfrozen: Collection[torch.Tensor] = ()) -> list[str]:
+    """Return the names of the tensors outside the adapter that training may have changed."""
+    base = base_of(model)
+    trained = {*unfrozen, *(weight for weight in base.parameters() if weight.requires_grad)}
+    for part in base.modules():
+        if getattr(part, "track_running_stats", False):
+            trained.update(part.buffers())
+    tensors = base.state_dict(keep_vars=True)
+    names = [name for name, tensor in tensors.items() if torch.is_tensor(tensor) and tensor in trained]
+    return [name for name in names if model.peft_config.keys().isdisjoint(name.split("."))]
+
+
+def reason_to_merge(model: Any, trained: list[str]) -> str | None:
+    """Return why `from_pretrained` would not give the trained model from the adapter alone, or None if it would.
+
+    That call takes the config, the generation config and all other weights from the base.
+    """
+    base = base_of(model)
+    name, *others = active_adapters(model)
+    config = model.peft_config[name]
+    if getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None) or trained:
+        return "a head, token embeddings or other weights were trained beside the adapter"
+    if others or _adapted_and_tied(model) or getattr(config, "init_lora_weights", True) not in PLAIN_INITS:
+        return "the adapter is on tied embeddings, changed its base when it began, or is one of several"
+    if not getattr(base, "name_or_path", ""):
+        return None  # the script builds the base, and so it can load the adapter too
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+    try:
+        saved = type(base.config).from_pretrained(base.name_or_path, revision=config.revision)
+    except (OSError, ValueError):
+        return "the base cannot be found"
+    try:
+        generation = GenerationConfig.from_pretrained(base.name_or_path, revision=config.revision)
+    except OSError:
+        generation = GenerationConfig.from_model_config(saved)
+    sizes = {getattr(own.get_text_config(), "vocab_size", None) for own in (saved, base.config)}
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(saved), type(base)) if saved.sub_configs else type(base)
+    differences = {
+        "class for text generation": text_only is not type(base),  # its layers have other names
+        "head": base.base_model is not base and type(base).__name__ not in (saved.architectures or ()),
+        "weights' names": vars(base).get(RENAMED),
+        "labels": saved.id2label != base.config.id2label,
+        "vocabulary": len(sizes) > 1,
+        "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),
+        "generation config": base.can_generate() and _entries(generation) != _entries(base.generation_config),
+    }
+    return next((f"the base differs in its {part}" for part, differs in differences.items() if differs), None)
+
+
+def _entries(generation: Any) -> dict[str, Any]:
+    """Return the entries of a generation config that change what is generated."""
+    entries = generation.to_diff_dict() | dict.fromkeys(["transformers_version", "pad_token_id", "use_cache"])
+    stops = generation.eos_token_id
+    entries["eos_token_id"] = set(stops) if isinstance(stops, list) else {stops}
+    return {name: value for name, value in entries.items() if not name.startswith("_")}
+
+
+def merge_adapter(model: Any) -> Any:
+    """Return a whole model that computes the same. An adapted layer that shared its weight gets its own copy."""
+    for parent in list(model.modules()):  # peft would drop trained token rows that lie under an adapted layer
+        for name, rows in parent.named_children():
+            if "token_adapter" in dict(rows.named_children()):
+                setattr(parent, name, rows.unload_and_optionally_merge_module(True, False, None))
+    for layer in _adapted_and_tied(model):
+        layer.weight = copy.deepcopy(layer.weight)
+        if hasattr(model, "config"):
+            model.config.tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def merged_copy(model: Any, dtype: torch.dtype) -> Any:
+    """Merge a copy on the CPU, since training may go on. The sum is taken in fp32, and rounded to `dtype` once."""
+    require_mergeable(model)
+    is_injected = base_of(model) is model
+    if is_injected:
+        model = _wrapped(_copy_in_fp32(model))
+    if layers_in_4_bits(model):
+        model = _dequantized_copy(model)
+    elif not is_injected:
+        model = _copy_in_fp32(model)
+    merged = merge_adapter(model)
+    vars(merged).pop(HAS_ADAPTER, None)
+    return merged if dtype == torch.float32 else merged.to(dtype)
+
+
+def _wrapped(model: Any) -> Any:
+    """Put peft's wrapper around injected adapters, to merge them. It always adds a new adapter, which is deleted."""
+    import peft
+
+    active = active_adapters(model)
+    spare = copy.deepcopy(model.peft_config[active[0]])
+    spare.init_lora_weights = True  # some other initialisations change the base
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        wrapped: Any = peft.PeftModel(model, spare, "spare")
+        wrapped.set_adapter(active[0])
+        wrapped.base_model.set_adapter(active)
+        wrapped.delete_adapter("spare")
+    return wrapped
+
+
+def _copy_in_fp32(model: Any) -> Any:
+    replacements: dict[int, Any] = {}
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter and weight.is_floating_point():
+            values = weight.detach().to("cpu", torch.float32, copy=True)
+            replacements[id(weight)] = nn.Parameter(values, weight.requires_grad)
+    for layer in _adapted(model):
+        if "kwargs" in vars(layer):  # in a tied layer they hold views, which cannot be copied
+            replacements[id(layer.kwargs)] = {}
+    return copy.deepcopy(model, replacements)
+
+
+def export_adapter(model: Any, folder: Path, trained: list[str]) -> None:
+    """Write the adapter in peft's format, with the `trained` tensors of the base, and the config, which has the labels.
+
+    The active adapter goes in `folder`, and any other in a subfolder of its name.
+    """
+    import peft
+
+    base = base_of(model)
+    source = getattr(base, "name_or_path", "")
+    for name, own in model.peft_config.items():
+        config = copy.deepcopy(own)
+        vars(config).update({key: sorted(value) for key, value in vars(own).items() if isinstance(value, set)})
+        config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source or None
+        config.inference_mode = True
+        place = folder if name == active_adapters(model)[0] else folder / name
+        kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(place, auto_mapping_dict=None if config.task_type else kind)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
+        if base is model:
+            tensors = {PREFIX + key: value for key, value in tensors.items()}
+        tensors |= {PREFIX + key: value for key, value in base.state_dict().items() if key in trained}
+        save_tensors(tensors, place / "adapter_model.safetensors", {"format": "pt"})
+    if hasattr(getattr(base, "config", None), "save_pretrained"):
+        config = copy.deepcopy(base.config)
+        config.architectures = [type(base).__name__]
+        config.save_pretrained(folder / CONFIG_FOLDER)
+
+
+def save_tensors(tensors: dict[str, Any], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Save copies, because safetensors refuses tied tensors, and strict loading wants both of their names."""
+    copies = {name: item.to("cpu", copy=True).contiguous() for name, item in tensors.items() if torch.is_tensor(item)}
+    safetensors.torch.save_file(copies, path, metadata)

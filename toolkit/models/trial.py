@@ -1,4 +1,4 @@
-"""Trials: passes on a tiny batch that find out what a model does, so that no list of architectures is kept.
+"""Tools for trials, which run a model on a tiny batch to find out what it does. They replace lists of architectures.
 
 A trial must not take rounding for a finding. It either compares values that were computed `in_fp32`, or asks with
 `depends` whether a gradient is exactly zero, which holds in any precision.
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.base import private
@@ -18,21 +19,21 @@ from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import local
 from toolkit.base.wrappers import evaluation_mode, in_pass, shards_of, unwrap
-from toolkit.models.blocks import attention_configs, attention_named, attention_of
-from toolkit.models.quantization import layers_in_4_bits
+from toolkit.models.blocks import attention_configs, attention_of, layers_in_4_bits, use_attention
 from toolkit.precision import HALF, full_precision
 
 T = TypeVar("T")
 TRIAL_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 LIBRARIES = ("torch.distributed.", "torch.nn.utils.", "transformers.", "peft.", "accelerate.", "toolkit.")
 
 
 @contextmanager
 def trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
-    """Yield the model in evaluation mode, and ids for it. There are two rows, since some kernels pack only one."""
+    """Yield the unwrapped model in evaluation mode, and token ids for it, [2, 8]."""
     inner = unwrap(model)
     device = next(inner.parameters(), torch.empty(0)).device
-    # Ids that every table can take, above the very lowest, which are often padding and treated apart.
+    # Every embedding table can take these ids. The lowest ids are avoided, because they are often padding.
     smallest = min((getattr(table, "num_embeddings", 8) for table in _embeddings_of(inner)), default=2)
     input_ids = torch.tensor([[7, 4, 6, 5, 4, 7, 5, 6], [5, 7, 4, 6, 6, 5, 7, 4]], device=device) % smallest
     try:
@@ -64,7 +65,7 @@ def in_fp32(*models: nn.Module) -> Iterator[None]:
             for layer in quantized:
                 stack.enter_context(patch.multiple(layer, compute_dtype=torch.float32, compute_type_is_set=True))
             if "flash" in attention_of(model):
-                stack.enter_context(attention_named(attention_configs(model), "sdpa"))
+                stack.enter_context(use_attention(attention_configs(model), "sdpa"))
             stack.callback(settle, model)
             for part in model.modules():
                 for kind in (private.PARAMETERS, private.BUFFERS):
@@ -79,6 +80,11 @@ def precisely(model: nn.Module, compare: Callable[[float], T]) -> T:
         return compare(1e-3)
     with torch.no_grad():
         return compare(3e-2)
+
+
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Compare relative to the largest expected value. The result is False for NaN, and if every value is zero."""
+    return bool((found - expected).abs().max() < tolerance * expected.abs().max())
 
 
 class _Upcasting(dict[str, Any]):
@@ -149,6 +155,25 @@ def zeros_filled(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    """Turn off PyTorch's dropout in the whole process, whatever the models' rates and modes are."""
+    attention: Any = F.scaled_dot_product_attention
+
+    def keep_all(input: Tensor, *_: Any, **__: Any) -> Tensor:
+        return input.clone()
+
+    def attend(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:
+            return attention(*args[:4], 0.0, *args[5:], **kwargs)
+        return attention(*args, **kwargs | {"dropout_p": 0.0})
+
+    functions: dict[str, Any] = dict.fromkeys(DROPOUTS, keep_all) | {"scaled_dot_product_attention": attend}
+    zero_rate = property(lambda _: 0.0, lambda *_: None)  # a recurrent layer's kernel draws its own masks
+    with patch.multiple(F, **functions), patch.object(nn.RNNBase, "dropout", zero_rate, create=True):
+        yield
+
+
 def draws_in_training(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> bool:
     """Return whether the model uses dropout, or any other noise. `call(model, ids)` runs it."""
     with trial(model) as (_, ids), torch.no_grad():
@@ -173,7 +198,7 @@ def _embeddings_of(model: Any) -> list[nn.Module]:
 
 
 class Hooks:
-    """The user's hooks on some modules, now and later. The libraries' own, such as FSDP's, do not count.
+    """Is true whenever these modules have a hook of the user's. Hooks from libraries, such as FSDP's, do not count.
 
     A user's hook has to see what the plain model computes, so a fast path gives way to it.
     """

@@ -11,7 +11,7 @@ import toolkit as tk
 from tests.support import models, plain, tasks
 from tests.support.fast import checked
 from tests.tasks.test_decoders import tiny
-from toolkit.models.fast import head
+from toolkit.models import lm_loss
 
 ROWS = [row | {"labels": [-100] * 2 + row["input_ids"][2:]} for row in models.rows(5, lengths=[9, 2, 17, 5, 12])]
 
@@ -20,7 +20,7 @@ ROWS = [row | {"labels": [-100] * 2 + row["input_ids"][2:]} for row in models.ro
 def small_blocks(monkeypatch):
     """Several blocks and a short last one, of which some are kept and some computed again."""
     for name, value in {"ALIGNMENT": 12, "CPU_BLOCK": 1, "CPU_KEPT": 1000}.items():
-        monkeypatch.setattr(head, name, value)
+        monkeypatch.setattr(lm_loss, name, value)
 
 
 def lora(*targets, **options):
@@ -81,8 +81,8 @@ PLAIN = {
 @pytest.fixture
 def calls(monkeypatch):
     """The number of positions in each use of the fast path."""
-    seen, real = [], head._CrossEntropy.apply
-    monkeypatch.setattr(head._CrossEntropy, "apply", lambda *args: seen.append(len(args[0])) or real(*args))
+    seen, real = [], lm_loss._CrossEntropy.apply
+    monkeypatch.setattr(lm_loss._CrossEntropy, "apply", lambda *args: seen.append(len(args[0])) or real(*args))
     return seen
 
 
@@ -124,7 +124,7 @@ def test_half_precision_is_as_close_to_fp32_as_the_plain_computation(dtype):
         return torch.stack([(losses - exact).norm(), (found - expected).norm()])
 
     with torch.autocast("cpu", dtype):
-        fast, _ = head.BlockwiseLoss(head.Shaping())(hidden.to(dtype), weight, None, targets)
+        fast, _ = lm_loss.BlockwiseLoss(lm_loss.LogitTransform())(hidden.to(dtype), weight, None, targets)
         usual = F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="none")
     assert fast.dtype == torch.float32
     assert (errors(fast) < 1.1 * errors(usual)).all()
@@ -132,7 +132,7 @@ def test_half_precision_is_as_close_to_fp32_as_the_plain_computation(dtype):
 
 def test_a_hopeless_target_has_a_finite_loss():
     hidden, weight, targets = torch.tensor([[1.0]]), torch.linspace(-500, 500, 50)[:, None], torch.tensor([0])
-    losses, guesses = head.BlockwiseLoss(head.Shaping())(hidden, weight, None, targets, guess=True)
+    losses, guesses = lm_loss.BlockwiseLoss(lm_loss.LogitTransform())(hidden, weight, None, targets, guess=True)
     assert (losses.item(), guesses.item()) == (pytest.approx(1000), 49)
 
 

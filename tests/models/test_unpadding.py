@@ -9,12 +9,12 @@ import torch.nn.functional as F
 import transformers
 
 import toolkit as tk
-from tests.models.fast.test_head import assert_same_gradients, lora
+from tests.models.test_lm_loss import assert_same_gradients, lora
 from tests.support import models, plain, runs, tasks
 from tests.support.fast import checked
 from tests.tasks.test_decoders import tiny
 from toolkit.models.blocks import blocks_of
-from toolkit.models.loading import started_at_zero
+from toolkit.models.presets import started_at_zero
 
 LENGTHS = [9, 2, 17, 5, 12]
 ROWS = [row | {"label": row["id"] % 2} for row in models.rows(5, lengths=LENGTHS)]

@@ -1,10 +1,10 @@
-"""Variable-length attention, for transformers' `AttentionInterface`: over a batch's real tokens, with no dense mask.
+"""Variable-length attention over a batch's real tokens, with no dense mask, for transformers' `AttentionInterface`.
 
-Where a batch's sequences lie is worked out on the host, so the device is never read.
+The bounds of a batch's sequences are worked out on the host, so the host never waits for the device.
 """
 
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,41 +13,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.base import private
-from toolkit.base.errors import first_line
 from toolkit.base.tensors import to_device
-from toolkit.models.trial import TRIAL_ERRORS
-from toolkit.precision import HALF, full_precision
+from toolkit.precision import HALF
 
-NAME = "toolkit_varlen"  # of the attention function, and of the argument that transformers hands down to it
-BANDS = "toolkit_varlen_bands"  # of the same, while a model is to build `Band`s in place of its masks
-FLASH = "toolkit_flash"  # of the argument that allows the flash kernel
+NAME = "toolkit_varlen"  # names the attention function, and the argument that transformers hands down to it
+BANDS = "toolkit_varlen_bands"  # names the same function while a model builds `Band`s in place of its masks
+FLASH = "toolkit_flash"  # names the argument that allows the flash kernel
 LARGEST_HEAD = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """A batch of [batch, length], as its real tokens end to end. The tensors are on the device.
+    """Maps a [batch, length] batch to its real tokens, laid end to end, and back. The tensors are on the device.
 
-    Where rows begin alike, a causal model gives the same for each. Those tokens can be held once, and repeated only
-    for attention.
+    A causal model computes the same values for a prefix that several rows share. Such tokens can be held once, and
+    repeated only for attention.
     """
 
     ids: Tensor  # [batch, length]: each token's sequence, and -1 for padding
-    places: Tensor | None  # [tokens]: the real ones in the flattened batch. None if all are
-    cu_seqlens: Tensor  # [sequences + 1], int32: where each begins among the real tokens, and where the last ends
+    places: Tensor | None  # [tokens]: the real tokens' indices in the flattened batch, or None if all are real
+    cu_seqlens: Tensor  # [sequences + 1], int32: where each sequence begins, and where the last one ends
     lengths: list[int]
-    is_packed: bool  # whether any row holds several
-    distinct: Tensor | None = None  # [held]: which of the real tokens are held. None if all are
-    sources: Tensor | None = None  # [tokens]: which of the held ones each real token is
+    is_packed: bool  # whether any row holds several sequences
+    distinct: Tensor | None = None  # [held]: which of the real tokens are held, or None if all are
+    sources: Tensor | None = None  # [tokens]: each real token's index among the held tokens
     _shared: dict[Tensor, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def of(
         real: Tensor, position_ids: Tensor | None, device: torch.device, tokens: Tensor | None = None
     ) -> "Sequences":
-        """From tensors on the host. A sequence begins with its row, and wherever `position_ids` do not count on.
+        """Find the sequences from tensors on the host. One begins with each row, and wherever `position_ids` jump.
 
-        With the rows' `tokens`, their common beginnings are held once.
+        If the rows' `tokens` are given, shared prefixes are held once.
         """
         begins = torch.zeros_like(real)
         if position_ids is not None:
@@ -55,8 +53,10 @@ class Sequences:
         begins = real & (begins | (real.cumsum(1) == 1))
         ids = (begins.flatten().cumsum(0) - 1).view_as(real)
         lengths = ids[real].bincount()
-        copies = () if tokens is None else first_copies(tokens, real).unique(return_inverse=True)
-        distinct, sources = [to_device(index, device) for index in copies] or (None, None)
+        distinct = sources = None
+        if tokens is not None:
+            indices = first_copies(tokens, real).unique(return_inverse=True)
+            distinct, sources = (to_device(index, device) for index in indices)
         return Sequences(
             ids=to_device(ids.where(real, -1), device),
             places=None if real.all() else to_device(real.flatten().nonzero()[:, 0], device),
@@ -68,22 +68,22 @@ class Sequences:
         )
 
     def once(self, tokens: Tensor) -> Tensor:
-        """From [1, tokens, ...] to [1, held, ...]."""
+        """Drop the repeats of shared prefixes: [1, tokens, ...] becomes [1, held, ...]."""
         return tokens if self.distinct is None else _take(tokens.squeeze(0), self.distinct).unsqueeze(0)
 
     def repeated(self, held: Tensor) -> Tensor:
-        """From [1, held, ...] to [1, tokens, ...]."""
+        """Repeat the shared prefixes: [1, held, ...] becomes [1, tokens, ...]."""
         return held if self.sources is None else _take(held.squeeze(0), self.sources).unsqueeze(0)
 
     def unpad(self, rows: Tensor) -> Tensor:
-        """From [batch or 1, length, ...] to [1, held, ...]."""
+        """Turn [batch or 1, length, ...] into [1, held, ...]."""
         flat = rows.expand(*self.ids.shape, *rows.shape[2:]).flatten(0, 1)
         if self.places is not None:
             flat = _take(flat, self.places)
         return self.once(flat.unsqueeze(0))
 
     def unpad_shared(self, rows: Tensor) -> Tensor:
-        """The same, made once, for what every block is given alike."""
+        """Unpad a tensor that every block is given, such as the position embeddings, and cache the result."""
         if rows.requires_grad:
             return self.unpad(rows)
         if rows not in self._shared:
@@ -91,14 +91,14 @@ class Sequences:
         return self._shared[rows]
 
     def pad(self, held: Tensor) -> Tensor:
-        """From [1, held, ...] to [batch, length, ...], with zeros for padding."""
+        """Turn [1, held, ...] into [batch, length, ...], with zeros for padding."""
         flat = self.repeated(held).squeeze(0)
         if self.places is not None:
             flat = flat.new_zeros(self.ids.numel(), *flat.shape[1:]).index_copy_(0, self.places, flat)
         return flat.unflatten(0, self.ids.shape)
 
     def mark_varying(self, *unpadded: Tensor) -> None:
-        """Rows of one shape hold any number of sequences and of real tokens, which compiled code has to know."""
+        """Tell the compiler that batches of one shape can hold any number of sequences and of real tokens."""
         indices = [index for index in (self.places, self.distinct, self.sources) if index is not None]
         for index in (self.cu_seqlens, *indices):
             private.mark_dynamic(index, 0)
@@ -106,21 +106,21 @@ class Sequences:
             private.mark_dynamic(tensor, 1)
 
     def flash_arguments(self) -> dict[str, Any]:
-        """What transformers' own flash attention takes in place of a mask."""
+        """Return the arguments that transformers' own flash attention takes in place of a mask."""
         longest = self.ids.shape[1]
         bounds = {"cu_seq_lens_q": self.cu_seqlens, "cu_seq_lens_k": self.cu_seqlens}
         return bounds | {"max_length_q": longest, "max_length_k": longest}
 
 
 def _take(tokens: Tensor, index: Tensor) -> Tensor:
-    """Compiled for a CPU, the gradient of `index_select` is summed by atomic adds, slowly and in no fixed order."""
     if not tokens.is_cpu:
         return tokens.index_select(0, index)
+    # Compiled for a CPU, the gradient of index_select is summed by atomic adds, slowly and in no fixed order.
     return tokens.gather(0, index.view(-1, *[1] * (tokens.ndim - 1)).expand(-1, *tokens.shape[1:]))
 
 
 def first_copies(tokens: Tensor, real: Tensor) -> Tensor:
-    """For each real token, the place among them of one copy of it: the same for all whose rows agree up to there."""
+    """Return an index among the real tokens for each of them. Tokens whose rows agree up to there get the same."""
     rows = tokens.where(real, -1)
     order = torch.tensor(sorted(range(len(rows)), key=rows.tolist().__getitem__))
     repeats = (rows[order] == rows[order].roll(1, 0)).cummin(1).values
@@ -130,7 +130,7 @@ def first_copies(tokens: Tensor, real: Tensor) -> Tensor:
 
 
 class Band(NamedTuple):
-    """In place of a mask: how many tokens of its sequence a token sees before and after itself. -1 is all."""
+    """A mask, as the number of tokens of its sequence that a token sees before and after itself. -1 means all."""
 
     before: int
     after: int
@@ -156,9 +156,9 @@ def band_of(
     config: Any = None,
     **_: Any,
 ) -> Band:
-    """transformers asks this for each kind of mask, and the model routes the answer to the layers of that kind.
+    """Return a `Band` where transformers asks for a mask. The model passes it to the layers that use that mask.
 
-    It allows a skip only for a plain causal or bidirectional mask, within any sliding window of `local_size`.
+    transformers allows a skip only for a plain causal or bidirectional mask, within any sliding window of `local_size`.
     """
     if allow_is_bidirectional_skip:
         return Band(local_size or -1, local_size or -1)
@@ -177,7 +177,7 @@ def attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, size] to [1, tokens, heads, size]. Without `Sequences`, it is transformers' own sdpa."""
+    """Attend over [1, heads, tokens, size], and return [1, tokens, heads, size]. Without `Sequences`, call sdpa."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if NAME not in kwargs:
@@ -193,7 +193,7 @@ def attend(
     suits_flash = dtype in HALF and not dropout and size == value.shape[3] and size % 8 == 0 and size <= LARGEST_HEAD
     if kwargs[FLASH] and suits_flash:
         parts = [sequences.repeated(part).to(dtype) for part in parts]
-        return sequences.once(_flash(parts, sequences, band, scaling)), None
+        return sequences.once(flash(parts, sequences, band, scaling)), None
     sdpa = partial(_sdpa, module, dropout=dropout, scaling=scaling)
     # Many small calls would starve a GPU, cannot be compiled, and so would draw other dropout than a compiled run.
     if device == "cpu" and not dropout and not torch.compiler.is_compiling():
@@ -201,21 +201,24 @@ def attend(
     return _in_rows(sdpa, parts, sequences, band), None
 
 
-def _flash(parts: list[Tensor], sequences: Sequences, band: Band, scaling: float | None) -> Tensor:
+def flash(parts: list[Tensor], sequences: Sequences, band: Band, scaling: float | None) -> Tensor:
+    """Call PyTorch's variable-length kernel on queries, keys and values of [1, tokens, heads, size]."""
     from torch.nn.attention import varlen  # here, so that its absence fails only the trial
 
     query, key, value = (part.squeeze(0).contiguous() for part in parts)
     bounds = sequences.cu_seqlens
     longest = sequences.ids.shape[1]  # a bound will do, and this one gives compiled code no new number to guard on
     options: dict[str, Any] = {"scale": scaling, "window_size": (band.before, band.after)}
-    if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or {}):  # older versions take fewer key heads unasked
+    if "enable_gqa" in (
+        varlen.varlen_attn.__kwdefaults__ or {}
+    ):  # older versions take grouped keys without this option
         options["enable_gqa"] = True
     output: Any = varlen.varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
     return output.unsqueeze(0)
 
 
 def _by_sequence(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -> Tensor:
-    """One call for each sequence. Neighbours of one length share theirs."""
+    """Make one call for each sequence, or for each run of sequences of one length."""
     shapes = [(len(list(run)), length) for length, run in groupby(sequences.lengths)]
     pieces = [part.squeeze(0).split([count * length for count, length in shapes]) for part in parts]
     outputs = []
@@ -226,7 +229,7 @@ def _by_sequence(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Ban
 
 
 def _in_rows(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -> Tensor:
-    """One call on the padded rows. Padding comes after the real tokens, so a causal token needs no mask against it."""
+    """Make one call on the padded rows. Padding comes last, so a causal token needs no mask against it."""
     ids = sequences.ids
     mask = None
     if sequences.is_packed or band.before >= 0:
@@ -237,37 +240,8 @@ def _in_rows(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -
 
 
 def _sdpa(module: nn.Module, parts: list[Tensor], mask: Tensor | None, band: Band, **options: Any) -> Tensor:
-    """On [batch, length, heads, size]."""
+    """Call transformers' sdpa on queries, keys and values of [batch, length, heads, size]."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     query, key, value = (part.transpose(1, 2) for part in parts)
     return sdpa_attention_forward(module, query, key, value, mask, is_causal=band.after == 0, **options)[0]
-
-
-@cache
-def flash_failure(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Try the flash kernel against plain attention in fp32, gradients included. None if they agree."""
-    position_ids = torch.cat([torch.arange(length) for length in (5, 1, 130)])[None]
-    sequences = Sequences.of(torch.ones_like(position_ids, dtype=torch.bool), position_ids, device)
-    apart = sequences.ids.mT == sequences.ids
-    draw = torch.Generator().manual_seed(0)
-    *parts, upstream = (torch.randn(1, 136, heads, 64, generator=draw).to(device, dtype) for heads in (4, 2, 2, 4))
-    parts = [part.requires_grad_() for part in parts]
-
-    def with_gradients(output: Tensor) -> Tensor:
-        gradients = torch.autograd.grad(output, parts, upstream.to(output.dtype))
-        return torch.cat([item.float().flatten() for item in (output, *gradients)])
-
-    with full_precision(), torch.enable_grad():
-        for band in (Band(-1, 0), Band(-1, -1), Band(3, 0), Band(3, 3)):
-            query, key, value = (part.float().transpose(1, 2) for part in parts)
-            mask = apart & band.mask(136, device)
-            plain = F.scaled_dot_product_attention(query, key, value, mask, scale=0.1, enable_gqa=True)
-            expected = with_gradients(plain.transpose(1, 2))
-            try:
-                found = with_gradients(_flash(parts, sequences, band, 0.1))
-            except (*TRIAL_ERRORS, ImportError) as error:
-                return first_line(error)
-            if not (found - expected).abs().max() < 2e-2 * expected.abs().max():
-                return "a trial gave other results"
-    return None

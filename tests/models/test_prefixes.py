@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import toolkit as tk
-from tests.models.fast.test_head import assert_same_gradients
-from tests.models.fast.test_padding import DECODERS, SHARES, watch_tokens
+from tests.models.test_lm_loss import assert_same_gradients
+from tests.models.test_unpadding import DECODERS, SHARES, watch_tokens
 from tests.support import models, plain
 from tests.support.fast import checked
 from tests.support.processes import launch
-from toolkit.models.fast.attention import Sequences, first_copies
-from toolkit.run.compiling import OPTIONS
+from toolkit.models.attention import Sequences, first_copies
+from toolkit.models.compile import OPTIONS
 
 SYSTEM = [11, 12, 13]
 BEGIN_ALIKE = [[20, 21, 22, 23, 24], [30, 31], [20, 21, 40, 41, 42, 43, 44, 45, 46, 47], [30, 31], [20, 21, 22]]

@@ -13,7 +13,7 @@ from torch._dynamo import lookup_backend
 import toolkit as tk
 from tests.support import cuda, models, plain, processes, runs
 from tests.support.processes import launch
-from toolkit.run.compiling import WORTH
+from toolkit.models.compile import WORTH
 
 EVEN = models.rows(21, lengths=[8] * 21)  # fixed shapes are much quicker to trace
 QUIET = {"steps": 6, "batch_size": 7, "micro_batch_size": 3, "eval_every": 0, "save_every": 0}

@@ -1,1 +1,0 @@
-"""The fast paths. Each is tried against the plain computation before it is used."""

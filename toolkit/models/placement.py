@@ -1,0 +1,108 @@
+"""Putting a model on its device, whole or sharded, with the kernels that it keeps for the whole run."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.accelerator import leave_out_cudnn_attention
+from toolkit.base.console import note
+from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.private import SWAPS_KERNELS
+from toolkit.distributed.launcher import launcher_sharding
+from toolkit.distributed.ordered_sum import fix_threads
+from toolkit.distributed.ranks import main_first, on_main
+from toolkit.models.fsdp import shard_model
+from toolkit.settings.run import Settings
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def asks_to_shard(settings: Settings) -> bool:
+    return settings.shard or settings.shard_group_size is not None or launcher_sharding().asked
+
+
+def should_shard(accelerator: Accelerator, settings: Settings) -> bool:
+    return asks_to_shard(settings) and accelerator.num_processes > 1
+
+
+def build_once(accelerator: Accelerator, settings: Settings, build: Callable[[], M]) -> M:
+    """Return the model that `build` makes, on the device. All processes call this, outside `main_first`.
+
+    If the settings shard the model, only the main process builds it, in main memory. The other processes receive the
+    model without its weights, and then their shards.
+    """
+    fix_threads(settings)
+    if should_shard(accelerator, settings):
+        model = _build_on_main(accelerator, build)
+        shard_model(accelerator, model, settings.shard_group_size, in_half=settings.fast_paths)
+    else:
+        with main_first(accelerator):
+            model = build()
+        if not getattr(model, "is_quantized", False):
+            model.to(accelerator.device)
+    choose_kernels(model, wanted=settings.hub_kernels)
+    return model
+
+
+def _build_on_main(accelerator: Accelerator, build: Callable[[], M]) -> M:
+    """Return the whole model on the main process, and a copy with weights on `meta` on the others."""
+    built: list[M] = []
+
+    def build_and_pickle() -> bytes | None:
+        built.append(build())
+        buffer = io.BytesIO()
+        try:
+            _WeightlessPickler(buffer).dump(built[0])
+        except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+            note(f"the model cannot be pickled ({error}), so each process builds a whole one before it is sharded.")
+            return None
+        return buffer.getvalue()
+
+    pickled = on_main(accelerator, build_and_pickle)
+    if built:
+        return built.pop()
+    return pickle.loads(pickled) if pickled else build()
+
+
+class _WeightlessPickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, nn.Parameter):
+            return _meta_parameter, (item.shape, item.dtype, item.requires_grad)
+        return NotImplemented
+
+
+def _meta_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
+
+
+def choose_kernels(model: Any, *, wanted: bool) -> None:
+    """Give a model that is on its device the Hub's training kernels if they are `wanted`, or else PyTorch's own code.
+
+    transformers would swap kernels at each change between `train()` and `eval()`. Choosing them once makes the trials,
+    the steps and the evaluations compute with the same code.
+    """
+    leave_out_cudnn_attention()
+    if not hasattr(type(model), "set_use_kernels"):
+        for child in model.children():
+            choose_kernels(child, wanted=wanted)
+        return
+    # The user has chosen kernels if there is a kernel_config, or if this version of transformers makes them opt-in.
+    is_default = hasattr(model, "reset_kernels") and getattr(model, "kernel_config", None) is None
+    if wanted or (model.use_kernels and not is_default):
+        try:
+            from kernels import Mode
+
+            model.set_use_kernels(True, mode=Mode.TRAINING)
+        except Exception as error:  # the Hub client and the kernels' loader raise many kinds
+            raise ToolkitError(
+                f"The Hub's kernels could not be loaded: {first_line(error)} Leave out --hub-kernels, and load a model "
+                "of your own with use_kernels=False."
+            ) from error
+    elif model.use_kernels:
+        model.reset_kernels()
+    vars(model)[SWAPS_KERNELS] = False
