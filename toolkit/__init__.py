@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from toolkit.models.fsdp import gathered as gathered
     from toolkit.models.fsdp import shard as shard
     from toolkit.models.loading import default_max_length as default_max_length
+    from toolkit.models.loading import load_model as load_model
     from toolkit.models.loading import load_tokenizer as load_tokenizer
-    from toolkit.models.preset_defaults import pretraining_defaults as pretraining_defaults
+    from toolkit.models.loading import tokenizer_for_model as tokenizer_for_model
+    from toolkit.models.placement import build_once as build_once
+    from toolkit.models.presets import pretraining_defaults as pretraining_defaults
     from toolkit.models.pretrained import Pretrained as Pretrained
-    from toolkit.models.pretraining import load_model as load_model
-    from toolkit.models.pretraining import tokenizer_for_model as tokenizer_for_model
-    from toolkit.models.sharding import build_once as build_once
     from toolkit.precision import full_precision as full_precision
     from toolkit.precision import upcast_weights as upcast_weights
     from toolkit.reporting.saved_run import history as history

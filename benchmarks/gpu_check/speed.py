@@ -23,7 +23,7 @@ from benchmarks.speed.work import Examples
 from toolkit.data.padding import IGNORED, pad
 from toolkit.models.blocks import blocks_of
 from toolkit.models.flops import Flops, synchronised_time
-from toolkit.models.quantization import keep_trainable_layout, nf4_options
+from toolkit.models.lora import keep_trainable_layout, nf4_options
 from toolkit.run.batches import GPU_TOKENS_PER_PASS
 
 PRETRAINING_TOKENS = 4 * GPU_TOKENS_PER_PASS  # in a step

@@ -7,9 +7,9 @@ from unittest import mock
 
 # For each path, a name in the toolkit and what takes its place.
 WITHOUT: dict[str, tuple[str, Any]] = {
-    "loss": ("toolkit.models.fast.paths.FusedLoss.if_exact", lambda *_: None),
-    "unpadding": ("toolkit.models.fast.paths.Unpadding.if_exact", lambda *_, **__: None),
-    "first": ("toolkit.models.fast.padding.read_at_first_tokens", lambda *_: []),
+    "loss": ("toolkit.models.fast_paths.find_fused_loss", lambda *_, **__: None),
+    "unpadding": ("toolkit.models.fast_paths.find_unpadding", lambda *_, **__: None),
+    "first": ("toolkit.models.fast_paths.read_at_first_tokens", lambda *_: []),
     "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
     "cuts": ("toolkit.run.batches.CPU_PASS_COST", (10**9, 0)),
     "malloc": ("toolkit.run.run.freed_memory_kept", nullcontext),

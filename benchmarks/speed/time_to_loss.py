@@ -11,7 +11,7 @@ from functools import partial
 from benchmarks.speed.command import machine, parser_for, print_head, print_row
 from benchmarks.speed.race import race
 from benchmarks.speed.trial import Trial
-from toolkit.models.preset_defaults import rate_for
+from toolkit.models.presets import rate_for
 
 WORK = "pretrain-4k"
 RATE = rate_for(width=256, tokens_per_step=8 * 256)

@@ -18,7 +18,7 @@ from benchmarks.speed.ablation import leave_out
 from benchmarks.speed.command import DEVICE
 from benchmarks.speed.work import WORK, Examples
 from toolkit.models.flops import synchronised_time
-from toolkit.models.loading import started_at_zero
+from toolkit.models.presets import started_at_zero
 
 
 @dataclass(frozen=True)

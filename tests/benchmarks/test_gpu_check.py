@@ -19,7 +19,7 @@ def as_on_a_gpu_image():
 
 
 def wrongly_masked():
-    from toolkit.models.fast.attention import Band
+    from toolkit.models.attention import Band
 
     as_on_a_gpu_image()
     Band.mask = lambda band, length, device: torch.ones(length, length, device=device).bool()

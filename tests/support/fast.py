@@ -1,6 +1,6 @@
 """The fast paths outside a Run."""
 
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 
 
 def checked(objective, model, data):

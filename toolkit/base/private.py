@@ -190,7 +190,9 @@ def file_if_any(model: str, name: str, revision: str | None) -> str | None:
     return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
-def forget_renamings(model: Any, patterns: Collection[str]) -> None:
-    """Keep `save_pretrained` from undoing these entries of the `key_mapping` that the model was loaded with."""
+def forget_renamings(model: Any, patterns: Collection[str]) -> bool:
+    """Keep `save_pretrained` from undoing these entries of the model's `key_mapping`. Return whether any was used."""
     conversions = getattr(model, "_weight_conversions", None) or []
+    before = len(conversions)
     conversions[:] = [item for item in conversions if item.source_patterns[0] not in patterns]
+    return len(conversions) < before

@@ -17,9 +17,9 @@ from toolkit.reporting.summary import describe_model
 from toolkit.run.batches import Batcher, automatic_micro_batch_size, typical_length
 from toolkit.run.evaluator import write_evaluation
 from toolkit.run.folder import RunFolder
-from toolkit.run.independence import check_independence, evaluation_needs_augment
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.prepared import accelerator_for, prepare
+from toolkit.run.probes import check_independence, evaluation_needs_augment
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import named_sets, score_sets
 from toolkit.settings.run import Settings

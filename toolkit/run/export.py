@@ -22,9 +22,9 @@ from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_files import CARD, EXPORTS
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.distributed.ranks import on_main
-from toolkit.models import adapters
+from toolkit.models import lora
+from toolkit.models.blocks import base_of, uncompiled
 from toolkit.models.fsdp import whole_on_main
-from toolkit.models.patching import uncompiled
 from toolkit.precision import DTYPES
 from toolkit.reporting.metrics_log import shown_scores
 from toolkit.reporting.saved_run import SavedRun
@@ -58,21 +58,21 @@ def export(
     settings = folder.settings
     with uncompiled(model) as plain:
         has_adapter = _has_adapter(plain)
-        trained = adapters.trained_base(plain, unfrozen) if has_adapter else []
+        trained = lora.trained_base(plain, unfrozen) if has_adapter else []
     whole = whole_on_main(folder.accelerator, model)
     outputs = {name: Output(folder.path, name) for name in EXPORTS}
 
     def write(plain: Any, merged: bool, draft: Path) -> None:
         if merged:
             dtype = DTYPES.get(getattr(settings, "merge_dtype", "fp32"), torch.float32)
-            plain = adapters.merged_copy(plain, dtype)
+            plain = lora.merged_copy(plain, dtype)
         with _saving(plain, tokenizer, settings, draft):
             if has_adapter and not merged:
-                adapters.export_adapter(plain, draft, trained)
+                lora.export_adapter(plain, draft, trained)
             elif hasattr(plain, "save_pretrained"):
                 plain.save_pretrained(draft)
             else:
-                adapters.save_tensors(plain.state_dict(), draft / "model.safetensors")
+                lora.save_tensors(plain.state_dict(), draft / "model.safetensors")
         for name, content in vars(model).get(EXTRA_FILES, {}).items():
             (draft / name).parent.mkdir(exist_ok=True)
             atomic.write_json(draft / name, content)
@@ -120,21 +120,21 @@ def rehearse_export(model: Any, tokenizer: Any, settings: Settings) -> None:
 
 def _has_adapter(model: Any) -> bool:
     """A plain module with an injected adapter does not count, because only its whole `state_dict` can be loaded."""
-    is_adapted = hasattr(model, "save_pretrained") and bool(adapters.active_adapters(model))
+    is_adapted = hasattr(model, "save_pretrained") and bool(lora.active_adapters(model))
     if is_adapted and not hasattr(model, "peft_config") and type(model).__module__.startswith("transformers."):
         raise ToolkitError("A part of the model has an adapter, which no export could load. Adapt the whole model.")
     return is_adapted and hasattr(model, "peft_config")
 
 
 def _reason_to_merge(model: Any, settings: Settings, trained: list[str]) -> str | None:
-    may_merge = _has_adapter(model) and adapters.can_merge(model) and not getattr(settings, "adapter_only", False)
-    return adapters.reason_to_merge(model, trained) if may_merge else None
+    may_merge = _has_adapter(model) and lora.can_merge(model) and not getattr(settings, "adapter_only", False)
+    return lora.reason_to_merge(model, trained) if may_merge else None
 
 
 @contextmanager
 def _saving(model: Any, tokenizer: Any, settings: Settings, folder: Path) -> Iterator[None]:
     """Write the files that go beside the weights, which the caller writes inside this context."""
-    base = adapters.base_of(model)
+    base = base_of(model)
     generation = getattr(base, "generation_config", None) if hasattr(base, "save_pretrained") else None
     with ExitStack() as undo:
         if hasattr(model, "save_pretrained"):

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.loss import LossFunction, Scores
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 from toolkit.run.whole_batch import evaluate_on
 
 Collate = Callable[[list[Any]], Any]

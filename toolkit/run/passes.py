@@ -16,9 +16,10 @@ from toolkit.distributed.ddp import frozen_weights_reduced
 from toolkit.distributed.ranks import Call, on_all, roll_call
 from toolkit.gradients import backward
 from toolkit.loss import Loss, Scores
+from toolkit.models.compile import Compiled
 from toolkit.reporting.reporter import Reporter
 from toolkit.run.batches import WAY_OUT, explained, require_examples
-from toolkit.run.compiling import Compiled, compile_for
+from toolkit.run.compiling import compile_for
 from toolkit.run.feed import Feed, Prefetcher
 from toolkit.run.prepared import Prepared
 from toolkit.run.process_settings import nondeterminism_explained

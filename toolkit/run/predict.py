@@ -26,10 +26,10 @@ from toolkit.models.fsdp import gathered
 from toolkit.precision import precision_of
 from toolkit.run.batches import EVALUATION_CHUNK, cut_examples, explained
 from toolkit.run.folder import RunFolder
-from toolkit.run.independence import check_predictions
 from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output
 from toolkit.run.prepared import accelerator_for, place
+from toolkit.run.probes import check_predictions
 from toolkit.run.process_settings import deterministic_kernels
 from toolkit.run.validation import named_sets
 from toolkit.settings.finetuning import FinetuneSettings

@@ -26,10 +26,9 @@ from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import shard_model
-from toolkit.models.hub_kernels import choose_kernels
-from toolkit.models.sharding import asks_to_shard, should_shard
+from toolkit.models.placement import asks_to_shard, choose_kernels, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept

@@ -45,12 +45,12 @@ from toolkit.run.evaluator import Evaluator
 from toolkit.run.export import export, rehearse_export
 from toolkit.run.feed import Feed
 from toolkit.run.folder import RunFolder, weights_key
-from toolkit.run.independence import check_independence, evaluation_needs_augment
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.passes import Passes
 from toolkit.run.position import find_position
 from toolkit.run.preemption import UNFINISHED, Preemption
 from toolkit.run.prepared import Prepared, accelerator_for, prepare, shard_mirrors
+from toolkit.run.probes import check_independence, evaluation_needs_augment
 from toolkit.run.process_settings import freed_memory_kept, kernel_options
 from toolkit.run.schedule import Optimizers, learning_rate_factor, warmup_steps
 from toolkit.run.validation import best_metric_of, by_name, named_sets

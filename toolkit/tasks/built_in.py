@@ -7,7 +7,7 @@ from torch import nn
 
 from toolkit.data.tokens import enough_of
 from toolkit.loss import Loss
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 from toolkit.run.objective import Objective, has_users_code
 
 

@@ -16,11 +16,11 @@ from toolkit.base.wrappers import in_pass, unwrap
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, unpadded
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored, score_logits
-from toolkit.models.fast.attention import first_copies
-from toolkit.models.fast.padding import flash_bounds
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.attention import first_copies
+from toolkit.models.fast_paths import FastPaths
+from toolkit.models.lm_loss import Scored, score_logits
 from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
+from toolkit.models.unpadding import flash_bounds
 from toolkit.run.objective import has_users_code
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.scorer import perplexity

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from toolkit.base.errors import ToolkitError
 from toolkit.data.padding import IGNORED
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored, at_places, target_places
-from toolkit.models.fast.paths import FastPaths, LazyLogits
+from toolkit.models.fast_paths import FastPaths
+from toolkit.models.lm_loss import LazyLogits, Scored, at_places, target_places
 from toolkit.settings.tasks import DistillSettings
 from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen
 from toolkit.tasks.chat.generation import stop_generation_at, stop_ids_of

@@ -34,9 +34,9 @@ from toolkit.data.order import cut, spread
 from toolkit.data.padding import IGNORED
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
+from toolkit.models.lm_loss import Scored
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen, score_next_tokens

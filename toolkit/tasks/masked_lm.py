@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from toolkit.base.errors import ToolkitError
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored, score_logits
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
+from toolkit.models.lm_loss import Scored, score_logits
 from toolkit.tasks.causal_lm import LanguageObjective
 from toolkit.tasks.scorer import perplexity
 

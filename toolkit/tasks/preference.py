@@ -30,9 +30,9 @@ from toolkit.data.order import spread
 from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_main
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import score_logits
-from toolkit.models.fast.paths import FastPaths
-from toolkit.models.hub_kernels import choose_kernels
+from toolkit.models.fast_paths import FastPaths
+from toolkit.models.lm_loss import score_logits
+from toolkit.models.placement import choose_kernels
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.batches import CPU_TOKENS_PER_PASS, Batcher, typical_length
 from toolkit.run.identity import data_fingerprint, weights_fingerprint

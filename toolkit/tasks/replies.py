@@ -16,8 +16,8 @@ from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
 from toolkit.data.tokens import ids_by_piece
 from toolkit.loss import Loss, Scores
-from toolkit.models.cross_entropy import Scored
 from toolkit.models.fsdp import gathered
+from toolkit.models.lm_loss import Scored
 from toolkit.models.loading import usable_positions
 from toolkit.reporting.saved_run import EARLIER_NAMES
 from toolkit.settings.tasks import ReplySettings

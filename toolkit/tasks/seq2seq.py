@@ -21,9 +21,9 @@ from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models.blocks import attention_of
-from toolkit.models.cross_entropy import Scored, score_logits
-from toolkit.models.fast.paths import FastPaths
+from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
+from toolkit.models.lm_loss import Scored, score_logits
 from toolkit.models.trial import TRIAL_ERRORS, trial
 from toolkit.settings.tasks import Seq2SeqSettings
 from toolkit.tasks.built_in import BuiltInObjective, tokenize_within

@@ -13,7 +13,7 @@ from toolkit.data.columns import Columns, Row, as_structure, match
 from toolkit.data.examples import Encoder, Tell, decode, special_edges
 from toolkit.data.padding import IGNORED
 from toolkit.data.tokens import enough_of
-from toolkit.models.tokenizer import make_special
+from toolkit.models.pretrained import make_special
 from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of
 from toolkit.tasks.chat.template import REPLY, ChatTemplate, Passage, TemplateError, complete_template, turns
