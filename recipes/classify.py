@@ -20,6 +20,23 @@ class Settings(tk.ClassifySettings):
         return {"learning_rate": 5e-4 if self.lora_rank else 5e-5, "epochs": 3}
 
 
+def loss(logits: Any, labels: Any, weights: Any, task: str) -> Any:
+    """Return each example's loss, [batch], or a `tk.Loss` of weighted losses and their weights.
+
+    logits: [batch, classes]. A regression has [batch, 1], and a binary head's one output x arrives as (0, x).
+    labels: [batch] class ids, [batch, classes] of 0 and 1, or [batch] numbers, which are standardised in training.
+    weights: each label's `--class-weights`, in the shape of `labels`. They are 1 by default, and in evaluation.
+    """
+    import torch.nn.functional as F  # Importing torch here keeps --help fast.
+
+    if task == "regression":
+        return (logits[:, 0] - labels).square()
+    if task == "multi_label":
+        return F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="none").mean(1)
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return tk.Loss(weights * losses, weights)
+
+
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
     with tk.Job(settings, model) as job:
@@ -29,7 +46,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         train, valid = job.load_examples(encoder)  # --preview ends here.
 
         model = base.load(job.accelerator, encoder.labels, encoder.task)
-        objective = tk.Classification(tokenizer, encoder.labels, encoder.task, settings.metric)
+        objective = tk.Classification(tokenizer, encoder.labels, encoder.task, settings.metric, loss=loss)
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

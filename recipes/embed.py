@@ -21,6 +21,16 @@ class Settings(tk.EmbedSettings):
         return {"learning_rate": 2e-4 if self.lora_rank else 2e-5, "epochs": 1}
 
 
+def loss(similarities: Any, scale: float) -> Any:
+    """Return each anchor's loss, [batch]: the cross-entropy of picking its positive from all the candidates.
+
+    similarities: [batch, candidates] cosines, for the whole batch over all processes. The candidates are the positives
+        in the anchors' order, so the diagonal holds the matches, and then any negatives. A candidate that must not
+        count against an anchor, such as a copy of its positive, has -inf.
+    """
+    return -(scale * similarities).log_softmax(1).diagonal()
+
+
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
     with tk.Job(settings, model) as job:
@@ -31,7 +41,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
 
         model = base.load(job.accelerator)
         embedder.describe_in_exports(model, base.settings.max_length)
-        objective = tk.InBatchNegatives(tokenizer, embedder, settings.scale, settings.metric)
+        objective = tk.InBatchNegatives(tokenizer, embedder, settings.scale, settings.metric, loss=loss)
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

@@ -20,6 +20,19 @@ class Settings(tk.TagSettings):
         return {"learning_rate": 1e-3 if self.lora_rank else 1e-4, "epochs": 3}
 
 
+def loss(logits: Any, tags: Any, weights: Any) -> Any:
+    """Return each sentence's summed loss and its summed weights, both [batch]. The run divides by the batch's total.
+
+    logits: [batch, words, classes], from each word's first token.
+    tags: [batch, words] class ids. Padding, and a tag that the model lacks, are -100.
+    weights: [batch, words]. They are 0 where the tag is -100, and otherwise 1 or, in training, the `--class-weights`.
+    """
+    import torch.nn.functional as F  # Importing torch here keeps --help fast.
+
+    losses = F.cross_entropy(logits.flatten(0, 1), tags.flatten(), reduction="none").view_as(tags)
+    return tk.Loss((weights * losses).sum(1), weights.sum(1))
+
+
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
     with tk.Job(settings, model) as job:
@@ -29,7 +42,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         train, valid = job.load_examples(encoder)  # --preview ends here.
 
         model = base.load(job.accelerator, encoder.labels)
-        objective = tk.Tagging(tokenizer, encoder.labels, settings.metric)
+        objective = tk.Tagging(tokenizer, encoder.labels, settings.metric, loss=loss)
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

@@ -1,4 +1,4 @@
-"""What all five fine-tuning recipes promise."""
+"""What all the fine-tuning recipes promise."""
 
 import json
 import os
@@ -31,7 +31,6 @@ def run_all(name, values, legs):
 @every_recipe
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
-    """R13."""
     values = tasks.workplace(name, tmp_path) | {"lora_rank": lora_rank, "dropout": 0.2}
     before = (tmp_path / "base/model.safetensors").read_bytes()
     expected = tasks.run(name, values, output_dir=tmp_path / "unbroken")
@@ -48,7 +47,7 @@ def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
 @pytest.mark.slow
 @every_recipe
 def test_process_count_and_micro_batch_size_do_not_change_the_run(name, tmp_path):
-    """L1, L14. With the same micro-batch size, dropout is the same too."""
+    """With the same micro-batch size, dropout is the same too."""
     values = tasks.workplace(name, tmp_path) | {"steps": 20}
     legs = {"dropout": {"dropout": 0.2, "lora_rank": 2}, "cut": {"dropout": 0, "micro_batch_size": 5}}
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
@@ -101,7 +100,7 @@ def test_weighted_sources_are_trained_on_and_scored_apart(name, tmp_path, capsys
 @pytest.mark.slow
 @every_recipe
 def test_an_adapter_its_merge_and_the_trained_model_agree(name, tmp_path):
-    """R14. With a new token, and a head whose first layer is new too."""
+    """With a new token, and a head whose first layer is new too."""
     values = tasks.workplace(name, tmp_path) | {"lora_rank": 2, "add_tokens": ["ka"]}
     trained = tasks.run(name, values, adapter_only=True)
     adapter = shutil.copytree(tmp_path / "run/model", tmp_path / "adapter")

@@ -217,3 +217,24 @@ def test_a_model_of_pairs_refuses_single_texts(tmp_path):
     values = trained("classify", tmp_path, data=rows, eval_data=rows, allow_overlap=True)
     with pytest.raises(tk.ToolkitError, match="trained on pairs"):
         predicted("classify", values, [{"text": "ka"}])
+
+
+@pytest.mark.parametrize(
+    ("labels", "changes", "scored", "unknown"),
+    [
+        (["no", "maybe", "yes"], {}, ["yes", "never"], "never"),
+        ([0, 1, 2], {}, [2, 3], "3"),
+        ([1, 2, 3], {}, [1, 0], "0"),
+        ([1, 2, 3], {"label_names": ["1", "2", "3"]}, [1, 0], "0"),
+        ([["a"], ["a", "b"], []], {}, [["b"], ["a", "c"]], "c"),
+        ([0, 1, 1], {"task": "binary"}, [1, 2], "2"),
+    ],
+)
+def test_scoring_refuses_a_label_that_the_export_lacks(labels, changes, scored, unknown, tmp_path):
+    rows = [row | {"label": labels[n % 3]} for n, row in enumerate(tasks.records("classify", 12))]
+    values = trained("classify", tmp_path, data=rows[:9], eval_data=rows[9:], steps=1, **changes)
+    rows = [{"text": text, "label": label} for text, label in zip(TEXTS, scored, strict=False)]
+    file = tasks.write_jsonl(tmp_path / "new.jsonl", rows)
+    for flag in ("data", "eval_data"):
+        with pytest.raises(tk.ToolkitError, match=f"line 2: .* has no label '{unknown}'"):
+            tasks.run("classify", values | {flag: file}, eval_only=True)

@@ -1,10 +1,10 @@
-"""Text embedders: a model's sentence-transformers settings, its examples, and in-batch negatives as the loss."""
+"""Text embedding: a model's sentence-transformers settings, pairs of texts as examples, and in-batch negatives."""
 
 import copy
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -29,7 +29,7 @@ from toolkit.settings.tasks import EmbedSettings
 from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
 from toolkit.tasks.scorer import Scorer
 
-SWITCHES = {  # each pooling mode's key, in the form that every version of the library reads
+POOLING_KEYS = {  # Every version of sentence-transformers reads these keys of the pooling modes.
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
     "mean": "pooling_mode_mean_tokens",
@@ -39,15 +39,18 @@ SWITCHES = {  # each pooling mode's key, in the form that every version of the l
 }
 MODULES = ["Transformer", "Pooling", "Normalize"]
 ENCODER_NAMES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
-# A model's files may have the settings that are followed here or change no vector, and others at these values only.
-FOLLOWED = {
+HANDLED_SETTINGS = {  # These are either followed here, or change no vector.
     *("max_seq_length", "do_lower_case", "unpad_inputs", "backend", "__version__"),
-    *("embedding_dimension", "word_embedding_dimension", "pooling_mode", *SWITCHES.values(), "include_prompt"),
+    *("embedding_dimension", "word_embedding_dimension", "pooling_mode", *POOLING_KEYS.values(), "include_prompt"),
     *("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"),
 }
-ENCODER = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
-ENCODER_OUTPUT = {"modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}}
-NORMALIZE = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+# Any other setting in a model's files must be off, or have the value given here.
+ENCODER_DEFAULTS = {
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
+MODULE_DEFAULTS = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
 
 ANCHOR_NAMES = "anchor", "query question", "premise title prompt"
 POSITIVE_NAMES = (
@@ -61,21 +64,25 @@ NEGATIVE_NAME = re.compile(
     r"(hard[ _-]?)?neg(ative)?s?([ _-]?(passage|doc|document|text|sentence)s?)?([ _-]?\d+)?", re.IGNORECASE
 )
 VERDICT_NAMES = "label score labels scores is_duplicate similarity relevance"
-MOST_NEGATIVES = 100  # of a record, unless --max-negatives is given
+MOST_NEGATIVES = 100  # These two limits apply to each record, unless --max-negatives is given.
 MOST_NEGATIVE_TOKENS = 4096
+TOO_MANY_NEGATIVES = (
+    f"a record's negatives share one pass, so there may be at most {MOST_NEGATIVES}, with {MOST_NEGATIVE_TOKENS:,} "
+    "tokens after padding. Pass --max-negatives N to keep the first N."
+)
 
-ABSENT = 0  # the key where an example has fewer texts than another
-DEPTH = 10
+ABSENT = 0  # This key pads an example that has fewer texts than another.
+TOP_K = 10
 QUERIES_AT_ONCE = 256
 
 
 @dataclass
 class Embedder:
-    """By default, the mean over a text's tokens. The results of several `pooling` modes are joined."""
+    """Says how a text becomes a vector: by default, as the mean of its tokens. Several `pooling` modes are joined."""
 
     pooling: list[str] = field(default_factory=lambda: ["mean"])
     pools_prompt: bool = True
-    normalizes: bool = False  # of the export alone, since training compares cosines
+    normalizes: bool = False  # Training always normalises, because it compares cosines.
     lowercases: bool = False
     max_length: int | None = None
     prompts: dict[str, str] = field(default_factory=dict)
@@ -99,9 +106,9 @@ class Embedder:
                 f"--model {settings.model} has the modules {', '.join(kinds)}. Use a model with only a Transformer in "
                 "its top folder, a Pooling and perhaps a Normalize."
             )
-        encoders = (_read(settings, f"sentence_{name}_config.json", ENCODER | ENCODER_OUTPUT) for name in ENCODER_NAMES)
+        encoders = (_read(settings, f"sentence_{name}_config.json", ENCODER_DEFAULTS) for name in ENCODER_NAMES)
         encoder: dict[str, Any] = next(filter(None, encoders), {})
-        pooling, *normalize = (_read(settings, f"{module['path']}/config.json", NORMALIZE) for module in modules[1:])
+        pooling, *normalize = (_read(settings, f"{part['path']}/config.json", MODULE_DEFAULTS) for part in modules[1:])
         about = _read(settings, "config_sentence_transformers.json", {"model_type": "SentenceTransformer"})
         similarity = about.get("similarity_fn_name") or "cosine"
         is_cosine = similarity == "cosine" or (similarity == "dot" and normalize and not about.get("truncate_dim"))
@@ -110,9 +117,10 @@ class Embedder:
                 f"--model {settings.model} compares vectors by {similarity!r}, but training and scoring use the "
                 "cosine. To change the model to the cosine, pass --cosine."
             )
-        modes = pooling.get("pooling_mode") or [mode for mode, key in SWITCHES.items() if pooling.get(key)] or "mean"
+        switched_on = [mode for mode, key in POOLING_KEYS.items() if pooling.get(key)]
+        modes = pooling.get("pooling_mode") or switched_on or "mean"
         modes = [modes] if isinstance(modes, str) else modes
-        if not SWITCHES.keys() >= set(modes):
+        if not POOLING_KEYS.keys() >= set(modes):
             raise ToolkitError(f"--model {settings.model} pools by {modes}, which is not supported. Use another model.")
         return Embedder(
             pooling=modes,
@@ -130,15 +138,15 @@ class Embedder:
         return self.prompts.get(role) or ""
 
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        """Return [texts, width] from [texts, length, width]. `mask` is true on a stretch of each text's tokens."""
+        """Return [texts, width] from [texts, length, width]. `mask` marks the tokens to pool, which are adjacent."""
         return torch.cat([_pool(mode, hidden.float(), mask) for mode in self.pooling], dim=1)
 
     def describe_in_exports(self, model: Any, max_length: int) -> None:
-        """Have the model's exports load in `SentenceTransformer`."""
+        """Add the files to the model's exports that `SentenceTransformer` needs to load them."""
         pooling: dict[str, Any] = {"word_embedding_dimension": model.config.get_text_config().hidden_size}
-        pooling |= {key: mode in self.pooling for mode, key in SWITCHES.items()}
+        pooling |= {key: mode in self.pooling for mode, key in POOLING_KEYS.items()}
         if len(self.pooling) > 1:
-            pooling["pooling_mode"] = self.pooling  # for their order
+            pooling["pooling_mode"] = self.pooling  # Only this entry keeps their order.
         paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if self.normalizes else {})
         vars(model)[EXTRA_FILES] = {
             "modules.json": [
@@ -172,7 +180,10 @@ def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
 
 
 def _prompts(settings: EmbedSettings, about: dict[str, Any]) -> dict[str, str]:
-    """Return the model's prompts with those of the flags. Versions of the library differ on a role that has none."""
+    """Return the model's prompts, overridden by the flags.
+
+    Versions of sentence-transformers differ on whether a role with no prompt takes another one, so the user decides.
+    """
     prompts = dict(about.get("prompts") or {})
     default = {about.get("default_prompt_name")} - {"query", "document"}
     for role, others in {"query": default, "document": default | {"passage", "corpus"}}.items():
@@ -189,21 +200,23 @@ def _prompts(settings: EmbedSettings, about: dict[str, Any]) -> dict[str, str]:
 
 
 def _long_limit(settings: EmbedSettings) -> int | None:
-    """Return the length that the library takes from the tokenizer and the model, if it is above our default."""
+    """Return the length that sentence-transformers would use, if that is above the toolkit's default."""
     tokens = _read(settings, "tokenizer_config.json").get("model_max_length") or math.inf
     length = min(tokens, _read(settings, "config.json").get("max_position_embeddings") or math.inf)
     return int(length) if DEFAULT_LENGTH < length < 2**31 else None
 
 
-def _read(settings: EmbedSettings, name: str, fixed: dict[str, Any] | None = None) -> Any:
-    """Return the content of a model's JSON file, or {}. With `fixed`, refuse any setting that is not understood."""
+def _read(settings: EmbedSettings, name: str, defaults: dict[str, Any] | None = None) -> Any:
+    """Return the content of a model's JSON file, or {}. With `defaults`, refuse any unsupported setting."""
     if not settings.model:
         return {}
     with loading("--model", settings.model) as source:
         path = private.file_if_any(source, name, settings.revision)
         content = json.loads(Path(path).read_bytes()) if path else {}
-    for key, value in content.items() if fixed else ():
-        if key not in FOLLOWED and value not in (None, False, {}, (fixed or {}).get(key)):
+    if defaults is None:
+        return content
+    for key, value in content.items():
+        if key not in HANDLED_SETTINGS and value not in (None, False, {}, defaults.get(key)):
             raise ToolkitError(
                 f"--model {settings.model} sets {key} to {value} in {name}, which is not supported. Use another model."
             )
@@ -211,9 +224,10 @@ def _read(settings: EmbedSettings, name: str, fixed: dict[str, Any] | None = Non
 
 
 class EmbeddingEncoder(Encoder):
-    """An example has `texts`, the anchor first and its positive second, and for each its `ids` and its `keys`.
+    """Makes an example of each anchor and positive, with the record's negatives.
 
-    Equal texts have equal keys. `skipped` is how many tokens pooling leaves out at the start of each.
+    `ids`, `keys` and `skipped` have an item for the anchor, the positive and each negative. Equal texts have equal
+    keys, and `skipped` counts the prompt's tokens that pooling leaves out. `texts` holds the anchor and the positive.
     """
 
     plain = "pairs"
@@ -223,14 +237,17 @@ class EmbeddingEncoder(Encoder):
         super().__init__(tokenizer, settings)
         if any(tokenizer("a").get("token_type_ids", [])) or (embedder.lowercases and not tokenizer.is_fast):
             raise ToolkitError("The model needs token types, or lower case from a slow tokenizer. Use another --model.")
-        if embedder.lowercases:  # as the library does it, which leaves special tokens as they are
+        if embedder.lowercases:  # A normaliser leaves special tokens as they are, as sentence-transformers does.
             self.tokenizer = copy.deepcopy(tokenizer)
             backend = self.tokenizer.backend_tokenizer
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self.prompts = [embedder.prompt("query"), embedder.prompt("document")]
-        alone = [self.tokenizer.encode(text) if text and not embedder.pools_prompt else [] for text in self.prompts]
-        self.skipped = [len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0 for ids in alone]
+        self.prompts = {role: embedder.prompt(role) for role in ("query", "document")}
+        self.skipped = dict.fromkeys(self.prompts, 0)
+        for role, prompt in self.prompts.items():
+            if prompt and not embedder.pools_prompt:
+                ids = self.tokenizer.encode(prompt)
+                self.skipped[role] = len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
@@ -247,39 +264,41 @@ class EmbeddingEncoder(Encoder):
         positive = positive or columns.require("--positive-column", None, beside=[anchor, *negatives, *verdicts])
         matches = None if settings.matches in (None, "all", "first") else columns.find("--matches", settings.matches)
         parts = {"anchor": anchor, "positive": positive, "matches": matches}
-        if negatives or settings.matches:  # a list of numbers is then a teacher's scores, and no verdict on the row
-            cells = ((name, as_structure(value)) for name, value in columns.first.values.items())
-            lists = (name for name, cell in cells if isinstance(cell, list) and {*map(type, cell)} & {int, float, bool})
-            parts |= {f"scores {n}": name for n, name in enumerate(lists, 1)}
+        if negatives or settings.matches:  # A list of numbers is then a teacher's scores, not a verdict on the row.
+            cells = {name: as_structure(value) for name, value in columns.first.values.items()}
+            for name, cell in cells.items():
+                if isinstance(cell, list) and any(isinstance(item, int | float) for item in cell):
+                    parts[f"scores {name}"] = name
         return parts | {f"negative {n}": name for n, name in enumerate(negatives, 1)}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         """Yield an example for each of the record's positives."""
         row.require("anchor")
         anchor = row.text("anchor")
-        # In JSON, the first record may lack some.
-        parts = self.settings.negative_columns or _negative_columns(row.record.values)
         positives, negatives = self._matches(row)
-        negatives += [text for part in parts for text in _texts(row, part) if text.strip()]
+        for column in self.settings.negative_columns or _negative_columns(row.record.values):  # JSON records differ.
+            negatives += [text for text in _texts(row, column) if text.strip()]
         if not anchor.strip() or not positives:
             tell("records dropped because their anchor or positive is empty")
             return
-        most = self.settings.max_negatives
-        if most is not None and len(negatives) > most:
-            tell(f"lists of negatives cut to --max-negatives {most}")
-        negative_ids = [self._cut(1, text, tell) for text in negatives[: MOST_NEGATIVES if most is None else most]]
-        padded = len(negatives) * max(map(len, negative_ids), default=0)
-        if most is None and (len(negatives) > MOST_NEGATIVES or padded > MOST_NEGATIVE_TOKENS):
-            raise row.error(
-                f"{len(negatives):,} negatives share one pass, with {padded:,} tokens after padding. The limits are "
-                f"{MOST_NEGATIVES} and {MOST_NEGATIVE_TOKENS:,}. Pass --max-negatives N to keep the first N."
-            )
-        anchor_ids = self._cut(0, anchor, tell)
+        limit = self.settings.max_negatives
+        if limit is not None and len(negatives) > limit:
+            tell(f"lists of negatives cut to --max-negatives {limit}")
+            del negatives[limit:]
+        if limit is None and len(negatives) > MOST_NEGATIVES:
+            raise row.error(TOO_MANY_NEGATIVES)
+        negative_ids = [self._tokenize("document", text, tell) for text in negatives]
+        if limit is None and len(negatives) * max(map(len, negative_ids), default=0) > MOST_NEGATIVE_TOKENS:
+            raise row.error(TOO_MANY_NEGATIVES)
+        anchor_ids = self._tokenize("query", anchor, tell)
         for positive in positives:
-            texts = [anchor, positive, *negatives[:most]]
-            ids = [anchor_ids, self._cut(1, positive, tell), *negative_ids]
-            example = {"ids": ids, "keys": [derive_seed(text.strip()) or 1 for text in texts], "texts": texts[:2]}
-            yield Encoded(example | {"skipped": self.skipped + self.skipped[1:] * len(negative_ids)}, anchor)
+            example = {
+                "ids": [anchor_ids, self._tokenize("document", positive, tell), *negative_ids],
+                "keys": [derive_seed(text.strip()) or 1 for text in (anchor, positive, *negatives)],
+                "texts": [anchor, positive],
+                "skipped": [self.skipped["query"]] + [self.skipped["document"]] * (1 + len(negatives)),
+            }
+            yield Encoded(example, anchor)
 
     def _matches(self, row: Row) -> tuple[list[str], list[str]]:
         """Split the texts of the positive column into those that match and those that do not."""
@@ -287,21 +306,22 @@ class EmbeddingEncoder(Encoder):
         texts = _texts(row, "positive")
         column = row.columns["positive"]
         chosen = self.settings.matches
-        marks = [1] + [int(chosen != "first")] * (len(texts) - 1)
         if chosen is None and len(texts) > 1 and not column.lower().startswith("pos"):
             raise row.error(
                 f"some of the texts in {column!r} may not match. Pass --matches first if only the first does, "
                 "--matches COLUMN if a column marks them with 1 and 0, or --matches all."
             )
-        if chosen not in (None, "all", "first"):
+        if chosen in (None, "all", "first"):
+            marks = [number == 0 or chosen != "first" for number in range(len(texts))]
+        else:
             marks = as_structure(row.get("matches"))
             if not isinstance(marks, list) or len(marks) != len(texts) or any(mark not in (0, 1) for mark in marks):
                 raise row.error(f"{chosen!r} should have a 1 or a 0 for each text in {column!r}. See --matches.")
-        marked = [(text, mark) for text, mark in zip(texts, marks, strict=False) if text.strip()]
+        marked = [(text, mark) for text, mark in zip(texts, marks, strict=True) if text.strip()]
         return [text for text, mark in marked if mark], [text for text, mark in marked if not mark]
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
-        """An anchor is embedded as a query, and any other text as a document."""
+        """Return the column to embed. An anchor is embedded as a query, and any other text as a document."""
         settings = self.settings
         document = settings.positive_column or settings.text_column
         anchor = columns.find("--anchor-column", settings.anchor_column, *(() if document else ANCHOR_NAMES[:2]))
@@ -310,14 +330,13 @@ class EmbeddingEncoder(Encoder):
         return {"document": columns.sole("--text-column", document, "text sentence content", *POSITIVE_NAMES)}
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        (part,) = row.columns
-        role = ("query", "document").index(part)
-        if not row.text(part).strip():
+        (role,) = row.columns
+        if not row.text(role).strip():
             tell("records left out because they have no text")
             return None
-        return {"ids": [self._cut(role, row.text(part), tell)], "skipped": [self.skipped[role]]}
+        return {"ids": [self._tokenize(role, row.text(role), tell)], "skipped": [self.skipped[role]]}
 
-    def _cut(self, role: int, text: str, tell: Tell) -> list[int]:
+    def _tokenize(self, role: str, text: str, tell: Tell) -> list[int]:
         inputs, is_cut = tokenize_within(self.tokenizer, self.max_length, {"text": self.prompts[role] + text})
         if is_cut:
             tell(f"texts cut to --max-length {self.max_length}")
@@ -345,62 +364,69 @@ def _texts(row: Row, part: str) -> list[str]:
     return list(map(as_text, cell)) if is_list else [row.text(part)]
 
 
+def default_loss(similarities: Tensor, scale: float) -> Tensor:
+    """Return each anchor's loss. `recipes/embed.py` shows the same function, with the shapes."""
+    return -(scale * similarities).log_softmax(1).diagonal()
+
+
 class InBatchNegatives(BuiltInObjective):
     """Each anchor has to pick its positive from all the positives and negatives of the batch (Henderson et al., 2017).
 
-    That is the cross-entropy over `scale` times the cosines. Examples are those of `EmbeddingEncoder`.
-    `metrics` are further `evaluate` modules, which get 1 for each query whose nearest text is right, against all 1s.
+    `loss(similarities, scale)` gets the cosines of the whole batch. The examples are those of `EmbeddingEncoder`.
+    `metrics` are further scores, which get 1 for each query whose nearest text is right and 0 otherwise, against 1s.
     """
 
     def __init__(
-        self, tokenizer: Any, embedder: Embedder | None = None, scale: float = 20.0, metrics: Sequence[str] = ()
+        self,
+        tokenizer: Any,
+        embedder: Embedder | None = None,
+        scale: float = 20.0,
+        metrics: Sequence[str] = (),
+        *,
+        loss: Callable[[Tensor, float], Tensor] = default_loss,
     ) -> None:
-        self.scorer = Scorer(None, metrics)
         self.pad_id = tokenizer.pad_token_id
         self.embedder = embedder or Embedder()
         self.scale = scale
+        self.scorer = Scorer(None, metrics)
+        self._formula = loss
+
+    def check(self, model: nn.Module, data: Any) -> None:
+        self._paths_to_try(model).try_unpadding()
+        self.scorer.rehearse([1, 1])
 
     def length(self, example: Any) -> int:
         return sum(map(len, example["ids"]))
 
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
-        """The model gets every text as a row. `rows` and `keys`, [examples, texts], say whose they are."""
+        """Make each text a row. `rows` and `keys`, both [examples, texts], say which rows belong to each example."""
         keys = pad((example["keys"] for example in examples), ABSENT)
         rows = (keys != ABSENT).flatten().cumsum(0).view_as(keys) - 1
-        return self._texts(examples) | {"keys": keys, "rows": rows}
+        return self.collate_inputs(examples) | {"keys": keys, "rows": rows}
 
-    def _texts(self, examples: list[Any]) -> dict[str, Tensor]:
+    def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
         batch = padded_inputs([ids for example in examples for ids in example["ids"]], self.pad_id)
         skipped = torch.tensor([count for example in examples for count in example["skipped"]])
-        return batch | {"pooled": batch["attention_mask"].cumsum(1) > skipped[:, None]}
-
-    def _pool(self, batch: Mapping[str, Tensor], output: Any) -> Tensor:
-        return self.embedder.pool(output.last_hidden_state, batch["pooled"] & batch["attention_mask"].bool())
-
-    def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
-        """Return the vectors that the export gives in `SentenceTransformer`."""
-        batch = batch_to_device(self._texts(examples), model.device)
-        vectors = self._pool(batch, self.model_output(model, batch))
-        vectors = F.normalize(vectors) if self.embedder.normalizes else vectors
-        return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
+        is_real = batch["attention_mask"].bool()
+        return batch | {"pooled": is_real & (is_real.cumsum(1) > skipped[:, None])}
 
     def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
         keys = batch["keys"]
-        pooled = self._pool(batch, output)[:, : self.embedder.truncate_dim]
+        pooled = self.embedder.pool(output.last_hidden_state, batch["pooled"])[:, : self.embedder.truncate_dim]
         vectors = F.normalize(pooled)[batch["rows"]] * (keys != ABSENT)[..., None]
         return Loss(self.whole_batch(self.ranking_loss, vectors, keys), predictions={"vectors": vectors, "keys": keys})
 
     def ranking_loss(self, vectors: Tensor, keys: Tensor) -> Tensor:
-        """Of each example, from unit `vectors`, [examples, texts, width], whose first two are anchor and positive."""
-        count = len(keys)
-        candidates = keys[:, 1:].T.flatten()  # all the positives, and then the negatives
-        logits = self.scale * vectors[:, 0] @ vectors[:, 1:].transpose(0, 1).flatten(0, 1).T
-        # No negative of an anchor: the text of its positive, its own text, and the positive of an equal anchor.
-        excluded = (candidates == keys[:, 1:2]) | (candidates == keys[:, :1]) | (candidates == ABSENT)
-        excluded[:, :count] |= keys[:, 0] == keys[:, :1]
-        own = torch.arange(count, device=keys.device)
-        excluded &= own[:, None] != torch.arange(len(candidates), device=keys.device)
-        return F.cross_entropy(logits.masked_fill(excluded, -torch.inf), own, reduction="none")
+        """Return each example's loss from unit `vectors`, [examples, texts, width], and `keys`, [examples, texts]."""
+        anchors = keys[:, :1]
+        positives = keys[:, 1:2]
+        candidates = keys[:, 1:].T.flatten()  # All the positives come first, and then the negatives.
+        similarities = vectors[:, 0] @ vectors[:, 1:].transpose(0, 1).flatten(0, 1).T
+        # An anchor's own text, a copy of its positive and the positive of an equal anchor are not its negatives.
+        excluded = (candidates == anchors) | (candidates == positives) | (candidates == ABSENT)
+        excluded[:, : len(keys)] |= anchors == anchors.T
+        excluded.diagonal().fill_(False)
+        return self._formula(similarities.masked_fill(excluded, -torch.inf), self.scale)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         queries = {}
@@ -421,28 +447,31 @@ class InBatchNegatives(BuiltInObjective):
         vectors = prediction["vectors"]
         return {"anchor": anchor, "positive": positive, "cosine": float(vectors[0] @ vectors[1])}
 
-    def check(self, model: nn.Module, data: Any) -> None:
-        self._paths_to_try(model).try_unpadding()
-        self.scorer.rehearse([1, 1])
+    def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
+        """Return the vectors that the export gives in `SentenceTransformer`."""
+        batch = batch_to_device(self.collate_inputs(examples), model.device)
+        vectors = self.embedder.pool(self.model_output(model, batch).last_hidden_state, batch["pooled"])
+        vectors = F.normalize(vectors) if self.embedder.normalizes else vectors
+        return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
 
 
 def retrieval_scores(
     queries: Mapping[int, Tensor], documents: Mapping[int, Tensor], relevant: Mapping[int, set[int]]
 ) -> list[dict[str, float]]:
-    """Score each query. Vectors and relevant documents are given by key. A query is not its own wrong answer."""
+    """Return each query's scores. All three mappings use the texts' keys. A query is never its own wrong answer."""
     keys = list(documents)
     corpus = torch.stack(list(documents.values()))
     nearest = []
     for block in torch.stack(list(queries.values())).split(QUERIES_AT_ONCE):
-        nearest += (block @ corpus.T).topk(min(DEPTH + 1, len(keys))).indices.tolist()
+        nearest += (block @ corpus.T).topk(min(TOP_K + 1, len(keys))).indices.tolist()
     scores = []
     for query, places in zip(queries, nearest, strict=True):
         wanted = relevant[query]
-        ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:DEPTH]
+        ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:TOP_K]
         ranks = [rank for rank, key in enumerate(ranking, 1) if key in wanted]
-        ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), DEPTH) + 1))
-        found = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, DEPTH)}
-        found[f"mrr_at_{DEPTH}"] = 1 / ranks[0] if ranks else 0.0
-        found[f"ndcg_at_{DEPTH}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
+        ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), TOP_K) + 1))
+        found = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, TOP_K)}
+        found[f"mrr_at_{TOP_K}"] = 1 / ranks[0] if ranks else 0.0
+        found[f"ndcg_at_{TOP_K}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
         scores.append(found)
     return scores

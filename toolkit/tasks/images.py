@@ -1,4 +1,4 @@
-"""Image classification: the model, examples from folders or tables of paths, and reading the files."""
+"""Image classification: examples from folders or tables of paths, reading the files, and augmentation."""
 
 import glob
 import math
@@ -6,7 +6,7 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
@@ -32,14 +32,14 @@ from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
 from toolkit.settings.finetuning import FinetuneSettings, Task
 from toolkit.settings.tasks import ImageSettings
-from toolkit.tasks.classification import ClassEncoder, Classification
+from toolkit.tasks.classification import Classification, ClassificationLoss, LabelEncoder, default_loss
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
 SUFFIXES |= {".avif", ".heic", ".heif", ".pnm", ".pbm", ".tga", ".psd", ".jxl", ".exr", ".svg", ".dcm", ".dng", ".cr2"}
 PATH_NAMES = "image", "path image_path img_path filepath file_path", "file file_name filename image_name img"
-PRETRAINING_LABELS = 1000  # a head with so many is not kept for a few of them
-LEAST_AREA = 0.6  # of a crop, as a share of the image
-MOST_STRETCH = 4 / 3
+PRETRAINING_LABELS = 1000  # A head with this many labels is replaced, even if it has all of the data's.
+LEAST_AREA = 0.6  # A crop keeps at least this share of the image.
+MOST_STRETCH = 4 / 3  # A crop changes the aspect ratio by at most this factor.
 
 
 class PretrainedVision(Pretrained):
@@ -76,10 +76,11 @@ class PretrainedVision(Pretrained):
         return lora.adapt(model, replace(self.settings, lora_targets=targets), None, in_full, [], self._revision)
 
 
-class ImageEncoder(ClassEncoder):
-    """Examples have the `image`'s name, a digest of its file, and a `label`. Each file is decoded once, to check it.
+class ImageEncoder(LabelEncoder):
+    """Makes examples that have the `image`'s name, a digest of its file, and a `label`.
 
-    After `load_examples`, `task` says what kind the labels are, and `labels` holds their names.
+    Each file is decoded once, to check it. After `load_examples`, `task` says which kind of label the data has, and
+    `labels` names the head's outputs.
     """
 
     settings: ImageSettings
@@ -108,6 +109,7 @@ class ImageEncoder(ClassEncoder):
         return train, dict(zip(short_names([spec for spec, _ in scored]), (part for _, part in scored), strict=True))
 
     def _splits(self, settings: FinetuneSettings, spec: str) -> dict[str, list[Table]]:
+        """Return one source's tables by split. A source with no splits has the split ""."""
         folders = _folder_tables(spec, self.settings)
         if folders:
             return {split: [table] for split, table in folders.items()}
@@ -116,6 +118,7 @@ class ImageEncoder(ClassEncoder):
         return {split: [*map(self._keyed_by_files, tables)] for split, tables in found.items() if tables}
 
     def _keyed_by_files(self, table: Table) -> Table:
+        """Return the table with a cache key that also changes when one of its images does."""
         first = next(table.read(Counter()), None)
         columns: Any = self.detect_input(Columns(first)) if first else {}
         paths = (_path(Row(record, columns)) for record in table.read(Counter()))
@@ -131,18 +134,17 @@ class ImageEncoder(ClassEncoder):
         return {"image": named or (paths[0] if len(paths) == 1 else columns.sole("--image-column", None))}
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        is_pretrained = len(self.known or ()) >= max(PRETRAINING_LABELS, len(facts["reading"]["counts"]) + 1)
+        is_pretrained = len(self.known or ()) >= max(PRETRAINING_LABELS, len(facts["format"]["counts"]) + 1)
         if is_pretrained and not self.settings.eval_only:
             self.known = None
         super().adopt(facts)
 
-    def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        labelled = self.encode_label(row, tell)
-        image = self.encode_input(row, tell) if labelled else None
-        if labelled and image:
-            label, classes = labelled
-            digest = file_fingerprint(Path(image[ORIGIN]["path"]))
-            yield Encoded(image | {"digest": digest} | label, digest, classes)
+    def without_label(self, row: Row, tell: Tell) -> Encoded | None:
+        image = self.encode_input(row, tell)
+        if image is None:
+            return None
+        digest = file_fingerprint(Path(image[ORIGIN]["path"]))
+        return Encoded(image | {"digest": digest}, digest)
 
     def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
         from PIL import Image, ImageCms
@@ -183,22 +185,11 @@ def _path(row: Row) -> Path:
 
 
 def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
-    """Read `[split/]class/image` into a table for each split, or one named "". Empty if `spec` names no images."""
+    """Read `[split/]class/image` into a table for each split. The result is empty if `spec` names no images."""
     root = Path(os.path.expanduser(spec))
-    matches = [] if root.is_dir() else [root] if root.is_file() else sorted(glob.glob(str(root), recursive=True))
-    files = without_runs_files(walk(root)) if root.is_dir() else [*map(Path, matches)]
-    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    images = _find_images(root, settings)
     if not images:
         return {}
-    others = sorted({*files} - {*images}) if root.is_dir() else []
-    tables = [file for file in others if format_suffix(file) in RECORD_SUFFIXES and file.suffix != ".json"]
-    if tables and not settings.predict and not settings.label_folder:
-        raise ToolkitError(
-            f"{tables[0]} may hold the labels. Give that file as the data, or --label-folder outer or inner to take "
-            "the labels from the folders' names."
-        )
-    if others:
-        note(f"{spec}: other files than images, left out: {len(others):,} ({some_names([f.name for f in others])}).")
     names = {file: file.relative_to(root).as_posix() if root.is_dir() else str(file) for file in images}
     if settings.predict:
         return {"": _table(spec, [Record({"image": name}, str(file)) for file, name in names.items()])}
@@ -212,7 +203,7 @@ def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
         inner = parts[1:] if has_splits else parts
         if split is None:
             raise ToolkitError(f"{root / parts[0]} is beside a folder of training images, but is no split. Move it.")
-        if not inner and split != "test":  # test images often come without labels
+        if not inner and split != "test":  # Test images often come without labels.
             raise ToolkitError(f"{file} is in no class's folder. Move it into one, or give a table of labels.")
         if len(inner) > 1 and not settings.label_folder:
             raise ToolkitError(
@@ -222,13 +213,32 @@ def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
             label = inner[-1 if settings.label_folder == "inner" else 0]
             records.setdefault(split, []).append(Record({"image": names[file], "label": label}, str(file)))
     classes = sorted({record.values["label"] for found in records.values() for record in found})
-    if len({*map(split_of, classes)} - {None}) > 1 and not settings.label_names:  # one class may be called train
+    if len(set(map(split_of, classes)) - {None}) > 1 and not settings.label_names:  # One class may be called train.
         raise ToolkitError(
             f"{spec}: the folders {some_names(classes)} look like splits, not classes. Give a table of paths and "
             "labels, or list the classes with --label-names."
         )
     places = {split: root / name for name, split in splits.items() if has_splits}
     return {split: _table(str(places.get(split, spec)), found) for split, found in records.items()}
+
+
+def _find_images(root: Path, settings: ImageSettings) -> list[Path]:
+    """Return the images that a folder, a file name or a pattern stands for."""
+    if not root.is_dir():
+        matches = [root] if root.is_file() else map(Path, sorted(glob.glob(str(root), recursive=True)))
+        return [file for file in matches if file.suffix.lower() in SUFFIXES]
+    files = without_runs_files(walk(root))
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    others = sorted(set(files) - set(images))
+    if images and others:
+        tables = [file for file in others if format_suffix(file) in RECORD_SUFFIXES and file.suffix != ".json"]
+        if tables and not settings.predict and not settings.label_folder:
+            raise ToolkitError(
+                f"{tables[0]} may hold the labels. Give that file as the data, or --label-folder outer or inner to "
+                "take the labels from the folders' names."
+            )
+        note(f"{root}: other files than images, left out: {len(others):,} ({some_names([f.name for f in others])}).")
+    return images
 
 
 def _table(name: str, records: list[Record]) -> Table:
@@ -246,7 +256,7 @@ def _files_key(paths: Iterable[Path]) -> str:
 
 
 class ImageClassification(Classification):
-    """For the examples of `ImageEncoder`. `augment` may have "crop" and "flip", which apply in training alone."""
+    """`Classification` for the examples of `ImageEncoder`. `augment` may list "crop" and "flip", for training only."""
 
     pads = False
 
@@ -257,17 +267,19 @@ class ImageClassification(Classification):
         task: Task,
         metrics: Sequence[str] = (),
         augment: Sequence[str] = (),
+        *,
+        loss: ClassificationLoss = default_loss,
     ) -> None:
-        super().__init__(processor, labels, task, metrics)
+        super().__init__(processor, labels, task, metrics, loss=loss)
         self.processor = processor
         self.augmentations = list(augment)
 
     def augment(self, example: Any, seed: int) -> Any:
-        """The image is read later, by the process that runs it."""
+        """Only record the seed, because the image is read later, by the process that needs it."""
         return example | {"seed": seed}
 
     def collate_inputs(self, examples: list[Any]) -> dict[str, Tensor]:
-        """Each image is shrunk before the next is read, so that only one is in memory at its full size."""
+        """Process one image at a time, so that only one is in memory at its full size."""
         parts = [self.processor([self.image_of(example)], return_tensors="pt") for example in examples]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
@@ -277,14 +289,14 @@ class ImageClassification(Classification):
         if "seed" in example:
             draw = random.Random(example["seed"])
             if "crop" in self.augmentations:
-                image = image.crop(_box(image.width, image.height, draw))
+                image = image.crop(_random_box(image.width, image.height, draw))
             if "flip" in self.augmentations and draw.random() < 0.5:
                 image = image.transpose(0)  # FLIP_LEFT_RIGHT
         is_grey = np.shape(getattr(self.processor, "image_mean", ())) == (1,)
         return image.convert("L") if is_grey else image
 
 
-def _box(width: int, height: int, draw: random.Random) -> tuple[int, int, int, int]:
+def _random_box(width: int, height: int, draw: random.Random) -> tuple[int, int, int, int]:
     side = math.sqrt(draw.uniform(LEAST_AREA, 1))
     stretch = math.sqrt(MOST_STRETCH ** draw.uniform(-1, 1))
     across = max(1, round(width * min(1, side * stretch)))
@@ -300,16 +312,16 @@ def read_image(path: str | Path, pixel_range: Sequence[float] | None = None, *, 
     `pixel_range` has the values of black and white in an image of more than 8 bits. `strict` refuses an image that
     would lose most of its content.
     """
-    from PIL import Image, ImageCms, ImageOps  # pillow is optional
+    from PIL import Image, ImageCms, ImageOps  # Pillow is optional.
 
     with Image.open(path) as file:
-        is_deep = any(re.search(";16[BLN]", str(tile[3])) for tile in file.tile)
+        has_16_bits = any(re.search(";16[BLN]", str(tile[3])) for tile in file.tile)
         if strict and file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
             raise ToolkitError(f"{path} holds several images. Save the one to use as a file of its own.")
         image: Any = file
         ImageOps.exif_transpose(image, in_place=True)
         image.load()
-    if image.mode.startswith("I") or image.mode == "F":  # which `convert` would clip at 255
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these modes at 255.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         black, white = pixel_range or (0, 1 if image.mode == "F" else 65535)
         is_outside = image.mode == "I" or values.min() < black or values.max() > white
@@ -319,11 +331,13 @@ def read_image(path: str | Path, pixel_range: Sequence[float] | None = None, *, 
                 "not clear. Give --pixel-range BLACK WHITE for all images, such as 0 4095 for 12 bits."
             )
         image = Image.fromarray(((values - black) / (white - black) * 255).round().clip(0, 255).astype(np.uint8))
-    elif strict and is_deep and (list(pixel_range) != [0, 65535] if pixel_range else np.ptp(image.convert("RGB")) < 64):
-        raise ToolkitError(
-            f"{path} has 16-bit colour, of which only the upper 8 bits can be read. Convert the images to 8 bits, or "
-            "give --pixel-range 0 65535 if they use that whole range."
-        )
+    elif strict and has_16_bits:
+        uses_whole_range = list(pixel_range) == [0, 65535] if pixel_range else np.ptp(image.convert("RGB")) >= 64
+        if not uses_whole_range:
+            raise ToolkitError(
+                f"{path} has 16-bit colour, of which only the upper 8 bits can be read. Convert the images to 8 bits, "
+                "or give --pixel-range 0 65535 if they use that whole range."
+            )
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         profile = ImageCms.ImageCmsProfile(BytesIO(image.info["icc_profile"]))
         image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image

@@ -1,4 +1,4 @@
-"""Labels: whether a column holds classes, lists of labels or numbers, and one numbering for the data and the model.
+"""Labels for classifiers and taggers: what a column of labels means, and which id each label gets.
 
 docs/labels.md states the contract. A column that could be read in two ways is refused, with the flag that decides.
 """
@@ -10,22 +10,24 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any
 
 import regex
 
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
-from toolkit.data.columns import Row, as_text
-from toolkit.settings.finetuning import Task
+from toolkit.data.columns import Row, as_text, listed
+from toolkit.settings.finetuning import LabelSettings, Task
 from toolkit.settings.tasks import ClassSettings
 
-Cell = str | float | tuple[str, ...]
+Cell = str | float | tuple[str, ...]  # A label as the data has it: a text, a number, or the names in a list.
 
-MOST_LABELS = 100_000  # distinct ones; bounds the memory
-FLAGS = {"0": "0", "1": "1", "false": "0", "true": "1", "no": "0", "yes": "1"}
-NUMBERS = {  # by the decimal mark
+MOST_LABELS = 100_000  # This bounds the memory that distinct labels take.
+BOOLEANS = {"0": "0", "1": "1", "false": "0", "true": "1", "no": "0", "yes": "1"}
+TRUTH_WORDS = {"0": "false", "1": "true"}
+
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+NUMBER_BY_MARK = {  # These also allow a mark between thousands.
     mark: re.compile(
         rf"[+-]?(?=[{dot}]?\d)(\d*|[1-9]\d?\d?(?P<groups>[{group}'\u2019 ]\d{{3}})+)([{dot}]\d*)?([eE][+-]?\d+)?"
     )
@@ -35,30 +37,29 @@ IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))*")
 PLACEHOLDER = re.compile(r"#(n/a|nv|\w+(/0)?[!?])|n/?a|nan|null|<na>|\\N|\?+|-+|unlabell?ed|(?-i:None)", re.IGNORECASE)
 VOTES = re.compile("responses|votes|annotator|rater", re.IGNORECASE)
 BRACKETED = re.compile(r"c?[\[({<]((?:[^\[\]{}<>()]|\([^()]*\))*)[\])}>]")
-JOINERS = (" ", "/", "&", " and ", " or ", "-", ":", "_", ".")  # these also occur inside ordinary names
+JOINERS = (" ", "/", "&", " and ", " or ", "-", ":", "_", ".")  # These also occur inside ordinary names.
 COLLECTION = regex.compile(
     r"[,;|\n\t\u3001\uff0c\uff1b\u060c]"  # a list's punctuation
     r"|\w( ?)[^\w\s\p{Pd}\p{Ps}\p{Pe}/&:.'\u2019]+\1\w"  # any other symbol between two words
     r"|^\d+( \d+)+$"  # ids with spaces between them
     r"""|[\p{Pe}>'"]\W*[\p{Ps}<'"]|^[\[{].*\s.*[\]}]$"""  # several items in brackets or quotes
 )
-TRUTH = {"0": "false", "1": "true"}
-NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-
-
-def visible(value: Any) -> str:
-    """Return the text without differences that cannot be seen."""
-    text = unicodedata.normalize("NFC", re.sub("[\u200b\u2060\ufeff]", "", as_text(value)))
-    return " ".join(text.split()).replace("\u2212", "-")
 
 
 def label_text(value: Any) -> str:
-    """Return a label's name. `1.0` is `1`, as pandas writes it, but `007` stays `007`."""
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", visible(value))
+    """Return a label's name. `1.0` becomes `1`, because pandas writes ids that way, but `007` stays `007`."""
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", _normalized(value))
 
 
 def label_key(value: Any) -> str:
+    """Return the form in which labels are compared."""
     return label_text(value).casefold()
+
+
+def _normalized(value: Any) -> str:
+    """Return the text without differences that cannot be seen."""
+    text = unicodedata.normalize("NFC", re.sub("[\u200b\u2060\ufeff]", "", as_text(value)))
+    return " ".join(text.split()).replace("\u2212", "-")
 
 
 def as_number(text: str) -> float | None:
@@ -66,7 +67,8 @@ def as_number(text: str) -> float | None:
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
 
 
-def refuse_unclear(settings: Any, message: str) -> None:
+def refuse_unclear(settings: LabelSettings, message: str) -> None:
+    """Refuse data that could be read in two ways, unless a saved run has already read it."""
     if settings.strict_labels:
         raise ToolkitError(message)
 
@@ -79,93 +81,45 @@ def require_trained(known: Sequence[str] | None) -> list[str]:
 
 
 class Labels:
-    """The labels in `counts`, with spellings that differ only in case merged.
+    """Numbers the labels in `counts`, which holds how often each occurs in the training data.
 
-    They are numbered as a model's `known` labels are, if all are among those or if the model is only scored; else as
-    they are `declared`; else in sorted order. Labels that are plain ids take their names from the declared ones.
+    The model's `known` labels set the order if they include all of the data's, or if the model is only scored.
+    Otherwise the `declared` names do, and the data may then hold their ids. With neither, the labels are sorted.
     """
 
     def __init__(
-        self, counts: Mapping[str, int], known: Sequence[str] | None, declared: Sequence[str], settings: Any
+        self, counts: Mapping[str, int], known: Sequence[str] | None, declared: Sequence[str], settings: LabelSettings
     ) -> None:
         self._counts = counts
-        spellings: dict[str, list[str]] = {}
-        for name, _ in Counter(dict(sorted(counts.items()))).most_common():
-            spellings.setdefault(name.casefold(), []).append(name)
-        both_ways = spellings.keys() <= {*TRUTH, *TRUTH.values()} and not spellings.keys().isdisjoint(TRUTH.values())
-        for digit, word in TRUTH.items() if both_ways and not declared else []:
-            if digit in spellings:
-                spellings.setdefault(word, [word.capitalize()]).extend(spellings.pop(digit))
-        for key, names in spellings.items() if not declared else ():
-            if len(key) == 1 and key != "o" and len(names) > 1:  # as in a set of handwritten letters
-                way_out = "If they are one class, list each class once in --label-names. Otherwise rename one."
-                refuse_unclear(settings, f"The labels {names[0]!r} and {names[1]!r} differ only in case. {way_out}")
-        merged = [" = ".join(names) for names in spellings.values() if len(names) > 1]
-        if merged:
-            note(f"labels that differ only in case or spelling were merged: {len(merged)} ({', '.join(merged[:5])}).")
-        numeric = all(as_number(key) is not None for key in spellings)
-        keys = sorted(spellings, key=lambda key: (as_number(key) if numeric else 0, key))
-        self.names = list(declared) or [spellings[key][0] for key in keys]
-        self._ids = _numbering(self.names, by_id=bool(declared))
         self._owner = "the training data"
+        self.names = list(declared) or _sorted_names(counts, settings)
+        self._ids = _ids_of(self.names, by_position=bool(declared))
         if known:
-            self._follow(known, {label_key(self.names[self[key]]) if key in self else key for key in keys}, settings)
-        if self._ids.keys() in (TRUTH.keys(), {*TRUTH.values()}):  # another file may spell them the other way
-            self._ids |= {a: self._ids[b] for pair in TRUTH.items() for a, b in (pair, pair[::-1]) if b in self._ids}
+            used = [self.names[self[name]] if name in self else name for name in (counts if declared else self.names)]
+            self._follow_model(known, set(map(label_key, used)), settings)
+        for spelling in (TRUTH_WORDS, {word: digit for digit, word in TRUTH_WORDS.items()}):
+            if self._ids.keys() == spelling.keys():  # Another file may write True where this one has 1.
+                self._ids |= {other: self._ids[key] for key, other in spelling.items()}
 
-    def _follow(self, known: Sequence[str], used: set[str], settings: Any) -> None:
-        """Take the model's numbering, if its head is to be kept."""
-        by_name = _numbering(known)
-        ids = {str(number) for number in range(len(known))}
-        as_ids = not by_name.keys() >= used and (ids == used or (settings.eval_only and ids >= used))
-        if as_ids and not settings.label_names:
+    def _follow_model(self, known: Sequence[str], used: set[str], settings: LabelSettings) -> None:
+        """Take the model's numbering if its head is to be kept."""
+        by_name = _ids_of(known)
+        positions = {str(number) for number in range(len(known))}
+        are_names = used <= by_name.keys()
+        are_ids = not are_names and (used == positions or (settings.eval_only and used <= positions))
+        are_ids = are_ids and not _has_misleading_numbers(known)
+        if are_ids and not settings.label_names:
             refuse_unclear(
                 settings,
                 "The labels are ids, and the model's labels have names. Give --label-names with a name for each id, "
                 f"from 0 up. If the model's order is right, that is --label-names {shlex.join(known[:40])}",
             )
-        if as_ids or settings.eval_only or by_name.keys() >= used:
+        if are_names or are_ids or settings.eval_only:
             names = {key: label_key(self.names[number]) for key, number in self._ids.items()}
-            aliases = {key: by_name[name] for key, name in names.items() if name in by_name}
+            self._ids = _ids_of(known, by_position=are_ids)
+            self._ids |= {key: by_name[name] for key, name in names.items() if name in by_name}
             self.names = list(known)
-            self._ids = _numbering(known, by_id=as_ids) | aliases
             self._owner = "the model"
-
-    def number(self, name: str, row: Row, word: int | None = None) -> int:
-        if not name:
-            raise row.error("the label is missing. Fill it in, or remove the row.", word)
-        if name not in self:
-            near = get_close_matches(name, self.names, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"It has {self}."
-            raise row.error(f"{self._owner} has no label {name!r}. {hint}", word)
-        return self[name]
-
-    def weights(self, given: Sequence[str], rows: int | None = None) -> list[float] | None:
-        """Return `--class-weights` by id. Pass the number of `rows` if each may have several labels."""
-        if not given:
-            return None
-        items = given[0].split(",") if len(given) == 1 and given[0].count("=") != 1 else given
-        weights = [1.0] * len(self.names)
-        if [item.lower() for item in items] == ["balanced"]:
-            by_id: Counter[int] = Counter()
-            for name in filter(self.__contains__, self._counts):
-                by_id += {self[name]: self._counts[name]}
-            for at, count in by_id.items():  # with several labels, each one's presence is balanced against its absence
-                weights[at] = by_id.total() / (len(by_id) * count) if rows is None else (rows - count) / count or 1.0
-        elif all("=" in item for item in items):
-            for name, _, value in (item.rpartition("=") for item in items):
-                if label_text(name) not in self:
-                    raise ToolkitError(f"--class-weights: there is no label {name!r}. There are {self}.")
-                weights[self[label_text(name)]] = _weight(value)
-        else:
-            weights = [*map(_weight, items)]
-        if len(weights) != len(self.names):
-            raise ToolkitError(f"--class-weights has {len(weights)} values for {len(self.names)} labels: {self}.")
-        if not any(weights):
-            raise ToolkitError("--class-weights are all 0, which leaves nothing to train on.")
-        shown = [f"{name} {weight:.3g}" for name, weight in zip(self.names, weights, strict=True)]
-        say(f"Weights {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}")
-        return weights
 
     def __getitem__(self, name: str) -> int:
         return self._ids[name.casefold()]
@@ -174,16 +128,86 @@ class Labels:
         return name.casefold() in self._ids
 
     def __str__(self) -> str:
-        more = f" and {len(self.names) - 6:,} more" if len(self.names) > 6 else ""
-        return ", ".join(map(repr, self.names[:6])) + more or "none"
+        return listed(self.names) or "none"
+
+    def id_in(self, row: Row, name: str, word: int | None = None) -> int:
+        """Return the id of a label in `row`, or raise an error that names the row, and the line of its `word`."""
+        if name not in self:
+            raise row.error(f"{self._owner} has no label {name!r}. It has {self}.", word)
+        return self[name]
+
+    def weights(self, given: Sequence[str], rows: int | None = None) -> list[float] | None:
+        """Return `--class-weights` by id. Pass the number of `rows` if each row may have several labels."""
+        if not given:
+            return None
+        items = given[0].split(",") if len(given) == 1 and given[0].count("=") != 1 else given
+        weights = [1.0] * len(self.names)
+        if [item.lower() for item in items] == ["balanced"]:
+            counts: Counter[int] = Counter()
+            for name, count in self._counts.items():
+                if name in self and count:
+                    counts[self[name]] += count
+            for number, count in counts.items():
+                if rows is None:
+                    weights[number] = counts.total() / (len(counts) * count)
+                else:  # The rows that have the label are balanced against the rows that do not.
+                    weights[number] = (rows - count) / count or 1.0
+        elif all("=" in item for item in items):
+            for name, _, value in (item.rpartition("=") for item in items):
+                if label_text(name) not in self:
+                    raise ToolkitError(f"--class-weights: there is no label {name!r}. There are {self}.")
+                weights[self[label_text(name)]] = _parse_weight(value)
+        else:
+            weights = [_parse_weight(item) for item in items]
+        if len(weights) != len(self.names):
+            raise ToolkitError(f"--class-weights has {len(weights)} values for {len(self.names)} labels: {self}.")
+        if not any(weights):
+            raise ToolkitError("--class-weights are all 0, which leaves nothing to train on.")
+        shown = [f"{name} {weight:.3g}" for name, weight in zip(self.names, weights, strict=True)]
+        say(f"Weights {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}")
+        return weights
 
 
-def _numbering(names: Sequence[str], *, by_id: bool = False) -> dict[str, int]:
-    ids = {str(number): number for number in range(len(names))} if by_id else {}
-    return ids | {label_key(name): number for number, name in enumerate(names)}
+def _sorted_names(counts: Mapping[str, int], settings: LabelSettings) -> list[str]:
+    """Return each label's most common spelling, in sorted order. Case is ignored, and `1` is `True` beside `False`."""
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        spellings.setdefault(name.casefold(), []).append(name)
+    words = spellings.keys() - TRUTH_WORDS.keys()
+    if words and words <= set(TRUTH_WORDS.values()):
+        for digit, word in TRUTH_WORDS.items():
+            if digit in spellings:
+                spellings.setdefault(word, [word.capitalize()]).extend(spellings.pop(digit))
+    merged = {key: " = ".join(names) for key, names in spellings.items() if len(names) > 1}
+    letters = [names for key, names in merged.items() if len(key) == 1 and key != "o"]
+    if letters:  # They may be the classes of handwritten letters.
+        refuse_unclear(
+            settings,
+            f"The labels {letters[0]} differ only in case. If they are one class, list each class once in "
+            "--label-names. Otherwise rename one.",
+        )
+    if merged:
+        note(f"labels that differ only in case or spelling were merged: {len(merged)} ({listed(merged.values())}).")
+    are_numbers = all(as_number(key) is not None for key in spellings)
+    keys = sorted(spellings, key=lambda key: (as_number(key) if are_numbers else 0, key))
+    return [spellings[key][0] for key in keys]
 
 
-def _weight(text: str) -> float:
+def _ids_of(names: Sequence[str], *, by_position: bool = False) -> dict[str, int]:
+    """Return each name's id. With `by_position`, a label may also be written as its id."""
+    ids = {label_key(name): number for number, name in enumerate(names)}
+    if by_position and not _has_misleading_numbers(names):
+        ids |= {str(number): number for number in range(len(names))}
+    return ids
+
+
+def _has_misleading_numbers(names: Sequence[str]) -> bool:
+    """Return whether one label's name is another label's id, as with the ratings 1 to 5. Ids cannot be used then."""
+    positions = {str(number): number for number in range(len(names))}
+    return any(positions.get(label_key(name), number) != number for number, name in enumerate(names))
+
+
+def _parse_weight(text: str) -> float:
     number = as_number(text.strip())
     if number is None or not 0 <= number < math.inf:
         raise ToolkitError(f"--class-weights takes balanced, numbers from 0 up, or name=number, and not {text!r}.")
@@ -191,52 +215,57 @@ def _weight(text: str) -> float:
 
 
 @dataclass
-class Reading:
-    """How to read the cells. With `flags`, a list holds a 0 or 1 for each label. `counts` are rows by label."""
+class LabelFormat:
+    """Says how to read the cells of a column of labels. `counts` holds the number of rows with each label."""
 
     task: Task
     separator: str | None = None
-    in_brackets: bool = False
-    flags: bool = False
-    mark: str | None = None
+    in_brackets: bool = False  # Joined labels look like `[a, b]`.
+    multi_hot: bool = False  # A list holds a 0 or a 1 for each label.
+    decimal_mark: str | None = None
     counts: dict[str, int] = field(default_factory=dict)
 
     def names(self, cell: Cell) -> list[str]:
-        items = _items(cell, self.separator, in_brackets=self.in_brackets)
-        if self.flags:
-            return [str(number) for number, flag in enumerate(items) if FLAGS.get(flag.lower()) == "1"]
-        return [FLAGS.get(item.lower(), item) for item in items] if self.task == "binary" else items
+        """Return the labels in a cell."""
+        items = _split(cell, self.separator, in_brackets=self.in_brackets)
+        if self.multi_hot:
+            return [str(number) for number, item in enumerate(items) if BOOLEANS.get(item.lower()) == "1"]
+        return [BOOLEANS.get(item.lower(), item) for item in items] if self.task == "binary" else items
 
     def number(self, cell: Cell) -> float | None:
-        if not isinstance(cell, str) or self.mark is None:
+        """Return the number in a cell, or None if it holds anything else."""
+        if not isinstance(cell, str) or self.decimal_mark is None:
             return as_number(" ".join(self.names(cell)))
-        text = visible(cell)
-        separators = "[,'\u2019 ]" if self.mark == "point" else "[.'\u2019 ]"
-        return as_number(re.sub(separators, "", text)) if NUMBERS[self.mark].fullmatch(text) else None
+        text = _normalized(cell)
+        thousands = "[,'\u2019 ]" if self.decimal_mark == "point" else "[.'\u2019 ]"
+        return as_number(re.sub(thousands, "", text)) if self.decimal_mark in _decimal_marks(text) else None
 
 
-@dataclass
 class LabelColumn:
-    """`cells` counts the distinct cells. `declared` has the keys of the labels that the user, data or model names."""
+    """Detects a column's `LabelFormat` from `cells`, which counts its distinct cells.
 
-    name: str
-    cells: Counter[Cell]
-    settings: ClassSettings
-    declared: set[str]
+    `declared` holds the labels that the user, the data set or the model names. Each of them is always one class.
+    """
 
-    def read(self, task: Task | None, *, one_output: bool) -> Reading:
-        """`task` is the user's choice, if any, and `one_output` says whether the model's head has a single output."""
+    def __init__(self, name: str, cells: Counter[Cell], declared: Collection[str], settings: ClassSettings) -> None:
+        self.name = name
+        self.cells = cells
+        self.texts = [_normalized(cell) for cell in cells if isinstance(cell, str) and cell]
+        self.declared = set(map(label_key, declared))
+        self.settings = settings
+
+    def detect(self, task: Task | None, *, one_output: bool) -> LabelFormat:
+        """Return the format. `task` is the user's choice, and `one_output` says whether the model's head has one."""
+        keys = set(map(label_key, self.cells))
+        if task is None and one_output and self.settings.strict_labels and keys <= BOOLEANS.keys():
+            task = "binary"
         separator = self.settings.label_separator
-        texts = [visible(cell) for cell in self.cells if isinstance(cell, str) and cell]
-        has_lists = any(isinstance(cell, tuple) for cell in self.cells)
-        are_declared = {*map(label_key, self.cells)} <= self.declared
-        if task is None and one_output and self.settings.strict_labels:
-            task = "binary" if all(label_key(cell) in FLAGS for cell in self.cells) else None
-        if task is None and not separator and not has_lists:
-            separator = self._separator_of_ids(texts)
-        if task == "regression" or not (task or separator or has_lists or are_declared):
-            numbers = Reading("regression", mark=self.settings.decimal_mark or self._decimal_mark(texts))
-            if task or self._are_amounts(numbers, texts, one_output=one_output):
+        is_open = not (task or separator or any(isinstance(cell, tuple) for cell in self.cells))
+        if is_open and self._has_lists_of_ids():
+            separator = ","
+        elif task == "regression" or (is_open and not keys <= self.declared):
+            numbers = LabelFormat("regression", decimal_mark=self.settings.decimal_mark or self._decimal_mark())
+            if task or self._has_amounts(numbers, one_output=one_output):
                 self._refuse_placeholders(Counter({label_text(cell): n for cell, n in self.cells.items()}), numbers)
                 return numbers
         if task is None and one_output:
@@ -245,159 +274,164 @@ class LabelColumn:
                 "To keep the head, give --task binary --label-names NEGATIVE POSITIVE, with your two names. To replace "
                 "the head, give --task single_label or multi_label.",
             )
-        if task in (None, "multi_label") and not separator and not are_declared:
-            separator = _usual_separator(texts, insist=bool(task))
-        return self._read_classes(task, separator)
+        if task in (None, "multi_label") and not separator and not keys <= self.declared:
+            separator = self._usual_separator(is_expected=bool(task))
+        return self._detect_classes(task, separator)
 
-    def _read_classes(self, task: Task | None, separator: str | None) -> Reading:
-        joined_cells = (cell for cell in self.cells if separator and isinstance(cell, str) and separator in cell)
-        reading = Reading("single_label", separator, in_brackets=any(map(BRACKETED.fullmatch, joined_cells)))
-        lists = [reading.names(cell) for cell in self.cells if isinstance(cell, tuple) or (separator and cell)]
-        lengths = set(map(len, lists))
-        items = {item for items in lists for item in items}
-        has_flags = len(lengths) == 1 and max(lengths) > 1 and all(item.lower() in FLAGS for item in items)
-        are_votes = VOTES.search(self.name) or (not has_flags and any(len({*part}) < len(part) for part in lists))
-        if lists and ((task is None and are_votes) or self.name.endswith(".responses")):  # the second is Argilla's
+    def _has_lists_of_ids(self) -> bool:
+        """Return whether the cells are ids with commas between them, such as `1,8,27`, that cannot be numbers."""
+        joined = [text for text in self.texts if "," in text]
+        if not joined or self.settings.decimal_mark or not all(map(IDS.fullmatch, self.texts)):
+            return False
+        could_be_numbers = all(map(_decimal_marks, joined))
+        if could_be_numbers:
             self._refuse(
-                "lists that look like one vote from each annotator",
-                "Combine the valid votes into one label for each row. If they are sets of labels, save them in a "
-                "column named labels, and give --task multi_label.",
+                f"{joined[0]!r}, in which the comma could separate class ids, or mark thousands or decimals",
+                "Give --label-separator , for ids, --decimal-mark point for thousands, or --decimal-mark comma.",
             )
-        fractions = sorted(item for item in items - self.declared if not (as_number(item) or 0.0).is_integer())
-        if fractions:
-            self._refuse(f"lists of numbers such as {fractions[0]}", "Give lists of labels, or of 0 and 1.")
+        return not could_be_numbers
 
-        reading.task = task or ("multi_label" if separator or lengths - {1} else "single_label")
-        reading.flags = has_flags
-        reading.counts = counts = Counter(dict.fromkeys(map(str, range(max(lengths))), 0) if has_flags else {})
-        for cell, count in self.cells.items():
-            counts.update(dict.fromkeys(filter(None, reading.names(cell)), count))
-        if len(counts) > MOST_LABELS or (not task and not has_flags and len(counts) > max(20, counts.total() / 2)):
-            raise ToolkitError(
-                f"The column {self.name!r} has {len(counts):,} distinct values, such as {next(iter(counts))[:40]!r}, "
-                "and few of them repeat. Name another --label-column, write numbers without units, or give --task "
-                "single_label if they are classes."
-            )
-        # The items of real lists, and the pieces between the user's own separator, are names whatever they look like.
-        listed = items if lengths - {1} and (self.settings.label_separator or not separator) else set()
-        if task in (None, "multi_label") and (joined := self._find_collection(counts.keys() - listed)):
-            self._refuse(
-                f"{joined[:60]!r}, which looks like several labels",
-                "Give --label-separator with the mark between them, or --task single_label if it is one class's name.",
-            )
-        self._refuse_placeholders(counts, reading)
-        return reading
-
-    def _separator_of_ids(self, texts: list[str]) -> str | None:
-        """Return a comma for lists of ids. A cell such as `1,2` could also be a number."""
-        joined = [text for text in texts if "," in text]
-        if not joined or self.settings.decimal_mark or not all(map(IDS.fullmatch, texts)):
-            return None
-        if not all(map(_marks_of, joined)):
-            return ","
-        self._refuse(
-            f"{joined[0]!r}, in which the comma could separate class ids, or mark thousands or decimals",
-            "Give --label-separator , for ids, --decimal-mark point for thousands, or --decimal-mark comma.",
-        )
-        return None
-
-    def _decimal_mark(self, texts: list[str]) -> str | None:
+    def _decimal_mark(self) -> str | None:
         """Return the decimal mark with which every number in the column can be read."""
-        marks = {text: _marks_of(text) for text in texts}
-        fitting = set(NUMBERS).intersection(*filter(None, marks.values()))
+        numbers = [text for text in self.texts if _decimal_marks(text)]
+        fitting = set(NUMBER_BY_MARK).intersection(*map(_decimal_marks, numbers))
         if not fitting:
             self._refuse("both decimal points and decimal commas", "Write all numbers alike, or see --task.")
         if len(fitting) < 2:
             return min(fitting, default=None)
-        either = [text for text in texts if marks[text] and re.search("[.,]", text)]  # such as 2.480 or 55,000
-        beside_hundreds = any(re.fullmatch(r"[+-]?\d{3,}", text) for text in texts)
-        are_round = all(text.endswith("00") for text in either) and any(len(text) > 5 for text in either)
-        if either and (beside_hundreds or are_round or "," in "".join(either)):
-            mark, other = ("point", "comma") if "." in either[0] else ("comma", "point")
+        marked = [text for text in numbers if re.search("[.,]", text)]  # These are like 2.480 or 55,000.
+        has_hundreds = any(re.fullmatch(r"[+-]?\d{3,}", text) for text in numbers)
+        are_round = all(text.endswith("00") for text in marked) and any(len(text) > 5 for text in marked)
+        if marked and (has_hundreds or are_round or "," in "".join(marked)):
+            mark, other = ("point", "comma") if "." in marked[0] else ("comma", "point")
             raise ToolkitError(
-                f"The column {self.name!r} has {either[0]}, in which the {mark} could mark thousands or decimals. Give "
+                f"The column {self.name!r} has {marked[0]}, in which the {mark} could mark thousands or decimals. Give "
                 f"--decimal-mark {other} for the first, or --decimal-mark {mark} for the second."
             )
         return "point"
 
-    def _are_amounts(self, reading: Reading, texts: list[str], *, one_output: bool) -> bool:
-        """A stray word among amounts does not make them classes. It is reported later, with its line."""
-        numbers = {cell: number for cell in self.cells if (number := reading.number(cell)) is not None}
-        if sum(self.cells[cell] for cell in numbers) <= self.cells.total() / 2:
+    def _has_amounts(self, found: LabelFormat, *, one_output: bool) -> bool:
+        """Return whether most cells are amounts. A stray word among them is reported later, with its line."""
+        numbers = {cell: number for cell in self.cells if (number := found.number(cell)) is not None}
+        half = self.cells.total() / 2
+        if self.settings.decimal_mark or sum(self.cells[cell] for cell in numbers) <= half:
             return bool(self.settings.decimal_mark)
         values = set(numbers.values())
-        are_grouped = any(found["groups"] for found in map(NUMBERS[reading.mark or "point"].fullmatch, texts) if found)
-        if one_output or are_grouped or self.settings.decimal_mark or not all(map(float.is_integer, values)):
+        matches = filter(None, map(NUMBER_BY_MARK[found.decimal_mark or "point"].fullmatch, self.texts))
+        has_thousands = any(match["groups"] for match in matches)
+        if one_output or has_thousands or not all(map(float.is_integer, values)) or len(values) > max(20, half):
             return True
-        if len(values) > max(20, self.cells.total() / 2):
-            return True
-        if len(values) > 20 and not (min(values) <= 1 and max(values) < 2 * len(values)):  # ids start at 0 or 1
+        could_be_ids = min(values) <= 1 and max(values) < 2 * len(values)
+        if len(values) > 20 and not could_be_ids:
             self._refuse(
                 f"{len(values):,} distinct whole numbers, which could be amounts or classes",
                 "Give --task regression or --task single_label.",
             )
         return False
 
-    def _find_collection(self, names: Collection[str]) -> str | None:
-        """Return a name that looks like several labels, if there is one."""
-        unknown = sorted(n for n in names if label_key(n) not in self.declared and not PLACEHOLDER.fullmatch(n))
-        several_lines = (cell for cell in self.cells if re.search("[\n\t]", str(cell)) and label_text(cell) in names)
-        found = next(filter(COLLECTION.search, [*unknown, *several_lines]), None)
-        alone = {name.casefold() for name in names}
-        for mark in () if found else JOINERS:
-            split = {name: parts for name in unknown if len(parts := _items(name.casefold(), mark)) > 1}
-            enough = any if mark in "/&" else all  # `very good` beside `good` is ordinary, unlike `a/b` beside `a`
-            composite = [name for name, parts in split.items() if enough(part in alone for part in parts)]
-            firsts = {part for parts in split.values() for part in parts[:-1]}
-            lasts = {part for parts in split.values() for part in parts[1:]}
-            if mark not in "_." and firsts & lasts and len(firsts | lasts) <= len(split):  # few parts, freely combined
-                return next(iter(split))
-            if composite and len(composite) >= len(split) / 2:
-                return composite[0]
+    def _usual_separator(self, *, is_expected: bool) -> str | None:
+        """Return `|`, `;` or `,` if it stands outside brackets, and most labels beside it occur in several cells."""
+        for mark in "|;,":
+            if any(re.search(rf"""([\[({{]|^[<'"])[^\])}}]*[{mark}]""", text) for text in self.texts):
+                return None
+            cells = Counter(item for text in self.texts for item in set(_split(text.casefold(), mark)))
+            joined = {item for text in self.texts if mark in text for item in _split(text.casefold(), mark)}
+            if joined and (is_expected or sum(cells[item] > 1 for item in joined) > len(joined) / 2):
+                return mark
+        return None
+
+    def _detect_classes(self, task: Task | None, separator: str | None) -> LabelFormat:
+        joined = [cell for cell in self.cells if separator and isinstance(cell, str) and separator in cell]
+        found = LabelFormat("single_label", separator, in_brackets=any(map(BRACKETED.fullmatch, joined)))
+        lists = [found.names(cell) for cell in self.cells if isinstance(cell, tuple) or (separator and cell)]
+        lengths = set(map(len, lists))
+        items = {item for names in lists for item in names}
+        found.multi_hot = len(lengths) == 1 and max(lengths) > 1 and all(item.lower() in BOOLEANS for item in items)
+        found.task = task or ("multi_label" if separator or lengths - {1} else "single_label")
+
+        has_repeats = not found.multi_hot and any(len(set(names)) < len(names) for names in lists)
+        is_argillas = self.name.endswith(".responses")
+        if lists and (is_argillas or (task is None and (has_repeats or VOTES.search(self.name)))):
+            self._refuse(
+                "lists that look like one vote from each annotator",
+                "Combine the valid votes into one label for each row. If they are sets of labels, save them in a "
+                "column named labels, and give --task multi_label.",
+            )
+        fractions = [item for item in items - self.declared if not (as_number(item) or 0.0).is_integer()]
+        if fractions:
+            self._refuse(f"lists of numbers such as {min(fractions)}", "Give lists of labels, or of 0 and 1.")
+
+        counts = Counter({str(number): 0 for number in range(max(lengths))} if found.multi_hot else {})
+        for cell, count in self.cells.items():
+            counts.update({name: count for name in found.names(cell) if name})
+        seldom_repeat = not task and not found.multi_hot and len(counts) > max(20, counts.total() / 2)
+        if seldom_repeat or len(counts) > MOST_LABELS:
+            raise ToolkitError(
+                f"The column {self.name!r} has {len(counts):,} distinct values, such as {next(iter(counts))[:40]!r}, "
+                "and few of them repeat. Name another --label-column, write numbers without units, or give --task "
+                "single_label if they are classes."
+            )
+        # The items of real lists, and the pieces between the user's own separator, are names whatever they look like.
+        certain = items if lengths - {1} and (self.settings.label_separator or not separator) else set()
+        if task in (None, "multi_label") and (name := self._find_collection(counts.keys() - certain)):
+            self._refuse(
+                f"{name[:60]!r}, which looks like several labels",
+                "Give --label-separator with the mark between them, or --task single_label if it is one class's name.",
+            )
+        self._refuse_placeholders(counts, found)
+        found.counts = counts
         return found
 
-    def _refuse_placeholders(self, counts: Counter[str], reading: Reading) -> None:
+    def _find_collection(self, names: Collection[str]) -> str | None:
+        """Return one of the names that looks like several labels, if any does."""
+        suspects = sorted(n for n in names if label_key(n) not in self.declared and not PLACEHOLDER.fullmatch(n))
+        multiline = [str(cell) for cell in self.cells if re.search("[\n\t]", str(cell)) and label_text(cell) in names]
+        if found := next(filter(COLLECTION.search, suspects + multiline), None):
+            return found
+        keys = {name.casefold() for name in names}
+        for mark in JOINERS:
+            split = {name: parts for name in suspects if len(parts := _split(name.casefold(), mark)) > 1}
+            firsts = {part for parts in split.values() for part in parts[:-1]}
+            lasts = {part for parts in split.values() for part in parts[1:]}
+            if mark not in "_." and firsts & lasts and len(firsts | lasts) <= len(split):
+                return next(iter(split))  # A few parts are combined freely.
+            enough = any if mark in "/&" else all  # `very good` beside `good` is ordinary, unlike `a/b` beside `a`.
+            composite = [name for name, parts in split.items() if enough(part in keys for part in parts)]
+            if composite and len(composite) >= len(split) / 2:
+                return composite[0]
+        return None
+
+    def _refuse_placeholders(self, counts: Counter[str], found: LabelFormat) -> None:
         """Refuse labels that usually stand for a missing one. A region may be called NA, so the user decides."""
-        found = [] if reading.task == "regression" else list(filter(PLACEHOLDER.fullmatch, counts))
+        names = [] if found.task == "regression" else list(filter(PLACEHOLDER.fullmatch, counts))
         negative = [name for name in counts if (as_number(name) or 0) < 0]
-        if len(negative) == 1 and re.fullmatch("-(1|100|9+)", negative[0]):
-            rest = [counts[name] for name in ("0", "1")]
-            is_scale = counts.keys() == {"-1", "0", "1"} and min(rest) / 2 <= counts["-1"] <= 2 * max(rest)
-            found += [] if is_scale or counts.keys() == {"-1", "1"} else negative
-        found = [
-            name for name in found if name not in self.settings.keep_labels and label_key(name) not in self.declared
-        ]
-        if found:
+        others = counts["0"], counts["1"]
+        is_balanced = counts.keys() == {"-1", "0", "1"} and min(others) / 2 <= counts["-1"] <= 2 * max(others)
+        is_scale = is_balanced or counts.keys() == {"-1", "1"}
+        if len(negative) == 1 and re.fullmatch("-(1|100|9+)", negative[0]) and not is_scale:
+            names += negative
+        names = [n for n in names if n not in self.settings.keep_labels and label_key(n) not in self.declared]
+        if names:
             self._refuse(
-                ", ".join(f"{name!r} ({counts[name]:,})" for name in found) + ", which may stand for a missing label",
-                f"Give --drop-labels {shlex.join(found)} to leave out those rows, or --keep-labels to train on them.",
+                ", ".join(f"{name!r} ({counts[name]:,})" for name in names) + ", which may stand for a missing label",
+                f"Give --drop-labels {shlex.join(names)} to leave out those rows, or --keep-labels to train on them.",
             )
 
     def _refuse(self, finding: str, remedy: str) -> None:
         refuse_unclear(self.settings, f"The column {self.name!r} has {finding}. {remedy}")
 
 
-def _items(cell: Cell, separator: str | None, *, in_brackets: bool = False) -> list[str]:
+def _split(cell: Cell, separator: str | None, *, in_brackets: bool = False) -> list[str]:
     if isinstance(cell, tuple):
         return list(cell)
     if not separator or isinstance(cell, float):
         return [label_text(cell)] if cell != "" else []
     inside = in_brackets and BRACKETED.fullmatch(cell)
     pieces = (inside[1] if inside else cell).split(None if separator == " " else separator)
-    return list(filter(None, (label_text(piece.strip(" '\"") if inside else piece) for piece in pieces)))
+    names = [label_text(piece.strip(" '\"") if inside else piece) for piece in pieces]
+    return [name for name in names if name]
 
 
-def _marks_of(text: str) -> set[str]:
-    return {mark for mark, pattern in NUMBERS.items() if pattern.fullmatch(text)}
-
-
-def _usual_separator(texts: list[str], *, insist: bool) -> str | None:
-    """Return `|`, `;` or `,` if it stands outside brackets, and most labels beside it occur in several cells."""
-    for mark in "|;,":
-        if any(re.search(rf"""([\[({{]|^[<'"])[^\])}}]*[{mark}]""", text) for text in texts):
-            return None
-        pieces = Counter(piece for text in texts for piece in {*_items(text.casefold(), mark)})
-        joined = {piece for text in texts if mark in text for piece in _items(text.casefold(), mark)}
-        if joined and (insist or sum(pieces[piece] > 1 for piece in joined) > len(joined) / 2):
-            return mark
-    return None
+def _decimal_marks(text: str) -> set[str]:
+    """Return the decimal marks with which the text is a number."""
+    return {mark for mark, pattern in NUMBER_BY_MARK.items() if pattern.fullmatch(text)}

@@ -164,7 +164,6 @@ def test_a_pair_is_tokenised_as_one_and_cut_to_length(capsys):
 
 
 def test_files_as_people_save_them_give_the_clean_files_examples(tmp_path):
-    """D9, D10."""
     clean = 'text,label\nNA,3.5\n"café; ""two""\nlines",4\nnull,-1.25\n007,0\n'
     excel = (
         'Scores in May;\r\n\r\n Text ; LABEL \r\nNA;3,5\r\n"café; ""two""\nlines"; 4 \r\n;\r\nnull;-1,25\r\n007;0\r\n'
@@ -182,7 +181,6 @@ def test_files_as_people_save_them_give_the_clean_files_examples(tmp_path):
 
 
 def test_labels_are_matched_to_the_models_by_name_in_every_split():
-    """D11."""
     encoder, (train, valid) = encode(
         with_labels(*"abc"), ["C", "B", "A"], eval_data=with_labels(*"ca"), allow_overlap=True
     )
@@ -199,7 +197,7 @@ def test_labels_are_matched_to_the_models_by_name_in_every_split():
     [
         ("a,yes\nb,\nc,no\n", "d,no\n", "train.csv, line 3: the label is missing"),
         ('a,yes\n"b\nb",no\nc,no,x\n', "d,no\n", "train.csv, line 5: 3 fields"),
-        ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the training data has no label 'yess'. Did you mean"),
+        ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the training data has no label 'yess'"),
         ("".join(f"a,{n}.5\n" for n in range(20)) + "b,n/a\n", "d,1\n", "train.csv, line 22: the label 'n/a' is not"),
         ("a,1.5\nb,2\nc,n/a\nd,2\n", "d,1\n", "train.csv, line 4: the label 'n/a' is not a number"),
         ('a,900\nb,"1,270"\n', "d,1\n", "'1,270', in which the comma could"),
