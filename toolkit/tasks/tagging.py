@@ -22,7 +22,6 @@ from toolkit.data.examples import UNCUT, Encoded, Encoder, Tell, decode, special
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
-from toolkit.models.lm_loss import token_losses
 from toolkit.settings.tasks import TagSettings
 from toolkit.tasks.built_in import BuiltInObjective
 from toolkit.tasks.labels import Labels, label_text, refuse_unclear, require_trained
