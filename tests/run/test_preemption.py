@@ -17,7 +17,7 @@ import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import ROOT, launch, launch_command, outcomes
 from tests.support.runs import TRAIN, VALID, checkpoints, settings, train
-from toolkit.run.preemption import ignore_signals
+from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import seconds_in
 
 
@@ -81,7 +81,7 @@ def test_a_second_ctrl_c_stops_at_once_unless_it_is_the_launchers_echo(pause, sa
 
 
 def test_a_second_ctrl_c_never_leaves_half_an_update_for_the_loop_to_go_on_from(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolkit.run.preemption.ECHO_SECONDS", 0)
+    monkeypatch.setattr("toolkit.run.signals.ECHO_SECONDS", 0)
     run = tk.Run(models.llama(dropout=0.2), TRAIN, tk.CausalLM(), settings(tmp_path / "run", steps=5), valid=VALID)
     run.optimizer.register_step_post_hook(lambda *_: interrupt_twice(run, 0.01) if run.steps_done == 2 else None)
     with pytest.raises(KeyboardInterrupt):

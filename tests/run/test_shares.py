@@ -9,7 +9,7 @@ from tests.support.processes import launch, outcomes
 from tests.support.text import prose
 from toolkit.data.tokens import Splitter
 from toolkit.run.batches import Batcher
-from toolkit.run.identity import agreed_fingerprint, data_fingerprint
+from toolkit.run.resume import agreed_fingerprint, data_fingerprint
 
 TEXTS = [{"text": prose(1 + number % 9, number)} for number in range(120)]
 
@@ -58,13 +58,13 @@ def test_the_processes_share_the_tokenising_of_a_stream(tmp_path):
 
 
 def identify(changed_on=None):
-    from toolkit.run import identity
+    from toolkit.run import resume
 
     accelerator, data = tk.create_accelerator("fp32"), models.rows(64 * 8)
     if accelerator.process_index == changed_on:
         data[64 * changed_on]["input_ids"] = [1]
-    reads, fetch = [], identity.fetch
-    identity.fetch = lambda data, indices: reads.extend(indices) or fetch(data, indices)
+    reads, fetch = [], resume.fetch
+    resume.fetch = lambda data, indices: reads.extend(indices) or fetch(data, indices)
     return agreed_fingerprint(accelerator, data, "data"), len(reads)
 
 
@@ -93,7 +93,7 @@ def prefetched_losses(folder, is_ahead):
     objective = tk.CausalLM()
     objective.seen = []
     run = tk.Run(tasks.decoder(), stream, objective, tk.Settings(output_dir=folder, steps=12, batch_size=6))
-    run._passes.prefetcher._is_on = is_ahead  # as on a GPU
+    run._prefetcher.is_on = is_ahead  # as on a GPU
     losses = []
     for batch in run:
         losses.append(run.step(batch).loss)

@@ -1,133 +1,43 @@
-"""Micro-batches: choosing a size that fits in memory, and cutting a global batch into this rank's window."""
+"""Batches: which examples a step has, and how they are cut into micro-batches and shared among the processes.
 
-import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+Every process cuts a batch in the same way, and only then takes its share, so the process count does not matter.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain
-from typing import Any
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple
 
-import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
+from accelerate import Accelerator, skip_first_batches
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from toolkit.base import private
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.base.tensors import local
-from toolkit.base.wrappers import find_ddp, shards_of
-from toolkit.checkpoint.folder import Checkpoint
-from toolkit.data.mixture import Picks, stored_lengths
-from toolkit.data.order import by_key, cut, spread
-from toolkit.distributed.launcher import usable_memory
-from toolkit.distributed.ordered_sum import processes_planned_for
-from toolkit.distributed.ranks import on_all
+from toolkit.base.tensors import leaves
+from toolkit.base.wrappers import find_ddp
+from toolkit.data.mixture import Mixture, Picks, is_plain, is_streamed, parts_of, sample_of, stored_lengths
+from toolkit.data.order import by_key, cut, spread, step_examples, steps_per_epoch
+from toolkit.data.stream import Share
+from toolkit.distributed.ranks import Call, on_all, roll_call
 from toolkit.loaders import fetch
-from toolkit.models.blocks import output_layer
-from toolkit.models.flops import Flops
 from toolkit.run.objective import Objective, has_users_code
-from toolkit.run.preemption import ignore_signals
-from toolkit.run.prepared import Prepared
+from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import Settings
-from toolkit.window import Window, deal, window_loader
+from toolkit.window import Window, deal, on_device, window_loader
 
-# A CPU is saturated by a few thousand tokens, and slows down once the activations outgrow its caches.
-CPU_TOKENS_PER_PASS = 2048
-GPU_TOKENS_PER_PASS = 16384  # with fewer, casting the weights and launching the kernels begin to count
-LARGE_VOCABULARY = 2**15  # whose logits take so much memory that a CPU is given half the tokens
-# What one more pass costs: so many tokens for moving the weights and their gradients, and so many FLOPs for Python.
-CPU_PASS_COST = 48, 1e9
-GPU_PASS_COST = 512, 6e12
-SKIPPED_PADDING = 24  # so many tokens of padding cost as much as one real token, where only attention sees them
-EVALUATION_CHUNK = 1024  # examples sorted by length together
-USABLE_SHARE = 0.85  # the rest is for libraries, and for fragmentation
-PEAK_OVER_SAVED = 2  # the backward pass needs gradients of what was saved, the logits above all
-WAY_OUT = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
-
-
-def require_examples(data: Any, what: str) -> None:
-    if isinstance(data, DataLoader):
-        raise ToolkitError(f"The {what} is a DataLoader. A Run makes its own batches: pass loader.dataset.")
-    if isinstance(data, IterableDataset | str | dict) or not (
-        hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    ):
-        raise ToolkitError(f"The {what} is a {type(data).__name__}. Pass a list, or a data set with len() and [index].")
-    if not len(data):
-        raise ToolkitError(f"The {what} is empty.")
-
-
-def typical_length(data: Any, objective: Objective) -> float:
-    with seeded(0):
-        lengths = [objective.length(example) for example in fetch(data, list(spread(len(data), 64)))]
-    return max(1.0, sum(lengths) / len(lengths))
-
-
-def whole_groups(data: Any, objective: Objective) -> list[list[int]] | None:
-    """Return the indices of each group, if the objective keeps groups whole. This reads every example."""
-    key = objective.group_key
-    if not objective.whole_groups:
-        return None
-    if key is None:
-        raise ToolkitError("The objective sets whole_groups, so it needs a group_key(example).")
-    with seeded(0):
-        return by_key(fingerprint(key(data[index])) for index in range(len(data)))
-
-
-def cut_examples(
-    objective: Objective, examples: Any, lengths: list[int], size: int, pass_cost: int | None = None
-) -> list[list[int]]:
-    """Return micro-batches, as places in `examples`. Each holds one `group_key`, which is compared by value."""
-    if objective.group_key is None:
-        return cut(lengths, size, pass_cost)
-    groups = by_key(map(fingerprint, map(objective.group_key, examples)))
-    if objective.whole_groups:
-        return groups
-    parts = ((group, part) for group in groups for part in cut([lengths[at] for at in group], size, pass_cost))
-    return [[group[at] for at in part] for group, part in parts]
-
-
-def scored_chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence[int]]:
-    """Return the indices to score, in chunks that are cut apart. A `limit` takes evenly spaced examples or groups."""
-    groups = whole_groups(data, objective)
-    if groups is None:
-        indices = spread(len(data), limit)
-        return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
-    chosen = [groups[at] for at in spread(len(groups), limit and max(1, limit * len(groups) // len(data)))]
-    count = max(1, EVALUATION_CHUNK * len(groups) // len(data))
-    return [[*chain(*chosen[start : start + count])] for start in range(0, len(chosen), count)]
-
-
-def trial_examples(data: Any, objective: Objective, count: int) -> list[Any]:
-    """Return about `count` examples that may share a micro-batch, or one whole group."""
-    groups = whole_groups(data, objective)
-    examples = fetch(data, groups[0] if groups else list(spread(len(data), count)))
-    if objective.group_key is None:
-        return examples
-    return [examples[at] for at in max(by_key(map(fingerprint, map(objective.group_key, examples))), key=len)]
-
-
-def automatic_micro_batch_size(
-    accelerator: Accelerator, model: Any, settings: Settings, length: float, most: float = math.inf, rows: int = 1
-) -> int:
-    """The largest even cut of a rank's share that stays within the device's tokens per pass, and `most`.
-
-    Each of the batch's examples becomes so many `rows`.
-    """
-    vocabulary = getattr(output_layer(model), "out_features", 0)
-    on_cpu = CPU_TOKENS_PER_PASS // (2 if vocabulary >= LARGE_VOCABULARY else 1)
-    budget = on_cpu if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
-    share = math.ceil(settings.batch_size * rows / processes_planned_for(accelerator, settings))
-    return math.ceil(share / math.ceil(share / max(1, int(min(most, budget / length)))))
+SKIPPED_PADDING = 24  # Where only attention sees the padding, this many tokens of it cost as much as one real token.
+EVALUATION_CHUNK = 1024  # An evaluation sorts this many examples at a time by length.
+USE_LESS_MEMORY = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
 
 
 @dataclass
 class Batcher:
-    """Cuts batches the same way on every rank, and only then takes this rank's share."""
+    """Cuts examples into micro-batches, and collates those that belong to this process."""
 
     objective: Objective
     micro_batch_size: int
@@ -135,72 +45,265 @@ class Batcher:
     processes: int
     workers: int = 0
     pin_memory: bool = False
-    pass_cost: int | None = None  # in tokens of padding
-    skips_padding: bool = False
-    augments_evaluation: bool = False
-    augment: Callable[[Any, int], Any] | None = None  # by default, the objective's
-    batch_size: int | None = None  # of `whole_batch` in an evaluation
+    pass_cost: int | None = None  # A further cut is made where it saves this many tokens of padding.
+    skips_padding: bool = False  # whether the model leaves out the padding in training
+    augments_evaluation: bool = False  # whether evaluation uses the objective's `augment`
 
-    @staticmethod
-    def create(prepared: Prepared) -> "Batcher":
-        accelerator = prepared.accelerator
-        settings = prepared.settings
-        assert settings.micro_batch_size is not None
-        batcher = Batcher(
-            prepared.objective, settings.micro_batch_size, accelerator.process_index, accelerator.num_processes
-        )
-        batcher.batch_size = settings.batch_size
-        batcher.workers = settings.workers
-        batcher.pin_memory = accelerator.device.type == "cuda"
-        batcher.skips_padding = prepared.fast_paths.unpadding is not None
-        if prepared.objective.pads and settings.fast_paths:
-            tokens, flops = CPU_PASS_COST if accelerator.device.type == "cpu" else GPU_PASS_COST
-            batcher.pass_cost = tokens + int(flops / max(1, Flops.of(prepared.model, 0)(1, 1)))
-        return batcher
+    def window(self, data: Any, indices: Sequence[int], seed: int, *, training: bool = True) -> Window:
+        """Return this process's micro-batches of the examples at `indices`.
 
-    def evaluation(self, data: Any, limit: int | None) -> DataLoader[Window]:
-        augment = self.objective.augment if self.augments_evaluation else self.objective.augment_for_evaluation
-        batcher = replace(self, skips_padding=False, augment=augment)
-        return self.loader(_Chunks(batcher, data, scored_chunks(data, self.objective, limit)))
+        Noise is seeded for each example, and dropout for each micro-batch, so neither depends on the process.
+        """
+        objective = self.objective
+        examples, lengths = self._read(data, indices, seed)
+        pass_cost = self.pass_cost
+        if pass_cost and training and self.skips_padding:
+            pass_cost *= SKIPPED_PADDING
+        micro_batches = cut_examples(objective, examples, lengths, self.micro_batch_size, pass_cost)
 
-    def window(self, data: Any, indices: Sequence[int], seed: int) -> Window:
-        """Noise is seeded per example and dropout per micro-batch, so neither depends on the rank."""
-        lengths = self._stored_lengths(data, indices)
-        examples: Any = Picks()
-        if lengths is None:
-            with seeded(derive_seed(seed, "fetch")):
-                examples = fetch(data, list(indices))
-            lengths = [self.objective.length(example) for example in examples]
-        else:
-            examples.add(data, indices)
-        cost = self.pass_cost and self.pass_cost * (SKIPPED_PADDING if self.skips_padding else 1)
-        micro_batches = cut_examples(self.objective, examples, lengths, self.micro_batch_size, cost)
-        augment = self.augment or self.objective.augment
+        augment = objective.augment if training or self.augments_evaluation else objective.augment_for_evaluation
         window = Window(tokens=sum(lengths))
         window.seed = seed
         for number, info in deal(range(len(micro_batches)), seed, self.rank, self.processes):
             places = micro_batches[number]
             with seeded(derive_seed(seed, "collate", number)):
                 noised = [augment(examples[place], derive_seed(seed, "noise", place)) for place in places]
-                window.append(self.objective.collate(noised))
+                window.append(objective.collate(noised))
             window.info.append(info._replace(rows=len(places), positions=[indices[place] for place in places]))
         return window
 
-    def _stored_lengths(self, data: Any, indices: Sequence[int]) -> list[int] | None:
-        """With these, a rank need not read the other ranks' examples to cut the batch."""
-        must_read = has_users_code(self.objective, "length") or self.objective.group_key is not None
+    def _read(self, data: Any, indices: Sequence[int], seed: int) -> tuple[Any, list[int]]:
+        """Return the examples and their lengths. If the data stores lengths, an example is read only when used."""
+        objective = self.objective
+        must_read = has_users_code(objective, "length") or objective.group_key is not None
         lengths = None if must_read else stored_lengths(data, indices)
-        return lengths if lengths and lengths[0] == self.objective.length(data[indices[0]]) else None
+        if lengths and lengths[0] == objective.length(data[indices[0]]):
+            picks = Picks()
+            picks.add(data, indices)
+            return picks, lengths
+        with seeded(derive_seed(seed, "fetch")):
+            examples = fetch(data, list(indices))
+        return examples, [objective.length(example) for example in examples]
 
-    def loader(self, source: Any) -> DataLoader[Window]:
-        return window_loader(
-            source, num_workers=self.workers, pin_memory=self.pin_memory, worker_init_fn=ignore_signals
-        )
+    def loader(self, windows: Any, *, use_workers: bool = True) -> DataLoader[Window]:
+        """Return a loader over a data set whose items are windows."""
+        workers = self.workers if use_workers else 0
+        return window_loader(windows, num_workers=workers, pin_memory=self.pin_memory, worker_init_fn=ignore_signals)
+
+
+def cut_examples(
+    objective: Objective, examples: Any, lengths: list[int], size: int, pass_cost: int | None = None
+) -> list[list[int]]:
+    """Return micro-batches, as lists of places in `examples`. Each holds examples of only one `group_key`."""
+    if objective.group_key is None:
+        return cut(lengths, size, pass_cost)
+    groups = by_key(fingerprint(objective.group_key(example)) for example in examples)
+    if objective.whole_groups:
+        return groups
+    micro_batches = []
+    for group in groups:
+        for part in cut([lengths[place] for place in group], size, pass_cost):
+            micro_batches.append([group[number] for number in part])
+    return micro_batches
+
+
+# Training
+
+
+class _Draw(NamedTuple):
+    """One step's examples from a mixture or a stream, the name of each one's source, and the cursors afterwards."""
+
+    examples: Picks
+    sources: list[str]
+    cursors: dict[str, Any]
+
+
+class Feed:
+    """The training data, step by step. Steps count from 1, so `feed[n]` is this process's window for step n + 1.
+
+    Indexed data can give any step at any time. A stream gives its steps in order, and only inside `reading`.
+    """
+
+    def __init__(self, batcher: Batcher, data: Any, settings: Settings, reuse: int) -> None:
+        self.batcher = batcher
+        self.data = data
+        self.settings = settings
+        self.reuse = reuse
+        # The run sets these two once it knows where it starts.
+        self.data_from = 0  # the step after which the first epoch begins, which is later in a branch on other data
+        self.total_steps = 0
+        self.is_streamed = is_streamed(data)
+        self._mixture = data if isinstance(data, Mixture) else Mixture({"": data}, [1]) if self.is_streamed else None
+        if batcher.objective.whole_groups and self._mixture is not None:
+            raise ToolkitError("whole_groups needs one indexed data set, not a stream or a mixture.")
+        self.groups = whole_groups(data, batcher.objective)
+        self.steps_per_epoch = steps_per_epoch(len(self.groups or sample_of(data)), settings.batch_size) * reuse
+        self._streams: dict[str, Iterator[Any]] = {}
+        self._cursors: dict[str, Any] = {}  # where each stream stands, by its fingerprint
+        self._draws: dict[int, _Draw] = {}  # A stream cannot be read twice, so the last two steps' draws are kept.
+
+    def __len__(self) -> int:
+        return self.total_steps
+
+    def __getitem__(self, steps_done: int) -> Window:
+        return self.window(steps_done + 1)
+
+    def window(self, step: int, examples: Sequence[Any] | None = None) -> Window:
+        """Return this process's micro-batches for that step. `examples` take the place of the step's own."""
+        seed = derive_seed(self.settings.seed, "step", step)
+        if examples is not None:
+            return self.batcher.window(examples, range(len(examples)), seed)
+        if self._mixture is None:
+            window = self.batcher.window(self.data, self._indices(step), seed)
+        else:
+            draw = self._draw(self._mixture, step)
+            window = self.batcher.window(draw.examples, range(len(draw.examples)), seed)
+            if len(self._mixture.sources) > 1:
+                _mark_sources(window, draw.sources, list(self._mixture.sources))
+        window.is_repeat = self._batch_number(step) == self._batch_number(step - 1)
+        return window
+
+    def examples(self, step: int) -> list[Any]:
+        """Return all of that step's examples, on every process."""
+        if self.is_streamed:
+            raise ToolkitError("A stream's examples are read only once, so run.examples() cannot give them again.")
+        if self._mixture is not None:
+            picks = self._draw(self._mixture, step).examples
+            return fetch(picks, list(range(len(picks))))
+        with seeded(derive_seed(derive_seed(self.settings.seed, "step", step), "fetch")):
+            return fetch(self.data, self._indices(step))
+
+    def _batch_number(self, step: int) -> int:
+        return (step - self.data_from - 1) // self.reuse + 1
+
+    def _indices(self, step: int) -> list[int]:
+        size = len(self.groups or self.data)
+        chosen = step_examples(self._batch_number(step), size, self.settings.batch_size, self.settings.seed)
+        return chosen if self.groups is None else [index for group in chosen for index in self.groups[group]]
+
+    def _draw(self, mixture: Mixture, step: int) -> _Draw:
+        if step in self._draws:
+            return self._draws[step]
+        seed = self.settings.seed
+        picks = Picks()
+        sources = []
+        for name, places in mixture.turns(self._batch_number(step), self.settings.batch_size).items():
+            source = mixture.sources[name]
+            sources += [name] * len(places)
+            if is_streamed(source):
+                rows = islice(self._streams[name], len(places))
+                for _, from_one_buffer in groupby(rows, key=lambda row: id(row[0])):
+                    buffers, indices, cursors = zip(*from_one_buffer, strict=True)
+                    picks.add(buffers[0], indices)
+                    self._cursors[source.fingerprint] = cursors[-1]
+            elif places:
+                chosen = mixture.indices(name, places, seed)
+                if stored_lengths(source, chosen[:1]) is None:  # The user's own data set may draw at random.
+                    with seeded(derive_seed(derive_seed(seed, "step", step), "fetch", len(picks))):
+                        source = fetch(source, chosen)
+                    chosen = list(range(len(chosen)))
+                picks.add(source, chosen)
+        draw = _Draw(picks, sources, dict(self._cursors))
+        if self.is_streamed:
+            self._draws[step] = draw
+            self._draws.pop(step - 2, None)
+        return draw
+
+    @contextmanager
+    def reading(self, accelerator: Accelerator, cursors: dict[str, Any]) -> Iterator[None]:
+        """Open any streams at these cursors. The processes read a stream together, so all must ask for each step."""
+        self._cursors = dict(cursors)
+        self._draws = {}
+        share = Share(accelerator.process_index, accelerator.num_processes, partial(on_all, accelerator))
+        with ExitStack() as streams:
+            for name, source in self._mixture.sources.items() if self._mixture is not None else ():
+                if is_streamed(source):
+                    places = source.places(self.settings.seed, cursors.get(source.fingerprint), share)
+                    self._streams[name] = streams.enter_context(closing(places))
+            yield
+
+    def cursors_after(self, step: int) -> dict[str, Any]:
+        return self._draws[step].cursors if self.is_streamed else {}
+
+    def stream_events(self, cursors: dict[str, Any]) -> dict[str, dict[str, int]]:
+        """Return the counts of what each stream has dropped or altered up to these cursors."""
+        by_name = {part.name: cursors.get(part.fingerprint) for part in parts_of(self.data) if is_streamed(part)}
+        return {name: cursor["events"] for name, cursor in by_name.items() if cursor and cursor["events"]}
+
+
+def _mark_sources(window: Window, sources: list[str], names: list[str]) -> None:
+    """Record which rows come from which source, so that each source's loss is logged."""
+    for number, info in enumerate(window.info):
+        masks = {name: [sources[place] == name for place in info.positions or ()] for name in names}
+        window.info[number] = info._replace(sources=masks)
+
+
+class Prefetcher:
+    """Takes a feed's windows to the device. `prefetch` makes the next window while a GPU finishes the present one.
+
+    It uses no thread, because batches draw from the global generators. The host would be waiting at that time anyway.
+    """
+
+    def __init__(self, accelerator: Accelerator, feed: Feed) -> None:
+        self.accelerator = accelerator
+        self.feed = feed
+        # A CPU has no time to spare. And the user's code could read something that the loop changes between steps.
+        is_useful = feed.settings.fast_paths and accelerator.device.type != "cpu"
+        self.is_on = is_useful and not _runs_users_code(feed.data, feed.batcher.objective)
+        self._windows: Generator[Window, None, None] | None = None
+        self._step = 0  # that of the window that was taken last
+        self._next: Window | BaseException | None = None
+        self._attributes: dict[str, Any] = {}  # the objective's, when the next window was made
+
+    def take(self, step: int) -> Window:
+        """Return that step's window, or raise the error that prefetching it met."""
+        if isinstance(self._next, BaseException):
+            raise self._next
+        attributes = vars(self.feed.batcher.objective)
+        if self._next is not None and any(attributes.get(name) is not old for name, old in self._attributes.items()):
+            # The loop has changed the objective, such as its mask probability. With a stream, this process has to go
+            # on prefetching, because the others may not have seen a change.
+            self.is_on = self.feed.is_streamed
+            self.close()
+        if self._windows is None or step != self._step + 1:
+            self.close()
+            loader = self.feed.batcher.loader(self.feed, use_workers=not self.feed.is_streamed)
+            self._windows = on_device(self.accelerator, skip_first_batches(loader, step - 1))
+        window = next(self._windows) if self._next is None else self._next
+        self._next = None
+        self._step = step
+        return window
+
+    def prefetch(self) -> None:
+        if not self.is_on or self._windows is None or self._next is not None or self._step >= len(self.feed):
+            return
+        self._attributes = dict(vars(self.feed.batcher.objective))
+        try:
+            self._next = next(self._windows)
+        except BaseException as error:
+            self._next = error
+            if not isinstance(error, Exception):  # Ctrl-C does not wait for the next step.
+                raise
+
+    def close(self) -> None:
+        """Drop any window that was made ahead, and end the loader's workers."""
+        if self._windows is not None:
+            self._windows.close()
+        self._windows = None
+        self._next = None
+
+
+def _runs_users_code(data: Any, objective: Objective) -> bool:
+    is_known_data = all(is_plain(part) or type(part).__module__.startswith("toolkit.") for part in parts_of(data))
+    return not is_known_data or has_users_code(objective, "length", "group_key", "augment", "collate", "_collate")
+
+
+# Evaluation
 
 
 @dataclass
-class _Chunks:
-    """Seeded without the run's seed or step, so that all evaluations of a set see the same noise."""
+class EvaluationWindows:
+    """A window for each chunk of an evaluation set. Its seed is fixed, so all evaluations see the same noise."""
 
     batcher: Batcher
     data: Any
@@ -209,116 +312,130 @@ class _Chunks:
     def __len__(self) -> int:
         return len(self.chunks)
 
-    def __getitem__(self, chunk: int) -> Window:
-        return self.batcher.window(self.data, self.chunks[chunk], derive_seed("evaluation", chunk))
+    def __getitem__(self, number: int) -> Window:
+        return self.batcher.window(self.data, self.chunks[number], derive_seed("evaluation", number), training=False)
+
+
+def evaluation_chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence[int]]:
+    """Return the indices to score, in chunks. A `limit` takes evenly spaced examples, or evenly spaced groups."""
+    groups = whole_groups(data, objective)
+    if groups is None:
+        indices = spread(len(data), limit)
+        return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
+    group_limit = limit and max(1, limit * len(groups) // len(data))
+    chosen = [groups[number] for number in spread(len(groups), group_limit)]
+    per_chunk = max(1, EVALUATION_CHUNK * len(groups) // len(data))
+    return [list(chain(*chosen[start : start + per_chunk])) for start in range(0, len(chosen), per_chunk)]
+
+
+# Looking at the data
+
+
+def require_examples(data: Any, what: str) -> None:
+    if isinstance(data, DataLoader):
+        raise ToolkitError(f"The {what} is a DataLoader. A Run makes its own batches: pass loader.dataset.")
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not is_indexed or isinstance(data, IterableDataset | str | dict):
+        raise ToolkitError(f"The {what} is a {type(data).__name__}. Pass a list, or a data set with len() and [index].")
+    if not len(data):
+        raise ToolkitError(f"The {what} is empty.")
+
+
+def typical_length(data: Any, objective: Objective) -> float:
+    """Return the mean number of tokens in a sample of the examples."""
+    with seeded(0):
+        lengths = [objective.length(example) for example in fetch(data, list(spread(len(data), 64)))]
+    return max(1.0, sum(lengths) / len(lengths))
+
+
+def whole_groups(data: Any, objective: Objective) -> list[list[int]] | None:
+    """Return the indices of each group, if the objective keeps groups whole. This reads every example."""
+    if not objective.whole_groups:
+        return None
+    if objective.group_key is None:
+        raise ToolkitError("The objective sets whole_groups, so it needs a group_key(example).")
+    with seeded(0):
+        return by_key(fingerprint(objective.group_key(data[index])) for index in range(len(data)))
+
+
+def trial_examples(data: Any, objective: Objective, count: int) -> list[Any]:
+    """Return about `count` examples that may share a micro-batch, or one whole group."""
+    groups = whole_groups(data, objective)
+    examples = fetch(data, groups[0] if groups else list(spread(len(data), count)))
+    if objective.group_key is None:
+        return examples
+    largest_group = max(by_key(fingerprint(objective.group_key(example)) for example in examples), key=len)
+    return [examples[place] for place in largest_group]
+
+
+# Running out of memory
 
 
 @contextmanager
-def explained(where: str, way_out: str = WAY_OUT) -> Iterator[None]:
+def explained(where: str, remedy: str = USE_LESS_MEMORY) -> Iterator[None]:
+    """Turn a lack of memory, or of a deterministic kernel, into an error that names the flags to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise ToolkitError(f"Out of memory {where}. {way_out}") from error
+            raise ToolkitError(f"Out of memory {where}. {remedy}") from error
+        operator, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if found:
+            raise ToolkitError(f"{operator} has no deterministic kernel. Avoid it, or drop --deterministic.") from error
         raise
 
 
-def choose_micro_batch_size(prepared: Prepared, data: Any, newest: Checkpoint | None) -> int:
-    """That of the checkpoint to be resumed if it fits, so that dropout draws as before. Otherwise a new one."""
-    settings = prepared.settings
-    if prepared.objective.whole_groups:  # Each is a micro-batch, whatever its size.
-        return len(trial_examples(data, prepared.objective, 1))
-    most = examples_that_fit(prepared, data)
-    saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
-    if saved and (saved <= most or settings.deterministic):
-        return saved
-    length = typical_length(data, prepared.objective)
-    rows = prepared.objective.rows_per_example
-    size_within = partial(automatic_micro_batch_size, prepared.accelerator, prepared.model, settings, length, rows=rows)
-    size = size_within(most)
-    if settings.deterministic and size < size_within(math.inf):
-        note(f"memory limits the micro-batches. For the same bits on other processes, give --micro-batch-size {size}.")
-    return size
+class _AnotherProcessRanOut(Exception):
+    """Leaves the passes of a process that has not itself run out of memory."""
 
 
-def examples_that_fit(prepared: Prepared, data: Any) -> int:
-    """How many long examples one pass can take on every rank, and at least 1.
+class OutOfMemoryGuard:
+    """Makes all processes leave a step's passes together if one runs out of memory, so that the step can be redone.
 
-    It goes by the device's whole memory, not by what is free just now, so that equal machines choose alike.
+    That is possible only until gradients are exchanged. So under DDP, the processes compare notes just before the last
+    backward pass, and before any other exchange.
     """
-    accelerator = prepared.accelerator
-    objective = prepared.objective
 
-    def measure() -> int:
-        held = _held_bytes(accelerator, prepared.wrapped)
-        sample = fetch(data, list(spread(len(data), 256)))
-        longest = max(sample, key=objective.length)
+    def __init__(self, accelerator: Accelerator, model: nn.Module, settings: Settings, passes: int) -> None:
+        self.accelerator = accelerator
+        self.ddp = find_ddp(model)
+        self.passes_left = passes
+        # Shards are exchanged from the start, and under fp16 the processes exchange counts after their first pass.
+        exchanges_early = settings.shard or (self.ddp is not None and accelerator.scaler is not None)
+        self.can_redo = not exchanges_early and not settings.deterministic
 
-        def saved_by(count: int) -> int:
-            return _saved_bytes(prepared, objective.collate([objective.augment(longest, 0)] * count))
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Leave the block without an error if any process runs out of memory and the step can be redone."""
+        with explained(f"on process {self.accelerator.process_index}, in a pass that cannot be redone"):
+            try:
+                yield
+                return
+            except _AnotherProcessRanOut:
+                pass
+            except (RuntimeError, MemoryError) as error:
+                if not self.can_redo or not is_out_of_memory(error):
+                    raise
+                allowed = {Call.WHOLE_BATCH, Call.LAST_BACKWARD, Call.OUT_OF_MEMORY}
+                roll_call(self.accelerator, Call.OUT_OF_MEMORY, allowed)
+        if self.ddp is not None:  # DDP's state follows the last pass, and the processes got to different passes.
+            private.reset_reducer(self.ddp)
+            self.ddp.require_forward_param_sync = True
 
-        try:
-            # In the difference, casts of the weights cancel. But three long examples are more than a pass would take.
-            is_long = accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS
-            saved = saved_by(1) if is_long else max(0, saved_by(3) - saved_by(2))  # batch norm refuses one alone
-        except (RuntimeError, MemoryError) as error:
-            if prepared.settings.shard or not is_out_of_memory(error):
-                raise
-            return 1
-        count = max(1, int((USABLE_SHARE * _capacity(accelerator) - held) / (PEAK_OVER_SAVED * saved or 1)))
-        if prepared.fast_paths.unpadding is None:
-            return count
-        lengths = [objective.length(example) for example in sample]
-        batch_size = prepared.settings.batch_size * objective.rows_per_example
-        return max(count, _examples_within(count * max(lengths), lengths, batch_size))
+    def before_whole_batch(self) -> None:
+        self._compare_notes(Call.WHOLE_BATCH)
 
-    with prepared.trial(), explained("on a trial batch"):
-        return min(on_all(accelerator, measure))
+    def after_forward(self) -> None:
+        self.passes_left -= 1
+        if self.ddp is not None and self.can_redo and not self.passes_left:
+            self._compare_notes(Call.LAST_BACKWARD)
+            self.can_redo = False
 
-
-def _examples_within(tokens: int, lengths: list[int], batch_size: int) -> int:
-    """How many of a batch's longest examples have at most so many real tokens, in a heavy batch of such `lengths`.
-
-    Heavy is taken as drawn from the longer half alone.
-    """
-    longer = sorted(lengths, reverse=True)[: math.ceil(len(lengths) / 2)]
-    batch = (longer[place * len(longer) // batch_size] for place in range(batch_size))
-    return sum(total <= tokens for total in accumulate(batch))
-
-
-def _held_bytes(accelerator: Accelerator, module: nn.Module) -> int:
-    """What this rank needs whatever the micro-batch size."""
-
-    def whole(part: nn.Module) -> int:
-        return sum(weight.numel() * weight.element_size() for weight in part.parameters())
-
-    copies = 3 + (find_ddp(module) is not None)  # a gradient, two moments, and DDP's bucket
-    held = sum(local(weight).nbytes * (1 + copies * weight.requires_grad) for weight in module.parameters())
-    if accelerator.native_amp:  # the casts
-        held += sum(2 * weight.numel() for weight in module.parameters() if weight.element_size() == 4)
-    shards = shards_of(module)
-    if shards is not None:  # what is gathered at once, and its gradients
-        blocks = sorted(map(whole, shards.blocks))
-        held += 2 * (whole(shards) - sum(blocks[:-2])) if shards.reshards else 2 * whole(shards)
-    return held
+    def _compare_notes(self, own: Call) -> None:
+        if Call.OUT_OF_MEMORY in roll_call(self.accelerator, own, {own, Call.OUT_OF_MEMORY}):
+            raise _AnotherProcessRanOut
 
 
-def _capacity(accelerator: Accelerator) -> float:
-    if accelerator.device.type in ("cuda", "xpu"):
-        return torch.get_device_module(accelerator.device).get_device_properties(accelerator.device).total_memory
-    return usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
-
-
-def _saved_bytes(prepared: Prepared, batch: Any) -> int:
-    """What a forward pass keeps for the backward pass, less the weights."""
-    sizes: dict[int, int] = {}
-
-    def count(tensor: Tensor) -> Tensor:
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private.viewed_tensor(tensor), nn.Parameter)
-        if tensor.layout == torch.strided and not is_weight:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()  # the objective may take gradients of its own
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
-        prepared.trial_pass(batch)
-    return sum(sizes.values())
+def versions_of(window: Window) -> list[tuple[Any, int]]:
+    """Return each tensor with its count of in-place writes. A window that the loop has changed cannot be cut again."""
+    return [(leaf, private.write_count(leaf)) for leaf in leaves(window)]

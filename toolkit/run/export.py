@@ -1,6 +1,7 @@
-"""Exporting a model in the form that `from_pretrained` and `pipeline` load without this toolkit, with its card."""
+"""Exporting a model in a form that `from_pretrained` and `pipeline` load, with its card, and uploading it."""
 
 import copy
+import json
 import os
 import re
 import shutil
@@ -29,15 +30,20 @@ from toolkit.precision import DTYPES
 from toolkit.reporting.metrics_log import shown_scores
 from toolkit.reporting.saved_run import SavedRun
 from toolkit.run.folder import RunFolder
-from toolkit.run.hub import hub_id, upload
 from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-EXTRA_FILES = "_toolkit_extra_files"  # of a model: more JSON files for its export, by name
+EXTRA_FILES = "_toolkit_extra_files"  # A model may have this attribute, with more JSON files to export by name.
 ABOUT_THE_MACHINE = ("output_dir", "cache_dir")
+# For a file of an export, the file of another kind of export that transformers would load in its place or on top of it.
+SHADOWED_BY = {
+    "config.json": "adapter_config.json",
+    "adapter_config.json": "config.json",
+    "model.safetensors.index.json": "model.safetensors",
+}
 
 
 def export(
@@ -50,7 +56,7 @@ def export(
     merge: bool,
     unfrozen: Collection[torch.Tensor] = (),
 ) -> Path:
-    """Put the weights of `step` in the run's `model/`, and then upload that. Every rank calls this.
+    """Put the weights of `step` in the run's `model/`, and then upload that. Every process calls this.
 
     An adapter is merged if `merge` says so, or if it would not load as the trained model. Once it has been merged,
     the run keeps both forms. `unfrozen` has the frozen weights that were trained for a part of the run.
@@ -76,7 +82,7 @@ def export(
         for name, content in vars(model).get(EXTRA_FILES, {}).items():
             (draft / name).parent.mkdir(exist_ok=True)
             atomic.write_json(draft / name, content)
-        write_card(draft, SavedRun(folder.path), step)
+        _write_card(draft, SavedRun(folder.path), step)
 
     def write_all() -> Path:
         with objective.exporting(whole), uncompiled(whole) as plain:
@@ -94,7 +100,7 @@ def export(
         path = on_main(folder.accelerator, write_all)
         say(f"Exported the model to {path}")
         if settings.push_to_hub:
-            say(f"Uploaded it to {on_main(folder.accelerator, lambda: upload(outputs['model'], settings, step))}")
+            say(f"Uploaded it to {on_main(folder.accelerator, lambda: _upload(outputs['model'], settings, step))}")
     return path
 
 
@@ -119,7 +125,7 @@ def rehearse_export(model: Any, tokenizer: Any, settings: Settings) -> None:
 
 
 def _has_adapter(model: Any) -> bool:
-    """A plain module with an injected adapter does not count, because only its whole `state_dict` can be loaded."""
+    """Return whether the model has an adapter that can be exported alone. One in a plain module cannot."""
     is_adapted = hasattr(model, "save_pretrained") and bool(lora.active_adapters(model))
     if is_adapted and not hasattr(model, "peft_config") and type(model).__module__.startswith("transformers."):
         raise ToolkitError("A part of the model has an adapter, which no export could load. Adapt the whole model.")
@@ -138,10 +144,10 @@ def _saving(model: Any, tokenizer: Any, settings: Settings, folder: Path) -> Ite
     generation = getattr(base, "generation_config", None) if hasattr(base, "save_pretrained") else None
     with ExitStack() as undo:
         if hasattr(model, "save_pretrained"):
-            from toolkit.models.loading import quiet_transformers  # a plain module's run never imports transformers
+            from toolkit.models.loading import quiet_transformers  # A plain module's run needs no transformers.
 
             undo.enter_context(quiet_transformers())
-        if generation is not None:  # transformers loads some that it refuses to save, so it gets a blank
+        if generation is not None:  # transformers refuses to save some that it loads, so it gets a blank one.
             undo.callback(setattr, base, "generation_config", generation)
             base.generation_config = type(generation)()
         yield
@@ -149,19 +155,29 @@ def _saving(model: Any, tokenizer: Any, settings: Settings, folder: Path) -> Ite
         generation.to_json_file(folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"])
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    if getattr(getattr(base, "config", None), "sub_configs", None) and not any(folder.glob("*processor_config.json")):
-        source = getattr(base, "name_or_path", "")  # of a multimodal model, whose processor is needed to load it whole
-        revision = getattr(settings, "revision", None) if getattr(settings, "model", "") == source else None
-        names = PROCESSOR_FILES + ("chat_template.json",) * (not (folder / "chat_template.jinja").exists())
-        paths = {}
-        with suppress(OSError, ValueError):  # a model that was built from a config has no source
-            paths = {name: private.file_if_any(source, name, revision) for name in names}
-        for name, path in paths.items():
-            if path:
-                shutil.copyfile(path, folder / name)
+    is_multimodal = getattr(getattr(base, "config", None), "sub_configs", None)
+    if is_multimodal and not any(folder.glob("*processor_config.json")):
+        _copy_processor(getattr(base, "name_or_path", ""), settings, folder)
 
 
-def write_card(export: Path, run: SavedRun, step: int) -> None:
+def _copy_processor(source: str, settings: Settings, folder: Path) -> None:
+    """Copy the files of the base model's processor, without which a multimodal model cannot be loaded whole."""
+    revision = getattr(settings, "revision", None) if getattr(settings, "model", "") == source else None
+    names = list(PROCESSOR_FILES)
+    if not (folder / "chat_template.jinja").exists():
+        names.append("chat_template.json")
+    paths = {}
+    with suppress(OSError, ValueError):  # A model that was built from a config has no source.
+        paths = {name: private.file_if_any(source, name, revision) for name in names}
+    for name, path in paths.items():
+        if path:
+            shutil.copyfile(path, folder / name)
+
+
+# The model card
+
+
+def _write_card(export: Path, run: SavedRun, step: int) -> None:
     """Describe the files in `export`, which hold the weights of `step`. Local files are named without their folders."""
     settings = {name: value for name, value in run.settings.items() if name not in ABOUT_THE_MACHINE}
     settings, lines, events = _without_folders([settings, run.journal.lines, run.journal.events], _folders(settings))
@@ -187,8 +203,8 @@ def _metadata(export: Path, settings: dict[str, Any]) -> dict[str, Any]:
     data = settings.get("data")
     found = {
         "library_name": next((name for file, name in libraries.items() if (export / file).exists()), None),
-        "base_model": hub_id(settings.get("model")) if settings.get("pretrained", True) else None,
-        "datasets": list(filter(None, map(hub_id, data))) if isinstance(data, list) else None,
+        "base_model": _hub_id(settings.get("model")) if settings.get("pretrained", True) else None,
+        "datasets": list(filter(None, map(_hub_id, data))) if isinstance(data, list) else None,
         "tags": ["accelerate-toolkit"],
     }
     return {name: value for name, value in found.items() if value}
@@ -209,7 +225,7 @@ def _folders(settings: dict[str, Any]) -> list[str]:
     for value in (item for given in settings.values() for item in (given if isinstance(given, list) else [given])):
         folder = os.path.dirname(str(value).rstrip("/"))
         path = Path(os.path.expanduser(folder))
-        if path.name and not hub_id(value) and os.path.isdir(Path(*path.parts[: 1 + path.is_absolute()])):
+        if path.name and not _hub_id(value) and os.path.isdir(Path(*path.parts[: 1 + path.is_absolute()])):
             found |= {folder, str(path), os.path.abspath(path), os.path.realpath(path)}
     return sorted(found, key=len, reverse=True)
 
@@ -235,7 +251,7 @@ def _block(values: dict[str, Any]) -> str:
 
 
 def _code(text: str, *, in_table: bool = False) -> str:
-    """Inline code, in which Markdown and HTML are only text."""
+    """Return inline code, in which Markdown and HTML are only text."""
     fence = _fence(text, at_least=1)
     text = " ".join(text.replace("|", "\\|" if in_table else "|").split())
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
@@ -243,3 +259,86 @@ def _code(text: str, *, in_table: bool = False) -> str:
 
 def _fence(text: str, at_least: int) -> str:
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+# Uploading to the Hugging Face Hub
+
+
+def _hub_id(name: Any) -> str | None:
+    """Return the repository in a name such as `user/model@split`, or None if it is a local path."""
+    found = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)([:@#].*)?", str(name), re.ASCII)
+    return found[1] if found and not os.path.exists(found[1]) else None
+
+
+def require_upload(settings: Settings) -> None:
+    """Refuse an upload that would fail after the training. This uses no network, which a job may not yet have."""
+    if not settings.push_to_hub:
+        return
+    import huggingface_hub
+
+    try:
+        huggingface_hub.utils.validate_repo_id(_repository(settings))
+    except ValueError as error:
+        raise ToolkitError(f"--push-to-hub needs a name such as user/model. {first_line(error)}") from error
+    if huggingface_hub.get_token() is None:
+        raise ToolkitError("--push-to-hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+
+
+def _upload(export: Output, settings: Settings, step: int) -> str:
+    """Upload the files that the export wrote, and return the repository's address. A new repository is private.
+
+    The run's marker records the Hub's id of each uploaded file. Only a file that still has that id is ever deleted.
+    """
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
+
+    def listing(revision: str | None = None) -> dict[str, str]:
+        found = api.list_repo_tree(address.repo_id, recursive=True, revision=revision)
+        return {file.path: file.blob_id for file in found if isinstance(file, RepoFile)}
+
+    names = export.files()
+    try:
+        api = HfApi()
+        address = api.create_repo(_repository(settings), private=True, exist_ok=True)
+        uploaded = export.marker.read().get("uploads", {}).get(str(address), {})
+        others = {name: blob for name, blob in listing().items() if name not in names}
+        stale = [name for name, blob in others.items() if uploaded.get(name) == blob]
+        for shadow in {SHADOWED_BY.get(name) for name in names} & (others.keys() - stale):
+            raise ToolkitError(
+                f"it holds a {shadow} that this run did not upload, and that would be loaded with the new weights. "
+                "Delete that file there, or give --push-to-hub another name"
+            )
+        changes: list[Any] = [CommitOperationAdd(name, _content(export.path / name)) for name in names]
+        changes += map(CommitOperationDelete, stale)
+        commit = api.create_commit(address.repo_id, changes, commit_message=f"Upload the weights of step {step}")
+        export.marker.put("uploads", str(address), {n: blob for n, blob in listing(commit.oid).items() if n in names})
+    except Exception as error:  # The Hub's client passes on the errors of several libraries.
+        again = "the same command without --overwrite" if settings.overwrite else "the same command"
+        raise ToolkitError(
+            f"Could not upload to {_repository(settings)}: {' '.join(str(error).split()).rstrip('.')}. "
+            f"The model is whole in {export.path}. To try again, run {again}: it repeats no training."
+        ) from error
+    return str(address)
+
+
+def _content(path: Path) -> Path | bytes:
+    """Return the file, or a copy of a config in which each local path is null."""
+
+    def is_local(key: str, value: Any) -> bool:
+        if not isinstance(value, str) or key.isdigit():  # a label's name has a number as its key
+            return False
+        if key.endswith("name_or_path"):
+            return os.path.exists(value) or ("/" in value and not _hub_id(value))
+        return os.path.isabs(value) and value.count("/") > 1 and (key.endswith("_file") or os.path.exists(value))
+
+    def cleaned(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: None if is_local(key, value) else value for key, value in entries.items()}
+
+    if not path.name.endswith("config.json"):
+        return path
+    config = json.loads(path.read_bytes(), object_hook=cleaned)
+    return path if config == json.loads(path.read_bytes()) else json.dumps(config, indent=2).encode()
+
+
+def _repository(settings: Settings) -> str:
+    given = settings.push_to_hub
+    return given if isinstance(given, str) else Path(settings.output_dir).expanduser().resolve().name

@@ -1,6 +1,6 @@
 """The run folder: whose it is, what goes into it, and the inputs that it must not delete.
 
-All ranks lock and search the folder, and the main one writes.
+Every process calls `locked`, `check` and `find_newest`. Only the main process calls the other methods.
 """
 
 import glob
@@ -19,11 +19,9 @@ from accelerate import Accelerator
 from toolkit.base import atomic
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.fingerprint import fingerprint
 from toolkit.base.run_files import EXPORTS, FILES, PROFILES, checkpoint_paths, lock_folder, without_runs_files
 from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, own_files, users_files
 from toolkit.checkpoint.saved_settings import read_object
-from toolkit.data.cache import cache_root, content_key
 from toolkit.distributed.ranks import on_main
 from toolkit.reporting import page, trackers
 from toolkit.reporting.metrics_log import each_row, is_training_row
@@ -33,11 +31,10 @@ from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, is_about_training
 
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
-WEIGHT_FILES = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")  # the first kind that is there is read
 
 
 class RunFolder:
-    """`model_name` is where the model was loaded from, which is an input like those that the settings name."""
+    """The folder in --output-dir. `model_name` is where the model was loaded from, which must not be deleted."""
 
     def __init__(self, accelerator: Accelerator, settings: Settings, model_name: str = "") -> None:
         self.accelerator = accelerator
@@ -45,13 +42,14 @@ class RunFolder:
         self.model_name = model_name
         self.path = Path(settings.output_dir).expanduser()
         self.marker = Marker(self.path)
-        self._claim: str | None = None  # the marker's, as this job last saw it
+        self._claim: str | None = None  # the claim in the marker, as this job last saw it
 
     @contextmanager
     def locked(self, *, create: bool = False) -> Iterator[None]:
         """Keep other jobs out of a folder that is a run's or, with `create`, is about to be.
 
-        The system releases the lock however a process ends. Refuses if another job has had its turn in between.
+        The system releases the lock however a process ends. It is an error if another job has used the folder since
+        this job last held the lock.
         """
 
         def acquire() -> None:
@@ -72,14 +70,14 @@ class RunFolder:
             yield
 
     def claim(self) -> None:
-        """Before a change that outdates what any other job has seen of the folder."""
+        """Tell other jobs that what they have seen of the folder is about to become out of date."""
         self._claim = uuid.uuid4().hex
         self.marker.update(claim=self._claim)
 
     def find_newest(self) -> Checkpoint | None:
-        """The checkpoint to resume from, if any."""
+        """Check the folder, and return the checkpoint to resume from, if there is one."""
         with self.locked():
-            on_main(self.accelerator, lambda: self.inspect(self.settings))
+            on_main(self.accelerator, self._check)
             if self.settings.overwrite:
                 return None
             return newest_whole(self.accelerator, self.path, start_again(self.settings))
@@ -88,29 +86,30 @@ class RunFolder:
         trained = any(map(is_training_row, each_row(self.path / "metrics.jsonl")))
         return trained or bool(checkpoint_paths(self.path)) or any((self.path / "model").glob("*"))
 
-    def holds_predictions(self) -> bool:
-        """Of unlabelled data, as `config.json` tells."""
-        return (self.path / "predictions.jsonl").exists() and bool(
-            read_object(self.path / "config.json").get("predict")
-        )
+    def check(self) -> None:
+        """Refuse a folder in which something could be lost."""
+        with self.locked():
+            on_main(self.accelerator, self._check)
 
-    def inspect(self, settings: Settings) -> None:
-        """Refuses a folder in which something could be lost."""
+    def _check(self) -> None:
+        settings = self.settings
         for path in (self.path, self.path / "model"):
             if path.exists() and not path.is_dir():
                 raise ToolkitError(f"{path} is a file, where the run needs a folder. Use another --output-dir.")
         if not self.marker.path.exists():
             for name in (*FILES, *PROFILES, "checkpoints", "model", "adapter_config.json"):
                 path = self.path / name
-                if (path.is_file() or any(path.glob("*"))) and not self.marker.path.exists():  # another job's, by now
+                # Look for the marker again, because another job may have begun meanwhile.
+                if (path.is_file() or any(path.glob("*"))) and not self.marker.path.exists():
                     raise ToolkitError(f"{self.path} holds a {name} that no Run wrote. Use another --output-dir.")
-        source = input_at_risk(settings, self.model_name, overwrite=settings.overwrite)
+        source = _input_at_risk(settings, self.model_name, overwrite=settings.overwrite)
         if source:
             cause = "--overwrite" if settings.overwrite else "The run"
             raise ToolkitError(f"{cause} would delete {source}. Use another --output-dir.")
         if settings.overwrite or not self.marker.path.exists():
             return
-        if self.holds_predictions() and not getattr(settings, "predict", None):
+        was_predicting = read_object(self.path / "config.json").get("predict")
+        if was_predicting and (self.path / "predictions.jsonl").exists() and not getattr(settings, "predict", None):
             raise ToolkitError(f"{self.path} holds what --predict wrote. Move that, {start_again(settings)}.")
         atomic.recover(self.path / "checkpoints", "step-*")
         if checkpoint_paths(self.path):
@@ -125,7 +124,7 @@ class RunFolder:
             note(f"{self.path} got to step {last:,} but has no checkpoint, so the run starts again.")
 
     def open(self, *, is_trained: bool = False) -> None:
-        """Under the lock: mark the folder, empty it of an earlier run if asked to, and write `config.json`.
+        """Mark the folder, apply --overwrite, and write `config.json`. Call this under the lock.
 
         If the run `is_trained` already, the settings that describe its training stay as they were.
         """
@@ -147,7 +146,7 @@ class RunFolder:
         return ToolkitError(f"Could not write to --output-dir {self.path}: {error}.")
 
     def write_results(self, results: dict[str, Any], scoring: str | None = None) -> None:
-        """`scoring` fingerprints the settings that they were measured with."""
+        """Write `results.json`. `scoring` is a digest of the settings that the results were measured with."""
         accelerator = self.accelerator
         settings = self.settings
         installed = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
@@ -166,7 +165,7 @@ class RunFolder:
         self.marker.update(scoring=scoring)
 
     def earlier_results(self, step: int, scoring: str | None) -> dict[str, Any]:
-        """The entries of `results.json`, if it describes the weights of `step`, and no other `scoring` is known."""
+        """Return the entries of `results.json`, unless they are for another `step` or another `scoring`."""
         if scoring and self.marker.read().get("scoring") not in (None, scoring):
             return {}
         results = read_object(self.path / "results.json")
@@ -184,12 +183,13 @@ class RunFolder:
         Output(self.path, name).publish(lambda draft: text and (draft / name).write_bytes(text), source=source)
 
     def begin_training(self) -> None:
+        """Take away the results that more training would make out of date."""
         self.claim()
         for name in ("results.json", "predictions.jsonl"):
             self._publish(name, [])
 
     def _clear(self) -> None:
-        remove_all(self.path)
+        _remove_checkpoints(self.path)
         for name in (*EXPORTS, "results.json", "predictions.jsonl"):
             Output(self.path, name).clear()
         page.keep_if_edited(self.path / page.FILE)
@@ -202,13 +202,14 @@ class RunFolder:
 
 
 def start_again(settings: Settings) -> str:
-    """The last ways out of a refusal. --overwrite is not one where it would delete what the command reads."""
-    is_safe = not input_at_risk(settings, overwrite=True)
-    return "start again with --overwrite, " * is_safe + "or use another --output-dir"
+    """Return the last remedies for a refusal. They leave out --overwrite if it would delete an input."""
+    if _input_at_risk(settings, overwrite=True):
+        return "or use another --output-dir"
+    return "start again with --overwrite, or use another --output-dir"
 
 
-def input_at_risk(settings: Settings, model_name: str = "", *, overwrite: bool) -> str | None:
-    """An input that this run would delete or replace, in words. `model_name` is where the model was loaded from."""
+def _input_at_risk(settings: Settings, model_name: str = "", *, overwrite: bool) -> str | None:
+    """Describe an input that this run would delete or replace, or return None if there is none."""
     folder = Path(settings.output_dir).expanduser()
     names = [*FILES, *PROFILES, "predictions.csv"]
     if overwrite:
@@ -224,58 +225,29 @@ def input_at_risk(settings: Settings, model_name: str = "", *, overwrite: bool) 
 
 
 def _inputs(settings: Settings, model_name: str) -> Iterator[tuple[str, Path]]:
-    """Whatever a setting names that exists, the base of any adapter among that, and what a pattern matches alone."""
+    """Yield a description and the path of each existing file that a setting names, and of any adapter's base."""
     given = [("the model's source,", model_name)]
     for name, value in values_of(settings, "identity", "free").items():
         if name not in ("output_dir", "cache_dir") and value != getattr(Settings, name, None):
             given += [(flag(name), item) for item in (value if isinstance(value, list) else [value])]
     for label, name in reversed(given):
-        if isinstance(name, str) and name:
-            pattern = os.path.expanduser(name)
-            is_pattern = label in ("--data", "--eval-data", "--predict") and not os.path.exists(pattern)
-            matches = [Path(match) for match in glob.glob(pattern, recursive=True)] if is_pattern else [Path(pattern)]
-            for path in without_runs_files([match for match in matches if os.path.exists(match)]):
-                yield f"{label} {name}", path.resolve()
-                base = _base_of(path)
-                if base and os.path.exists(base):
-                    yield f"{base}, the base of {label} {name}", Path(base).resolve()
+        if not isinstance(name, str) or not name:
+            continue
+        pattern = os.path.expanduser(name)
+        is_pattern = label in ("--data", "--eval-data", "--predict") and not os.path.exists(pattern)
+        matches = glob.glob(pattern, recursive=True) if is_pattern else [pattern]
+        for path in without_runs_files([Path(match) for match in matches if os.path.exists(match)]):
+            yield f"{label} {name}", path.resolve()
+            base = base_of_adapter(path)
+            if base and os.path.exists(base):
+                yield f"{base}, the base of {label} {name}", Path(base).resolve()
 
 
-def _base_of(adapter: Path) -> str | None:
+def base_of_adapter(adapter: Path) -> str | None:
     return read_object(adapter / "adapter_config.json").get("base_model_name_or_path") if adapter.is_dir() else None
 
 
-def weights_key(settings: Settings) -> str | None:
-    """A digest of the weight files of `--model`, of its base, and of any teacher. None if none were read."""
-    if not isinstance(settings, RecipeSettings) or not getattr(settings, "pretrained", True):
-        return None
-    keys = []
-    folder = _local_copy(settings.model, settings.revision)
-    base = _base_of(folder) if folder else None
-    teacher = _local_copy(getattr(settings, "teacher", None), None)
-    for source in filter(None, [folder, _local_copy(base, None), teacher]):
-        files: list[Path] = next(filter(None, (sorted(source.glob(pattern)) for pattern in WEIGHT_FILES)), [])
-        keys += [content_key(cache_root(settings.cache_dir), file) for file in files]
-    return fingerprint(keys) if keys else None
-
-
-def _local_copy(name: str | None, revision: str | None) -> Path | None:
-    """A model's folder, or its place in the Hub's cache."""
-    import huggingface_hub
-
-    if not name or os.path.isdir(os.path.expanduser(name)):
-        return Path(name).expanduser() if name else None
-    for file in ("adapter_config.json", "config.json"):
-        try:
-            found = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-        except ValueError:  # no Hub id
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
-
-
-def remove_all(run_folder: Path) -> None:
+def _remove_checkpoints(run_folder: Path) -> None:
     """Delete the run's checkpoints, whole or damaged. A link, and whatever the user put in one, is moved aside."""
     for path in [*checkpoint_paths(run_folder).values(), *(run_folder / "checkpoints").glob(f"{SET_ASIDE}step-*")]:
         if not is_ours(path):
@@ -286,4 +258,4 @@ def remove_all(run_folder: Path) -> None:
         renamed = atomic.set_aside(path, "old-")
         for file in [] if renamed.is_symlink() else own_files(renamed):
             atomic.unlink(file, up_to=renamed)
-        note(f"what the toolkit did not write of {path} is now in {renamed}.")
+        note(f"the files in {path} that the toolkit did not write are now in {renamed}.")

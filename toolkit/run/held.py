@@ -1,4 +1,4 @@
-"""What an objective holds: modules such as a teacher, other objectives, and state such as a queue or a counter."""
+"""Finding what an objective holds, such as a teacher or a queue, to place it or to restore it after a trial."""
 
 import gc
 import random
@@ -22,14 +22,14 @@ from toolkit.run.objective import Objective
 LIBRARIES = {"toolkit", "torch", "accelerate", "transformers", "peft", "tokenizers", "datasets", "evaluate", "numpy"}
 LIBRARIES |= {"pandas", "pyarrow", *sys.stdlib_module_names} - {"__main__"}
 MODULE_INTERNALS = vars(nn.Module()).keys() - {BUFFERS, SUBMODULES}
-MOST_ITEMS = 1000  # a longer container is taken to be data, and is not looked into
-MOST_BYTES = 2**30  # and so is a larger tensor
+MOST_ITEMS = 1000  # A longer container is taken to be data, and is not looked into.
+MOST_BYTES = 2**30  # A larger tensor is taken to be data, and is not restored.
 
 
 def reachable(roots: Iterable[Any], model: nn.Module) -> list[Any]:
-    """The roots and what they lead to, through attributes, containers, closures and the globals that functions name.
+    """Return the roots and what they lead to, through attributes, containers, closures and functions' globals.
 
-    It stays out of the model, and out of libraries' own objects other than modules.
+    The search stays out of the model, and out of libraries' own objects other than modules.
     """
     seen = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
     found = []
@@ -44,30 +44,27 @@ def reachable(roots: Iterable[Any], model: nn.Module) -> list[Any]:
 
 
 def modules_for_the_device(objective: Objective, model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that the objective holds, less those with which it makes batches on the host."""
-    methods = [
-        getattr(objective, name) for name in ("collate", "_collate", "augment", "augment_for_evaluation", "length")
-    ]
-    functions = [getattr(method, "__func__", method) for method in methods]
-    named = [
-        getattr(objective, name, None)
-        for item in functions
-        if isinstance(item, FunctionType)
-        for name in item.__code__.co_names
-    ]
-    on_host = {
-        id(item) for item in reachable(functions + [item for item in named if not isinstance(item, MethodType)], model)
-    }
-    modules = [
-        item for item in reachable([objective], model) if isinstance(item, nn.Module) and id(item) not in on_host
-    ]
+    """Return the outermost modules that the objective holds, except those that it uses to make batches on the host."""
+    used_on_host = []
+    for name in ("collate", "_collate", "augment", "augment_for_evaluation", "length"):
+        method = getattr(objective, name)
+        function = getattr(method, "__func__", method)
+        used_on_host.append(function)
+        if isinstance(function, FunctionType):  # Add the objective's attributes that its code names.
+            attributes = (getattr(objective, named, None) for named in function.__code__.co_names)
+            used_on_host += [item for item in attributes if not isinstance(item, MethodType)]
+    on_host = set(map(id, reachable(used_on_host, model)))
+    held = reachable([objective], model)
+    modules = [item for item in held if isinstance(item, nn.Module) and id(item) not in on_host]
     inner = {child for module in modules for child in module.children()}
     return [module for module in modules if module not in inner]
 
 
 def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, dict | list | tuple | deque):
-        return () if len(item) > MOST_ITEMS else item.values() if isinstance(item, dict) else item
+        if len(item) > MOST_ITEMS:
+            return ()
+        return item.values() if isinstance(item, dict) else item
     if isinstance(item, partial):
         return item.func, item.args, item.keywords
     if isinstance(item, MethodType):
@@ -98,7 +95,7 @@ def _has_own_state(item: Any) -> bool:
 
 @contextmanager
 def state_kept(items: Iterable[Any]) -> Iterator[None]:
-    """Afterwards, each of the items is again as it was, in place."""
+    """Restore each of the items in place on exit."""
     with ExitStack() as undo:
         for item in items:
             if isinstance(item, dict | list | set | deque):
@@ -123,7 +120,7 @@ def state_kept(items: Iterable[Any]) -> Iterator[None]:
 
 
 def _is_librarys_module(item: Any) -> bool:
-    """Its attributes are the library's to manage. transformers notes there which hooks it has installed."""
+    """Return whether a library manages the module's attributes, as transformers does to record its hooks."""
     return (
         isinstance(item, nn.Module)
         and not isinstance(item, Objective)
@@ -132,7 +129,7 @@ def _is_librarys_module(item: Any) -> bool:
 
 
 def _refill(container: Any, contents: Any) -> None:
-    if _identities(container) == _identities(contents):  # one that was left alone may refuse changes
+    if _identities(container) == _identities(contents):  # A container that was left alone may be read-only.
         return
     container.clear()
     if isinstance(container, dict | set):
@@ -146,5 +143,5 @@ def _identities(container: Any) -> list[int]:
 
 
 def _overwrite(tensor: Tensor, before: Tensor) -> None:
-    if not torch.equal(tensor.cpu(), before):  # one that was left alone may not be writable
+    if not torch.equal(tensor.cpu(), before):  # A tensor that was left alone may be read-only.
         tensor.copy_(before)

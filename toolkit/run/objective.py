@@ -1,14 +1,16 @@
-"""The one thing that differs between tasks."""
+"""`Objective`: how a task collates its examples and scores a batch. `LossModule` is how a run calls it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.wrappers import in_pass
 from toolkit.loss import LossFunction, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.run.whole_batch import evaluate_on
@@ -17,7 +19,7 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Objective:
-    """Subclass it and write `__call__`, or wrap functions: `Objective(loss_fn, collate)`.
+    """A loss and its batches. Subclass it and write `__call__`, or wrap functions: `Objective(loss_fn, collate)`.
 
     Set `pads` if `collate` pads to the longest example, and no example's loss depends on the others in its batch.
     A micro-batch is then cut further wherever the padding that this saves costs more than another pass.
@@ -29,10 +31,11 @@ class Objective:
     pads = False
     group_key: Callable[[Any], Any] | None = None
     whole_groups = False
-    rows_per_example = 1  # that the loop makes of each, with `run.cut`. The default micro-batch size allows for it
+    rows_per_example = 1  # how many rows the loop makes of each example with `run.cut`, for the micro-batch size
     no_gradient_hint = ""  # the likely cause and its remedy, for a run in which every gradient was zero
-    fast_paths = FastPaths()  # empty, except while a Run is calling the objective
-    over_whole_batch: Callable[..., Tensor] | None = None  # likewise
+    # A Run sets these two only while it is calling the objective.
+    fast_paths = FastPaths()
+    over_whole_batch: Callable[..., Tensor] | None = None
     _loss_fn: LossFunction | None = None
     _collate: Collate | None = None
 
@@ -52,13 +55,13 @@ class Objective:
             self.whole_groups = True
 
     def __call__(self, model: Any, batch: Any, **options: Any) -> Any:
-        """A `Loss`, or one loss per example. A `Run` calls this under autocast, with any options of `run.backward`."""
+        """Return a `Loss`, or one loss per example. A `Run` calls this under autocast, with `backward`'s options."""
         if self._loss_fn is None:
             raise ToolkitError(f"{type(self).__name__} has no loss. Define __call__(model, batch), or pass loss_fn.")
         return self._loss_fn(model, batch, **options)
 
     def whole_batch(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        """For `__call__`: these examples' values, [batch], of a function of all the examples in the global batch.
+        """In `__call__`, apply `function` to the whole global batch, and return these examples' values, [batch].
 
         Each of `rows` has a row for each example of this micro-batch, such as its embedding. `function` gets those of
         the whole batch, in fp32 and padded with zeros to one shape, and returns a value for each example. The result
@@ -68,7 +71,7 @@ class Objective:
         return (self.over_whole_batch or evaluate_on)(function, *rows)
 
     def collate(self, examples: list[Any]) -> Any:
-        """One micro-batch, leaving the examples as they are."""
+        """Return one micro-batch. The examples must not be changed."""
         if self._collate is not None:
             return self._collate(examples)
         try:
@@ -79,41 +82,41 @@ class Objective:
             ) from error
 
     def augment(self, example: Any, seed: int) -> Any:
-        """A noised copy of a training example. `seed` belongs to this example and step, whatever the layout."""
+        """Return a noised copy of a training example. `seed` belongs to this example and step, in any layout."""
         return example
 
     def augment_for_evaluation(self, example: Any, seed: int) -> Any:
-        """The same for an example that is scored. `seed` is the same in every evaluation."""
+        """Return a noised copy of an example that is scored. `seed` is the same in every evaluation."""
         return example
 
     def length(self, example: Any) -> int:
-        """The example's real tokens, for sorting and for throughput; 1 if it has none."""
+        """Return the example's number of real tokens, for sorting and for throughput, or 1 if it has none."""
         if not isinstance(example, Mapping) or "input_ids" not in example:
             return 1
         mask = example.get("attention_mask")
         return len(example["input_ids"]) if mask is None else int(torch.as_tensor(mask).sum())
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        """Further evaluation scores, from a whole set's means and predictions."""
+        """Return further evaluation scores, from a whole set's means and predictions."""
         return {}
 
     def details(self, predictions: Any) -> dict[str, Any]:
-        """Further entries for `results.json`, such as scores by class, from the final evaluation's predictions."""
+        """Return further entries for `results.json`, such as scores by class, from the final predictions."""
         return {}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any] | None:
-        """The example's line in `predictions.jsonl`, after its index. Predictions in a dict come under their keys."""
+        """Return the example's line in `predictions.jsonl`. `prediction` is a dict if the loss gave one."""
         return None
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
-        """For `toolkit.predict`: what to write for each of these unlabelled examples, as JSON values."""
+        """Return what `toolkit.predict` writes for each of these unlabelled examples, as JSON values."""
         raise ToolkitError(f"{type(self).__name__} cannot predict. Define predict(model, examples).")
 
     def check(self, model: nn.Module, data: Any) -> None:
-        """Before training: raise `ToolkitError` if this model cannot be trained rightly on this data."""
+        """Raise `ToolkitError`, before training, if this model cannot be trained correctly on this data."""
 
     def exporting(self, model: Any) -> AbstractContextManager[None]:
-        """The main process exports the unsharded `model` inside this context, which may change it for that long."""
+        """Return a context in which the main process exports the unsharded `model`. It may change the model."""
         return nullcontext()
 
 
@@ -124,12 +127,84 @@ def as_objective(objective: Objective | LossFunction) -> Objective:
 
 
 def has_users_code(objective: Objective, *names: str) -> bool:
-    """Whether any of these methods or functions of the objective is there, and is not the toolkit's own."""
+    """Return whether any of the objective's functions of these names comes from outside the toolkit."""
     functions = filter(None, (getattr(objective, name, None) for name in names))
     return not all(getattr(function, "__module__", "").startswith("toolkit.") for function in functions)
 
 
 def is_built_in(objective: Objective) -> bool:
-    """Whether its loss is one of the toolkit's own."""
+    """Return whether the objective's loss is one of the toolkit's own."""
     is_wrapper = vars(objective).get("_loss_fn") is not None
-    return not is_wrapper and not has_users_code(objective, "__call__", "model_output", "loss_from_output")
+    return not is_wrapper and not has_users_code(objective, "__call__", "loss", "model_output", "loss_from_output")
+
+
+class LossModule(nn.Module):
+    """A model together with its objective. Calling it on a micro-batch returns the loss.
+
+    Accelerate wraps this module, so an objective may call any part of the model and still get autocast and gradient
+    sync. The user's model itself is never wrapped, so another run can take it as it is. `inner` has the further
+    objectives that the objective holds.
+    """
+
+    def __init__(
+        self, model: nn.Module, objective: Objective, fast_paths: FastPaths, inner: Sequence[Objective] = ()
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.objective = objective
+        self.fast_paths = fast_paths
+        self._objectives = [objective, *inner]
+        self._frozen_norms = _frozen_norms(model)
+        self._modes_in_training: list[bool] = []
+
+    def forward(self, batch: Any, whole_batch: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        with self.attach(whole_batch):
+            return in_pass(self.model, partial(self.objective, self.model, batch, **options))
+
+    @contextmanager
+    def attach(self, whole_batch: Callable[..., Any] | None = None) -> Iterator[None]:
+        """Give the objectives the model's fast paths, and access to the whole batch."""
+        for objective in self._objectives:
+            objective.fast_paths = self.fast_paths
+            objective.over_whole_batch = whole_batch
+        try:
+            yield
+        finally:
+            for objective in self._objectives:
+                del objective.fast_paths
+                del objective.over_whole_batch
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, except of frozen norms and of the objective's frozen parts, such as a teacher."""
+        frozen: set[nn.Module] = set()
+        if isinstance(self.objective, nn.Module):
+            for part in self.objective.modules():
+                if part is not self.objective and {weight.requires_grad for weight in part.parameters()} == {False}:
+                    frozen.update(part.modules())
+        modes = {part: part.training for part in frozen.difference(self.model.modules())}
+        super().train(mode)
+        for part, training in modes.items():
+            part.training = training
+        for layer in self._frozen_norms:
+            layer.eval()
+        return self
+
+    def ensure_training(self, modules: list[nn.Module]) -> None:
+        """Undo any `model.eval()` in the user's loop. `modules` lists all of this module's submodules."""
+        if [module.training for module in modules] != self._modes_in_training:
+            self.train()
+            self._modes_in_training = [module.training for module in modules]
+
+
+def _frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """Return the layers with running statistics that were left in eval mode on purpose.
+
+    Such a layer is under a parent in train mode, by itself or within a part that has no trainable weights. Eval mode
+    alone shows no purpose: `from_pretrained` leaves a whole model in it, and peft wraps that model as it is.
+    """
+    parts = [part for parent in model.modules() if parent.training for part in parent.children() if not part.training]
+    found = []
+    for part in parts:
+        layers = [part] if any(weight.requires_grad for weight in part.parameters()) else part.modules()
+        found += [layer for layer in layers if getattr(layer, "track_running_stats", False) and not layer.training]
+    return found

@@ -66,7 +66,7 @@ class Output:
         return self.draft
 
     def publish(self, write: Callable[[Path], Any], *, source: Any = None, is_started: bool = False) -> Path:
-        """Publish what `write` puts in the draft.
+        """Publish what `write` puts in the draft. If the draft `is_started`, it keeps the files that it has.
 
         `source` names the data that the files describe. With it, earlier files are kept, and named after their source.
         """
@@ -75,7 +75,8 @@ class Output:
             write(draft if is_started else self.start())
             new = _digests(draft, (path.relative_to(draft).as_posix() for path in draft.rglob("*")))
             if self.path.exists():
-                self._swap(new, source and self.marker.read().get("sources", {}).get(self.name, "earlier"))
+                earlier_source = self.marker.read().get("sources", {}).get(self.name, "earlier")
+                self._swap(new, kept_as=earlier_source if source else None)
             else:
                 self._record(new.items())
                 atomic.publish(self.path.resolve())
@@ -92,12 +93,15 @@ class Output:
         self._swap({}, None)
 
     def _swap(self, new: dict[str, str], kept_as: str | None) -> None:
-        """An edited file stays while the weights do. Beside other weights it may be wrong, so it is renamed."""
+        """Replace our files by the `new` ones, given by name and digest. With `kept_as`, rename the old ones.
+
+        An edited file stays while the weights do. Beside other weights it may be wrong, so it is renamed.
+        """
         recorded = self._recorded()
         present = _digests(self.path, {*new, *self.files()})
         weights = {item for item in new.items() if item[0].endswith(".safetensors")}
         same_weights = weights and weights <= {*recorded, *present.items()}
-        self._record({*recorded, *new.items()})  # first, so that a kill leaves no file of ours unlisted
+        self._record({*recorded, *new.items()})  # This comes first, so that a kill leaves no file of ours unlisted.
         for name in sorted(name for name in present | new if present.get(name) != new.get(name)):
             path = self.path / name
             is_edited = name in present and (name, present[name]) not in recorded

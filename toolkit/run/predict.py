@@ -1,8 +1,7 @@
-"""Predictions for unlabelled records, written as the records are read."""
+"""Writing predictions for unlabelled records, a chunk at a time."""
 
 import csv
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,18 +19,15 @@ from toolkit.base import atomic
 from toolkit.base.console import say
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.wrappers import evaluation_mode
-from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.models.fsdp import gathered
-from toolkit.precision import precision_of
 from toolkit.run.batches import EVALUATION_CHUNK, cut_examples, explained
+from toolkit.run.evaluate import named_sets
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output
-from toolkit.run.prepared import accelerator_for, place
+from toolkit.run.prepare import accelerator_for, deterministic_kernels, place
 from toolkit.run.probes import check_predictions
-from toolkit.run.process_settings import deterministic_kernels
-from toolkit.run.validation import named_sets
 from toolkit.settings.finetuning import FinetuneSettings
 
 LINES = "predictions.jsonl"
@@ -50,17 +46,21 @@ def predict(
 ) -> dict[str, Any]:
     """Write `predictions.jsonl`: a line for each record, in order, with its columns and what `objective.predict` says.
 
-    `data` is what `load_examples` gives under `predict`. Returns the file's `path`, and its number of `records`.
+    `data` is what `load_examples` gives under `predict`. Return the file's `path`, and its number of `records`.
     """
     accelerator = accelerator_for(settings, accelerator)
-    settings = replace(settings, precision=precision_of(accelerator))
+    settings = replace(settings)
     sets = named_sets(data)
     total = sum(map(len, sets.values()))
-    folder = _folder(accelerator, settings)
+    folder = RunFolder(accelerator, settings)
+    while on_main(accelerator, folder.holds_training) or on_main(accelerator, (folder.path / "results.json").exists):
+        settings = replace(settings, output_dir=str(folder.path / "predict"))  # A run's own files stay as they are.
+        folder = RunFolder(accelerator, settings)
+    folder.check()
     path = folder.path / LINES
     output = Output(folder.path, LINES)
-    fix_threads(settings)
-    place(accelerator, model, settings, ())
+
+    place(accelerator, model, settings)
     first = [example["input"] for examples in sets.values() for example in islice(examples, 64)]
     check_predictions(accelerator, model, objective, settings, [given for given in first if given is not None])
     size = settings.micro_batch_size or settings.batch_size
@@ -92,24 +92,15 @@ def predict(
                 on_main(accelerator, partial(append, map(partial(_line, name), chunk, found)))
                 progress.advance(len(chunk))
         on_main(accelerator, lambda: output.publish(finish, source=[*settings.predict, "earlier"][0], is_started=True))
-    say(f"Wrote {total:,} predictions to {path}" + f", and to {TABLE} beside it" * (settings.predict_format == "csv"))
+    table = f", and to {TABLE} beside it" if settings.predict_format == "csv" else ""
+    say(f"Wrote {total:,} predictions to {path}{table}")
     return {"path": str(path), "records": total}
-
-
-def _folder(accelerator: Accelerator, settings: FinetuneSettings) -> RunFolder:
-    """Return the folder to write to. If `output_dir` holds a run, that is its subfolder `predict`."""
-    folder = RunFolder(accelerator, settings)
-    if on_main(accelerator, lambda: folder.holds_training() or (folder.path / "results.json").exists()):
-        return _folder(accelerator, replace(settings, output_dir=os.path.join(settings.output_dir, "predict")))
-    with folder.locked():
-        on_main(accelerator, lambda: folder.inspect(settings))
-    return folder
 
 
 def _predict_chunk(
     accelerator: Accelerator, model: nn.Module, objective: Objective, inputs: list[Any], size: int
 ) -> list[dict[str, Any]]:
-    """The batches are the same on any number of processes, which take them in turn."""
+    """Return a prediction for each input. The processes take turns at batches that do not depend on their number."""
     usable = [at for at, given in enumerate(inputs) if given is not None]
     examples = [inputs[at] for at in usable]
     batches = cut_examples(objective, examples, list(map(objective.length, examples)), size)
@@ -127,13 +118,15 @@ def _predict_chunk(
 
 
 def _line(set_name: str, example: dict[str, Any], predicted: dict[str, Any]) -> dict[str, Any]:
+    """Return a record's line. A column whose name is needed for the prediction becomes `input_<name>`."""
+    origin = {"set": set_name} if set_name else {}
     record = dict(example["record"])
-    for name in record.keys() & {*predicted, *["set"] * bool(set_name)}:
+    for name in record.keys() & {*predicted, *origin}:
         free = f"input_{name}"
         while free in record:
             free = f"input_{free}"
         record[free] = record.pop(name)
-    return ({"set": set_name} if set_name else {}) | {"index": example["index"]} | record | predicted
+    return origin | {"index": example["index"]} | record | predicted
 
 
 def _write_csv(source: Path, path: Path) -> None:
@@ -141,7 +134,7 @@ def _write_csv(source: Path, path: Path) -> None:
     columns: dict[str, None] = {}
     for row in _rows(source):
         columns |= dict.fromkeys(row)
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark to take it for UTF-8
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the byte order mark to read UTF-8.
         writer = csv.writer(file)
         writer.writerow(map(_cell, columns))
         writer.writerows([_cell(row.get(name)) for name in columns] for row in _rows(source))

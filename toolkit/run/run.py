@@ -1,6 +1,8 @@
-"""`Run`: the helpers put together around a global batch. This file has the loop and the whole step."""
+"""`Run`: the training loop, and the whole of a step.
 
-import math
+A step takes a global batch from `batches.py`, and calls the same `backward` and `update` as a user's own loop.
+"""
+
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -8,7 +10,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
@@ -16,49 +17,56 @@ from torch.optim.swa_utils import AveragedModel
 
 from toolkit.base.console import interruption, note, say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seed_all
-from toolkit.base.wrappers import all_modules, weights_of
+from toolkit.base.wrappers import all_modules, find_ddp, weights_of
 from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
-from toolkit.data.mixture import Mixture, is_streamed, parts_of, sample_of
-from toolkit.distributed.ranks import Call, on_main, roll_call
-from toolkit.gradients import Update, scale_gradients, update
-from toolkit.loss import LossFunction, Scores
+from toolkit.data.mixture import is_streamed, parts_of, sample_of
+from toolkit.distributed.ddp import frozen_weights_reduced
+from toolkit.distributed.ranks import Call, on_all, on_main, roll_call
+from toolkit.gradients import Update, backward, update
+from toolkit.loss import Loss, LossFunction, Scores
+from toolkit.models.compile import Compiled
 from toolkit.models.flops import Flops
+from toolkit.reporting.metrics_log import format_scores
 from toolkit.reporting.reporter import Reporter
 from toolkit.reporting.saved_run import data_events, history
 from toolkit.reporting.summary import announce
-from toolkit.run import hub, identity
-from toolkit.run.average import Average
 from toolkit.run.batches import (
-    Batcher,
-    choose_micro_batch_size,
+    USE_LESS_MEMORY,
+    Feed,
+    OutOfMemoryGuard,
+    Prefetcher,
     explained,
     require_examples,
     typical_length,
-    whole_groups,
+    versions_of,
 )
-from toolkit.run.compiling import should_compile
-from toolkit.run.evaluator import Evaluator
-from toolkit.run.export import export, rehearse_export
-from toolkit.run.feed import Feed
-from toolkit.run.folder import RunFolder, weights_key
+from toolkit.run.compiling import compile_for, should_compile
+from toolkit.run.evaluate import Evaluation, Validation, by_name, named_sets, score_sets, write_predictions
+from toolkit.run.export import export, rehearse_export, require_upload
+from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
-from toolkit.run.passes import Passes
-from toolkit.run.position import find_position
-from toolkit.run.preemption import UNFINISHED, Preemption
-from toolkit.run.prepared import Prepared, accelerator_for, prepare, shard_mirrors
-from toolkit.run.probes import check_independence, evaluation_needs_augment
-from toolkit.run.process_settings import freed_memory_kept, kernel_options
-from toolkit.run.schedule import Optimizers, learning_rate_factor, warmup_steps
-from toolkit.run.validation import best_metric_of, by_name, named_sets
+from toolkit.run.optim import (
+    Optimizers,
+    exports_best,
+    last_step_at_peak,
+    place_average,
+    swap_weights,
+    update_average,
+    warmup_steps,
+)
+from toolkit.run.prepare import accelerator_for, freed_memory_kept, kernel_options, prepare, shard_mirrors
+from toolkit.run.resume import best_checkpoint, describe_run, find_start, restore, weights_fingerprint
+from toolkit.run.signals import UNFINISHED, Preemption
+from toolkit.run.sizing import create_batcher, halved_size
+from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.fields import Interval
 from toolkit.settings.finetuning import FinetuneSettings
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
-from toolkit.window import Window
+from toolkit.window import Window, on_device
 
 if TYPE_CHECKING:
     import pandas
@@ -70,12 +78,14 @@ BETWEEN_STEPS = {Call.NEXT_STEP, Call.STOP, Call.RUN_EVALUATE, Call.RUN_SAVE, Ca
 class Run:
     """A training run whose result depends on its settings, and not on its layout. It resumes by itself.
 
-    `train` and `valid` are lists or indexed data sets of examples; `valid` may be a dict of them by name.
-    `train` may also be a `Stream`, or what `mix` returns.
-    `optimizer` and `scheduler` replace those that the settings describe, and may be dicts of several by name.
-    `average` is updated after each update, and its weights are the ones evaluated and exported.
+    `train` and `valid` are lists or indexed data sets of examples. `valid` may be a dict of them by name, and `train`
+    may be a `Stream`, or what `mix` returns.
+    `optimizer` and `scheduler` replace those that the settings describe. Each may be a dict of several by name.
+    `average` is updated after each update, and its weights are the ones that are evaluated and exported.
     `state` names further objects, with `state_dict` and `load_state_dict`, to keep in checkpoints.
     `reuse` is how many steps in a row get each batch. For all but the first, `batch.is_repeat` is true.
+
+    `steps_done` and `total_steps` tell how far the run is. `results` holds the final scores, and is empty until then.
 
     Every process makes every call, with one exception: after `step`, a single process may call `evaluate()`, `save()`
     or `stop()`, and the others join in.
@@ -99,113 +109,114 @@ class Run:
     ) -> None:
         settings = replace(complete_settings(settings or Settings(), fixed=["precision"] if accelerator else []))
         accelerator = accelerator_for(settings, accelerator)
+        objective = as_objective(objective)
+        state = dict(state or {})
         self.settings = settings
         self.accelerator = accelerator
         self.model = model
+        self.objective = objective
         self.tokenizer = tokenizer
-        self.objective = objective = as_objective(objective)
+        self.results: dict[str, Any] = {}
 
-        # Everything is checked, and what the settings leave open is filled in, before the folder changes.
+        # Refuse now what would fail after the training. Nothing is written to the folder before `_open`.
         _check_data(settings, train, valid, reuse)
-        on_main(accelerator, lambda: hub.require_upload(settings))
+        on_main(accelerator, lambda: require_upload(settings))
         self._folder = RunFolder(accelerator, settings, getattr(model, "name_or_path", ""))
         newest = self._folder.find_newest()
         on_main(accelerator, lambda: rehearse_export(model, tokenizer, settings))
 
+        # Set up the model, the batches and the optimizers.
         sample = sample_of(train)
-        if objective.whole_groups and (is_streamed(train) or isinstance(train, Mixture)):
-            raise ToolkitError("whole_groups needs one indexed data set, not a stream or a mixture.")
-        groups = whole_groups(train, objective)
-        extra = dict(state or {})
-        self._prepared = prepare(
-            accelerator, model, objective, settings, sample, by_name(optimizer).values(), extra.values()
-        )
-        self._prepared.loss_module.ensure_training(all_modules(self._prepared.loss_module))
-        check_independence(self._prepared, sample)
-        if settings.micro_batch_size is None:
-            settings.micro_batch_size = choose_micro_batch_size(self._prepared, sample, newest)
-        self._optimizers = Optimizers(self._prepared, by_name(optimizer), by_name(scheduler))
-        self._average = Average(self._prepared, average)
-        self._state = _collect_state(self._prepared, self._optimizers, average, extra)
-        optimizers = {item.name: item.optimizer for item in self._optimizers.all}
-        self.optimizer: Any = optimizers.get("", optimizers)
+        optimizers = by_name(optimizer)
+        self._prepared = prepare(accelerator, model, objective, settings, sample, optimizers.values(), state.values())
+        self._batcher = create_batcher(self._prepared, sample, training=True, newest=newest)
+        self._feed = Feed(self._batcher, train, settings, reuse)
+        self._optimizers = Optimizers(self._prepared, optimizers, by_name(scheduler))
+        self.optimizer: Any = self._optimizers.by_name.get("", self._optimizers.by_name)
+        self._average = place_average(average, self._prepared)
+        self._state = self._collect_state(state)
 
-        data = identity.agreed_fingerprint(accelerator, train, "training data")
-        data = data if groups is None else fingerprint(data, groups)
-        command = identity.describe_run(settings, model, data, tokenizer, self._optimizers.peak_rates())
-        command["options"] = self._optimizers.options()
-        command["weights"] = on_main(accelerator, lambda: weights_key(settings))
-        self._position = position = find_position(accelerator, settings, command, newest, len(groups or sample), reuse)
-        if (
-            isinstance(settings, RecipeSettings)
-            and not isinstance(settings, FinetuneSettings)
-            and tokenizer is not None
-        ):
-            describe_in_export(tokenizer, settings)  # `Pretrained` has done that for fine-tuning
+        # Find where to start: at step 0, at the run's newest checkpoint, or at the checkpoint that it branches from.
+        self._command = describe_run(self._prepared, self._feed, tokenizer, self._optimizers)
+        self._start = start = find_start(accelerator, settings, self._command, newest, self._feed)
+        self._record = start.record
+        self._feed.data_from = start.record.data_from
+        self._feed.total_steps = start.total_steps
+        self.steps_done = start.step
+        self.total_steps = start.total_steps
+        is_pretraining = isinstance(settings, RecipeSettings) and not isinstance(settings, FinetuneSettings)
+        if is_pretraining and tokenizer is not None:  # For fine-tuning, `Pretrained` has done this.
+            describe_in_export(tokenizer, settings)
 
-        self._feed = Feed(Batcher.create(self._prepared), train, position, groups)
-        self._feed.batcher.augments_evaluation = evaluation_needs_augment(self._prepared, sample)
+        # Compile before loading the checkpoint, so that the compiler sees the same model at every launch.
         length = typical_length(sample, objective)
         flops = Flops.of(model, length)
-        tokens_left = (position.total_steps - position.step) * settings.batch_size * length
-        settings.compile = should_compile(self._prepared, position, flops(tokens_left, tokens_left))
-        self._reporter = Reporter(accelerator, settings, self._folder.path, position.total_steps, flops)
-        self._passes = Passes(self._prepared, self._feed, self._reporter)
-        self._passes.compile()  # before loading, so that it sees the same model at every launch
-        position.load(accelerator, self._state, self._optimizers)
-        self._evaluator = Evaluator(self._prepared, self._feed, self._average, self._reporter, self._folder)
+        tokens_left = (self.total_steps - self.steps_done) * settings.batch_size * length
+        settings.compile = should_compile(self._prepared, start, flops(tokens_left, tokens_left))
+        self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps, flops)
+        self._compiled = Compiled(model, self._prepared.fast_paths.fused_loss)
+        self._batch_step = self.steps_done + 1  # the step that the loop's present batch is for
+        self._cut_examples: Sequence[Any] | None = None  # what `cut` has put in place of that batch
+        self._compile()
+        restore(accelerator, settings, self._command, start, self._state, self._optimizers)
+
+        self._validation = Validation(accelerator, settings, start.best)
         if valid is not None:
-            self._evaluator.set_validation_data(valid)
-            self._evaluator.check()
+            self._validation.set_data(valid, self._record.pinned)
+            self._check_validation()
+        self._last_evaluation: tuple[str, Evaluation] | None = None  # a digest of the final weights, and their scores
 
         run_id = newest.run_id if newest else None
         self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
-        self._preemption = Preemption(settings)
+        self._saved_step = newest.step if newest else None  # None if the newest checkpoint is out of date
         self._saved_at = time.monotonic()
+        self._prefetcher = Prefetcher(accelerator, self._feed)
+        self._preemption = Preemption(settings)
         self._stop_requested = False
-        self._in_loop = False  # outside `for batch in run`, each update is a step
-        self._saves_in_background = False
-        self._updates = 0  # made so far from the loop's present batch
+        self._in_loop = False  # Outside `for batch in run`, every update is a step of its own.
+        self._versions: list[tuple[Any, int]] = []  # of the present batch's tensors, to tell if the loop changes them
+        self._cursors = self._record.cursors  # where the streams stand after the present batch
         self._window: Window | None = None  # the batch whose gradients the weights hold
+        self._updates = 0  # how many have been made from the present batch
+        self._awaits_update = False  # true between a step's first backward pass and its first update
+        self._bad_before = 0  # how many steps in a row were not finite before the present one
         self._open(length)
 
     # The loop
 
     def __iter__(self) -> Iterator[Window]:
-        """Each remaining batch, as a list of this process's micro-batches. At the end, the run evaluates and saves.
+        """Yield each remaining batch, as a list of this process's micro-batches. At the end, evaluate and save.
 
-        On a stop signal or at the time limit, it saves and raises `SystemExit(75)`; on Ctrl-C, `KeyboardInterrupt`.
+        On a stop signal or at the time limit, save and raise `SystemExit(75)`. On Ctrl-C, raise `KeyboardInterrupt`.
         """
-        position = self._position
         self._stop_requested = False
-        with self._folder.locked(), self._reporter.training(position.step, finished=position.finished):
-            if not position.finished:
+        with self._folder.locked(), self._reporter.training(self.steps_done, finished=self.finished):
+            if not self.finished:
                 on_main(self.accelerator, self._folder.begin_training)
             with self._preemption.listening():
                 calls = {Call.NEXT_STEP}
                 with self._training() as last_step:
-                    while calls == {Call.NEXT_STEP} and not position.finished and position.step < last_step:
-                        self._reporter.profile.before(position.step + 1)
-                        batch = self._passes.next_window()
-                        # This seed is for the user's loop and optimizer. Forward passes have their own seeds.
-                        seed_all(derive_seed(self.settings.seed, "loop", position.step + 1), self.accelerator.device)
-                        self._in_loop, self._updates, self._window = True, 0, None
-                        yield batch
+                    while calls == {Call.NEXT_STEP} and not self.finished and self.steps_done < last_step:
+                        yield self._next_batch()
                         calls = self._after_step()
                 if not self.results:
-                    is_unscored = self._evaluator.sets and position.best.last_evaluated != position.step
-                    if position.finished and is_unscored and not calls.intersection(PREEMPTIONS):
+                    is_unscored = self._validation.sets and self._validation.best.last_evaluated != self.steps_done
+                    if self.finished and is_unscored and not calls.intersection(PREEMPTIONS):
                         self._validate()
                         calls |= self._join_requests(self._next_call())
                     self._save_if_missing()
             self._reporter.close_bar()
-            self._end(calls)
+            preemption = next((call for call in PREEMPTIONS if call in calls), None)
+            if preemption is not None or not self.finished:
+                self._leave_unfinished(preemption)
+            elif not self.results:
+                self._finish()
 
     def fit(self) -> dict[str, Any]:
-        """The standard loop, then the export. Returns the results, which are empty after `stop_after`."""
+        """Run the standard loop, and export the model. Return the results, which are empty after `stop_after`."""
         for batch in self:
             self.step(batch)
-            if self._evaluator.sets and self.every(self.settings.eval_every):
+            if self._validation.sets and self.every(self.settings.eval_every):
                 self.evaluate()
             if self.every(self.settings.save_every):
                 self.save()
@@ -214,43 +225,71 @@ class Run:
         return self.results
 
     def every(self, steps: Interval | None) -> bool:
-        """True at each multiple of `steps`, or each end of an "epoch", and at the last step. Never for 0 or None."""
-        return bool(steps and self._position.is_at(steps))
+        """Return true at each multiple of `steps`, or each end of an "epoch", and at the last step. 0 means never."""
+        if not steps:
+            return False
+        if self.steps_done == self.total_steps:
+            return True
+        if steps == "epoch":
+            return (self.steps_done - self._record.data_from) % self._feed.steps_per_epoch == 0
+        return self.steps_done % steps == 0
 
     def stop(self) -> None:
         """Save and leave the loop after this step, on every process, as `stop_after` would."""
         self._stop_requested = True
 
+    @property
+    def finished(self) -> bool:
+        """Whether the run has taken its last step, or has run out of patience. It is false after `stop`."""
+        patience = self.settings.patience
+        is_out_of_patience = bool(patience and self._validation.best.evaluations_since >= patience)
+        return self.steps_done >= self.total_steps or is_out_of_patience
+
     @contextmanager
     def _training(self) -> Iterator[int]:
-        """Set the process up for taking steps, and yield this launch's last step. Saves are complete afterwards."""
+        """Set the process up for taking steps, and yield this launch's last step. On exit, wait for any save."""
         settings = self.settings
         device = self.accelerator.device
         last_step = min(self.total_steps, settings.stop_after or self.total_steps)
-        self._saves_in_background = settings.background_saves
         self._saved_at = time.monotonic()
         with (
             freed_memory_kept(device) if settings.fast_paths else nullcontext(),
             kernel_options(device, settings),
             self._reporter.profile.over(range(self.steps_done + 1, last_step + 1)),
-            closing(self._passes.prefetcher),
+            self._feed.reading(self.accelerator, self._record.cursors),
+            closing(self._prefetcher),
         ):
+            self._in_loop = True
             try:
                 yield last_step
-            except (
-                BaseException
-            ):  # a `break` too, through which nothing can be raised: the next save or export raises it
+            except BaseException:
+                # This may be a `break`, through which nothing can be raised. The next save or export raises it.
                 failure = self._checkpoints.failure(wait=True)
                 if failure:
-                    self._position.saved_step = None
+                    self._saved_step = None
                     note(f"the last save failed: {failure}")
                 raise
             finally:
-                self._in_loop, self._updates, self._saves_in_background = False, 0, False
+                self._in_loop = False
+                self._updates = 0
             self._checkpoints.wait()
 
+    def _next_batch(self) -> Window:
+        self._batch_step = step = self.steps_done + 1
+        self._cut_examples = None
+        self._window = None
+        self._updates = 0
+        self._reporter.profile.before(step)
+        with self._reporter.profile.part("data"):
+            batch = self._prefetcher.take(step)
+        self._versions = versions_of(batch)
+        self._cursors = self._feed.cursors_after(step)
+        # This seed is for the user's loop and optimizer. Forward passes have their own seeds.
+        seed_all(derive_seed(self.settings.seed, "loop", step), self.accelerator.device)
+        return batch
+
     def _after_step(self) -> set[Call]:
-        """Write any checkpoint that is due, and return what the ranks want to do next."""
+        """Write any checkpoint that is due, and return what the processes want to do next."""
         if not self._updates:
             raise ToolkitError("Call run.step(batch), or run.backward and run.update, for each batch of the run.")
         if 0 < 60 * self.settings.save_minutes <= time.monotonic() - self._saved_at:
@@ -258,12 +297,12 @@ class Run:
         self._preemption.after_step()
         calls = self._join_requests(self._next_call())
         keep_every = self.settings.keep_every
-        if self.steps_done in self._position.steps_to_keep or (keep_every and self.steps_done % keep_every == 0):
+        if self.steps_done in self._steps_to_keep() or (keep_every and self.steps_done % keep_every == 0):
             self._save_if_missing()
         return calls
 
     def _next_call(self) -> Call:
-        """Return whether this rank can go on, and otherwise why not."""
+        """Return `NEXT_STEP` if this process can go on, and otherwise its reason to stop."""
         if self._checkpoints.failure():
             return Call.FAILED_SAVE
         if self._preemption.signalled:
@@ -273,7 +312,7 @@ class Run:
         return Call.STOP if self._stop_requested else Call.NEXT_STEP
 
     def _join_requests(self, own: Call) -> set[Call]:
-        """Wait until every rank is ready for `own`, first joining the evaluations and saves that others ask for."""
+        """Wait until every process is ready for `own`, and first join the evaluations and saves that others ask for."""
         while True:
             calls = roll_call(self.accelerator, own, BETWEEN_STEPS)
             others = calls - {own}
@@ -284,23 +323,22 @@ class Run:
             else:
                 return calls
 
-    def _end(self, calls: set[Call]) -> None:
-        cause = next((call for call in PREEMPTIONS if call in calls), None)
-        if cause is None and self.finished:
-            self.results = self.results or self._evaluator.conclude(self._state, self._feed.stream_events())
-            return
-        flags = ["--stop-after"] * (self.steps_done >= (self.settings.stop_after or math.inf))
-        flags += ["--overwrite"] * self.settings.overwrite
+    def _leave_unfinished(self, preemption: Call | None) -> None:
+        flags = []
+        if self.settings.stop_after and self.steps_done >= self.settings.stop_after:
+            flags.append("--stop-after")
+        if self.settings.overwrite:
+            flags.append("--overwrite")
         advice = " and".join(f" without {flag}" for flag in flags)
-        by = f" by {cause.value}" if cause else ""
-        say(f"Stopped{by} after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
-        if cause is not None:
-            raise interruption() if cause == Call.CTRL_C else SystemExit(UNFINISHED)
+        cause = f" by {preemption.value}" if preemption else ""
+        say(f"Stopped{cause} after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
+        if preemption is not None:
+            raise interruption() if preemption == Call.CTRL_C else SystemExit(UNFINISHED)
 
     # The step
 
     def step(self, batch: Window) -> Scores:
-        """One optimizer update, or one skipped on every process. Returns the global batch's loss and terms."""
+        """Make one optimizer update, or skip it on every process. Return the global batch's loss and terms."""
         scores = self.backward(batch)
         self.update(scores)
         return scores
@@ -308,155 +346,338 @@ class Run:
     def backward(self, batch: Window, **options: Any) -> Scores:
         """Set each weight's `grad` to the gradient of the global batch's mean loss. `options` go to the objective.
 
-        It is the same on every process, not yet clipped, and not scaled in fp16.
+        The gradient is the same on every process. It is not yet clipped, and it is not scaled in fp16.
         """
-        position = self._position
         is_first = self._updates == 0
-        if not isinstance(batch, Window) or (position.finished and is_first):
+        if not isinstance(batch, Window) or (self.finished and is_first):
             raise ToolkitError("run.step and run.backward take the batches of `for batch in run`.")
+        if self.objective.rows_per_example > 1 and self._cut_examples is None:
+            raise ToolkitError("This objective trains on rows that the loop makes. Give run.step what run.cut returns.")
         modules = all_modules(self._prepared.loss_module)
         self._prepared.loss_module.ensure_training(modules)
-        self._optimizers.adopt_unfrozen(exports_best=position.exports_best)
+        self._optimizers.add_unfrozen_weights()
+        self._optimizers.set_learning_rates(self.steps_done + is_first, self.total_steps)
         for weight in weights_of(modules) + self._optimizers.weights():
             weight.grad = None
-        step = position.step + 1 if is_first else position.step
-        for item in self._optimizers.all:
-            item.set_lr_factor(learning_rate_factor(self.settings, step, position.total_steps))
-        scores = self._passes.backward(batch, options, repeat=self._updates)
-        self._scale_gradients(power=-1)
+
+        # After each update from one batch, dropout draws anew.
+        while (scores := self._run_passes(batch.reseeded(self._updates), options)) is None:
+            self._cut_smaller(batch)
+
+        self._optimizers.apply_loss_scale(power=-1)
         self._window = batch
-        position.awaits_update = is_first
-        if position.step == position.first_step:
+        self._awaits_update = is_first
+        if self.steps_done == self._start.step:
             self._optimizers.require_all_trained()
         return scores
 
-    def update(self, scores: Scores, optimizer: str | None = None) -> Update:
-        """Clip the gradients and step the optimizer of that name, or all. Returns the norm, and any reason to skip.
+    def _run_passes(self, window: Window, options: dict[str, Any]) -> Scores | None:
+        """Run each micro-batch forward and backward. If any process runs out of memory, return None on all of them."""
+        model = self._prepared.wrapped  # Calling it on a micro-batch returns the objective's loss.
+        profile = self._reporter.profile
+        guard = OutOfMemoryGuard(self.accelerator, model, self.settings, passes=len(window))
+        whole_batch = WholeBatch(self.accelerator, window, options, before_exchange=guard.before_whole_batch)
 
-        A batch may have several updates. They are one step, whose log and `steps_done` follow the first.
+        def loss_fn(model: nn.Module, micro_batch: Any) -> Loss:
+            with profile.part("forward"):
+                loss = whole_batch(model, micro_batch) if self.settings.whole_batch else model(micro_batch, **options)
+            guard.after_forward()
+            return loss
+
+        with (
+            profile.part("passes"),
+            self._compiled.in_use() if self.settings.compile else nullcontext(),
+            self._prepared.fast_paths.in_training(),
+            frozen_weights_reduced(find_ddp(model)),
+            guard.catching(),
+        ):
+            scores = backward(
+                self.accelerator,
+                model,
+                window,
+                loss_fn,
+                ordered=self.settings.deterministic,
+                before_host_sync=self._prefetcher.prefetch,
+            )
+            whole_batch.require_even_weights()
+            return scores
+        return None
+
+    def update(self, scores: Scores, optimizer: str | None = None) -> Update:
+        """Clip the gradients, and step the optimizer of that name, or all. Return the norm, and any reason to skip.
+
+        A batch may have several updates. They count as one step, which is logged after the first.
         """
-        position = self._position
         is_first = self._updates == 0
         if self._window is None or not isinstance(scores, Scores):
             raise ToolkitError("run.update takes the scores that run.backward has just returned.")
-        if not is_first and position.step in (position.saved_step, position.best.last_evaluated):
+        if not is_first and self.steps_done in (self._saved_step, self._validation.best.last_evaluated):
             raise ToolkitError("This step has been saved or evaluated already. Make all of a batch's updates first.")
-        chosen = self._optimizers.named(optimizer)
-        optimizers = [item.optimizer for item in chosen]
+        optimizers = self._optimizers.select(optimizer)
         learning_rate = float(optimizers[0].param_groups[0]["lr"])
-        way_out = "Use a smaller --model, or train fewer of its weights."
-        with self._preemption.held():
-            with self._reporter.profile.part("update"), explained("in the optimizer's update", way_out):
-                self._scale_gradients(power=1)
+        remedy = "Use a smaller --model, or train fewer of its weights."
+        with self._preemption.deferred():
+            with self._reporter.profile.part("update"), explained("in the optimizer's update", remedy):
+                self._optimizers.apply_loss_scale(power=1)
                 outcome = update(self.accelerator, optimizers, scores, max_grad_norm=self.settings.max_grad_norm)
-                self._scale_gradients(power=-1)  # any that are left for another optimizer
-                if not outcome.skipped:
-                    self._average.update()
-            for item in chosen:
-                item.after_update()
-            self._updates += self._in_loop
+                self._optimizers.apply_loss_scale(power=-1)  # Some gradients may be left for another optimizer.
+                if self._average is not None and not outcome.skipped:
+                    update_average(self._average, self.model)
+            self._optimizers.step_schedulers(optimizer)
+            if self._in_loop:
+                self._updates += 1
             if is_first:
-                position.advance(self._window.cursors, follows_schedule=self._optimizers.follow_the_settings)
-                self._reporter.step(position.step, scores, outcome, learning_rate, self._window.tokens)
-            position.count_update(outcome, is_first=is_first)
+                self._count_step()
+                self._reporter.step(self.steps_done, scores, outcome, learning_rate, self._window.tokens)
+            self._count_update(outcome, is_first)
         return outcome
 
+    def _count_step(self) -> None:
+        self.steps_done += 1
+        self._record.cursors = self._cursors
+        self._awaits_update = False
+        self._bad_before = self._record.bad_in_a_row
+        # The last step before a wsd decay is kept, so that a longer run can branch from there.
+        decays = self.settings.schedule == "wsd" and self._optimizers.follow_the_settings
+        if decays and self.steps_done == last_step_at_peak(self.settings, self.total_steps):
+            self._record.pinned.append(self.steps_done)
+
+    def _count_update(self, outcome: Update, is_first: bool) -> None:
+        """Count an update that changed nothing, and stop after too many steps in a row that were not finite."""
+        record = self._record
+        if outcome.skipped:
+            record.skipped[outcome.skipped] = record.skipped.get(outcome.skipped, 0) + 1
+        if not outcome.skipped and outcome.grad_norm:
+            record.idle_steps = 0
+        elif is_first and record.idle_steps == self.steps_done - 1 - record.first_step():
+            record.idle_steps += 1
+
+        # A step is bad if any of its updates is.
+        if outcome.skipped == "non-finite" or record.bad_in_a_row > self._bad_before:
+            record.bad_in_a_row = self._bad_before + 1
+        elif not outcome.skipped:
+            record.bad_in_a_row = 0
+        if record.bad_in_a_row >= self.settings.max_skipped:
+            raise ToolkitError(
+                f"The loss or gradient was not finite for {record.bad_in_a_row} steps in a row, up to step "
+                f"{self.steps_done}. None of them changed the weights, and the checkpoints are intact. Look at the "
+                "data, or go on with a lower --learning-rate and --allow-change."
+            )
+
     def examples(self) -> list[Any]:
-        """Those of the loop's present batch, over all processes, as the data has them."""
-        return self._passes.examples()
+        """Return the examples of the loop's present batch, over all processes, as the data has them."""
+        return self._feed.examples(self._batch_step)
 
     def cut(self, examples: Sequence[Any]) -> Window:
-        """A batch of other examples, to take the place of the loop's present one. Every process gives the same."""
-        return self._passes.cut(examples)
+        """Return a batch of these examples, to step on in place of the loop's. Every process gives the same list."""
+        require_examples(examples, "batch given to run.cut")
+        self._cut_examples = examples
+        return self._cut()
 
-    def _scale_gradients(self, power: int) -> None:
-        """Apply or undo fp16's loss scale, which is exact, so that the loop sees the true gradients."""
-        scaler = self.accelerator.scaler
-        if scaler is not None:
-            factor = scaler.scale(torch.ones((), device=self.accelerator.device)) ** power
-            weights = set(self._optimizers.weights())
-            for device in {weight.device for weight in weights}:
-                scale_gradients([weight for weight in weights if weight.device == device], factor.to(device))
+    def _cut(self) -> Window:
+        """Cut the present batch's examples into micro-batches of the present size."""
+        with self._reporter.profile.part("data"):
+            (window,) = on_device(self.accelerator, [self._feed.window(self._batch_step, self._cut_examples)])
+        self._versions = versions_of(window)
+        return window
 
-    # Evaluating, saving and exporting
+    def _cut_smaller(self, batch: Window) -> None:
+        """After running out of memory, halve the micro-batch size for good, and cut `batch` again in place."""
+        before = [(id(tensor), version) for tensor, version in self._versions]
+        now = [(id(tensor), version) for tensor, version in versions_of(batch)]
+        if any(on_all(self.accelerator, lambda: now != before)):
+            raise ToolkitError(
+                f"Out of memory in step {self._batch_step}, on batches that the loop has changed. {USE_LESS_MEMORY}"
+            )
+        self._halve_micro_batches()
+        self._compile()  # A resume from here will compile for the new size too.
+        self._prefetcher.close()
+        smaller = self._cut()
+        batch[:] = smaller
+        batch.info = smaller.info
+
+    def _halve_micro_batches(self) -> None:
+        examples = len(self._cut_examples or ()) or self.settings.batch_size
+        size = halved_size(self._prepared, min(self._batcher.micro_batch_size, examples), self._batch_step)
+        self._batcher.micro_batch_size = size
+        self.settings.micro_batch_size = size
+        self._command["free"]["micro_batch_size"] = size
+        self._reporter.halved(self._batch_step, size)
+
+    def _compile(self) -> None:
+        if self.settings.compile and self.steps_done < self.total_steps:
+            while not compile_for(self._prepared, self._compiled, self._feed):
+                self._halve_micro_batches()
+        self._command["free"]["compile"] = self.settings.compile
+
+    # Evaluating
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
-        """Score and log `valid`, or other data; mid-run, at most `eval_limit` examples of each set.
+        """Score and log `valid`, or other data. Until the run has finished, `eval_limit` caps each set's examples.
 
-        Only `valid` decides the best checkpoint and early stopping. If the run has none, the first data evaluated
-        before its end takes that place. Name other sets, as in `{"test": data}`, to have them logged.
+        Only `valid` decides the best checkpoint and early stopping. If the run has none, the first data that is
+        evaluated takes its place. Name other sets, as in `{"test": data}`, to have them logged.
         """
-        evaluator = self._evaluator
-        if data is None and not evaluator.sets:
+        validation = self._validation
+        if data is None and not validation.sets:
             raise ToolkitError("There is nothing to evaluate. Pass data here, or valid= to the Run.")
-        is_validation = data is None or evaluator.is_validation_data(data)
+        is_validation = data is None or validation.matches(data)
         self._join_requests(Call.RUN_EVALUATE if is_validation else Call.RUN_EVALUATE_OTHER)
-        if not evaluator.sets and not self.results:
-            evaluator.set_validation_data(data)
+        if not validation.sets and not self.results:
+            validation.set_data(data, self._record.pinned)
             is_validation = True
-        return self._validate() if is_validation else evaluator.score_other(data)
+        if is_validation:
+            return self._validate()
 
-    def _validate(self) -> dict[str, float]:
-        """Score the validation data. The first time at a step, that is logged, and counts for the best and patience."""
-        position = self._position
-        in_loop = self._reporter.is_training
-        is_repeat = bool(self.results) or position.best.last_evaluated == position.step
-        # A script that evaluates before or after its loop does so at each launch. An unbroken run would not have here.
-        is_between_launches = position.step == self.settings.stop_after or position.is_at_an_interruption
-        if is_repeat or (is_between_launches and not in_loop):
-            return self._evaluator.score(self._evaluator.sets).scores
-        scores = self._evaluator.score_and_track_best()
-        for optimizer in self._optimizers.all:
-            optimizer.after_evaluation(best_metric_of(scores, self.settings))
-        # Any checkpoint of this step lacks the score, so it is written again. Outside the loop, one is written now
-        # in any case, since these may be the best weights and the next step would change them.
-        was_saved = position.saved_step == position.step
-        position.saved_step = None
-        if was_saved or not in_loop:
-            self._save()
+        scores = self._score(named_sets(data), None if self.results else self.settings.eval_limit).scores
+        if isinstance(data, Mapping):
+            prefixes = tuple(f"eval_{name}_" for name in data)
+            named = {name: score for name, score in scores.items() if name.startswith(prefixes)}
+            self._reporter.evaluation(self.steps_done, named)
+        else:
+            validation.note_unnamed_data()
         return scores
 
+    def _validate(self) -> dict[str, float]:
+        """Score the validation data. The first scores at a step are logged, and count for the best and for patience."""
+        step = self.steps_done
+        validation = self._validation
+        in_loop = self._reporter.is_training
+        evaluation = self._score(validation.sets, None if self.results else self.settings.eval_limit)
+        is_repeat = bool(self.results) or validation.best.last_evaluated == step
+        # A script that evaluates before or after its loop does so at each launch. An unbroken run would not have here.
+        is_between_launches = step == self.settings.stop_after or step == self._start.step != self._record.first_step()
+        if is_repeat or (is_between_launches and not in_loop):
+            return evaluation.scores
+
+        score = validation.observe(step, evaluation.scores)
+        self._optimizers.step_plateau_schedulers(score)
+        self._reporter.evaluation(step, evaluation.scores)
+        if self.finished and validation.covers_the_final_examples():
+            self._last_evaluation = (self._weights_digest(), evaluation)
+        # A checkpoint of this step lacks the score, so it is written again. Outside the loop, one is written in any
+        # case, because these may be the best weights and the next step would change them.
+        was_saved = self._saved_step == step
+        self._saved_step = None
+        if was_saved or not in_loop:
+            self._save()
+        return evaluation.scores
+
+    def _score(self, sets: dict[str, Any], limit: int | None) -> Evaluation:
+        with self._reporter.paused(), self._averaged():
+            return score_sets(self._prepared, self._batcher, sets, limit)
+
+    def _weights_digest(self) -> str:
+        with self._averaged():
+            return weights_fingerprint(self.accelerator, self.model)
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the model, if the run keeps an average."""
+        swap_weights(self.model, self._average)
+        try:
+            yield
+        finally:
+            swap_weights(self.model, self._average)
+
+    def _check_validation(self) -> None:
+        """Find now what would otherwise go wrong hours into the training."""
+        settings = self.settings
+        if self._validation.sets and settings.best_metric != Settings.best_metric:
+            with self._prepared.trial():
+                scores = self._score(self._validation.sets, limit=64).scores
+            self._validation.check_best_metric(scores, resumes=self._start.resumes)
+        best_checkpoint(self._folder, self._validation.best, self.steps_done)
+        interval = self._feed.steps_per_epoch if settings.eval_every == "epoch" else settings.eval_every
+        evaluations = (self.total_steps - 1) // interval if interval else 0
+        if settings.patience and evaluations <= settings.patience:
+            note(
+                f"--patience {settings.patience} cannot stop this run: with --eval-every {settings.eval_every}, it has "
+                f"{evaluations} evaluations before the last of its {self.total_steps:,} steps. Evaluate more often."
+            )
+
+    # Saving and finishing
+
     def save(self) -> None:
-        """Write a checkpoint, unless the last step was not finite: the last good one is then worth more."""
+        """Write a checkpoint, unless the last step was not finite: the last good checkpoint is then worth more."""
         self._join_requests(Call.RUN_SAVE)
         self._save()
 
     def _save(self) -> None:
-        if not self._position.record.bad_in_a_row and not self.results:
+        if not self._record.bad_in_a_row and not self.results:
             self._write_checkpoint()
 
     def _save_if_missing(self) -> None:
-        if self._position.saved_step != self._position.step:
+        if self._saved_step != self.steps_done:
             self._write_checkpoint()
 
+    def _steps_to_keep(self) -> list[int | None]:
+        return [self._validation.best.step, *self._record.pinned]
+
     def _write_checkpoint(self) -> None:
-        position = self._position
-        if position.awaits_update:
+        if self._awaits_update:
             raise ToolkitError("This batch's gradients are not applied yet. Save after run.update.")
-        info: dict[str, Any] = {
-            "command": position.command,
-            "record": asdict(position.record),
-            "best": asdict(position.best),
-        }
-        if position.exports_best:
-            info["needs"] = position.best.step
+        best = self._validation.best
+        info: dict[str, Any] = {"command": self._command, "record": asdict(self._record), "best": asdict(best)}
+        if exports_best(self.settings):
+            info["needs"] = best.step
 
         def add_files(draft: Path) -> None:
-            self._reporter.log.flush()  # a checkpoint must never be ahead of the log
+            self._reporter.log.flush()  # A checkpoint must never be ahead of the log.
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(draft / "tokenizer")
 
-        keep = None if position.record.bad_in_a_row else position.steps_to_keep
+        keep = None if self._record.bad_in_a_row else self._steps_to_keep()
+        background = self._in_loop and self.settings.background_saves
         with self._reporter.paused():
-            self._reporter.stream_events(self._feed.stream_events())
-            self._checkpoints.save(
-                position.step, self._state, info, keep, add_files, background=self._saves_in_background
-            )
-        position.saved_step = position.step
+            self._reporter.stream_events(self._feed.stream_events(self._record.cursors))
+            self._checkpoints.save(self.steps_done, self._state, info, keep, add_files, background=background)
+        self._saved_step = self.steps_done
         self._saved_at = time.monotonic()
 
+    def _finish(self) -> None:
+        """Give the model its final weights, which may be the best or the averaged ones, and set `results`."""
+        self._record.require_an_update(self.objective)
+        best = self._validation.best
+        step = self.steps_done
+        if step < self.total_steps:
+            say(f"Stopped early at step {step}: no new best in {best.evaluations_since} evaluations.")
+        checkpoint = best_checkpoint(self._folder, best, step)
+        if checkpoint is not None:
+            on_all(self.accelerator, lambda: self._state.load_weights(checkpoint.path, only={"model", "average"}))
+            step = checkpoint.step
+            say(f"Going back to the best weights, of step {step}")
+        self.results = self._validation.earlier_results(self._folder, step) or self._write_results(step)
+        swap_weights(self.model, self._average)
+        self._average = None
+
+    def _write_results(self, step: int) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        sets = self._validation.sets
+        if sets:
+            if self._last_evaluation is not None and self._last_evaluation[0] == self._weights_digest():
+                final = self._last_evaluation[1]
+            else:
+                final = self._score(sets, self.settings.final_eval_limit)
+            say(f"Final  {format_scores(final.scores)}")
+            results = write_predictions(self._folder, final, self.objective)
+        skipped = self._record.skipped
+        results |= {
+            "step": step,
+            "steps_trained": self.steps_done,
+            "best_step": self._validation.best.step,
+            "stopped_early": self.steps_done < self.total_steps,
+            "skipped_steps": sum(skipped.values()),
+        }
+        if skipped:
+            note("steps skipped: " + ", ".join(f"{count} ({reason})" for reason, count in skipped.items()) + ".")
+        if events := self._feed.stream_events(self._record.cursors):
+            results["stream_events"] = events
+        on_main(self.accelerator, lambda: self._folder.write_results(results, self._validation.scoring_digest()))
+        return results
+
     def export(self, *, merge: bool = False) -> Path:
-        """Write the model as it stands, its tokenizer and a card to `model/`, and upload that if `push_to_hub`.
+        """Write the model as it stands, its tokenizer and a card to `model/`, and upload them if `push_to_hub`.
 
         After the loop, that is the model that was scored. An adapter is merged in, and also written to `adapter/`, if
         `merge` is true or if `from_pretrained` would not give the trained model from the adapter alone.
@@ -464,89 +685,65 @@ class Run:
         self._join_requests(Call.RUN_EXPORT)
         self._checkpoints.wait()
         step = self.results.get("step", self.steps_done)
-        with self._average.in_model():
-            options: dict[str, Any] = {"merge": merge, "unfrozen": self._state.unfrozen()}
-            return export(self._folder, self.model, self.objective, self.tokenizer, step, **options)
-
-    # Reporting
+        with self._averaged():
+            unfrozen = self._state.unfrozen()
+            return export(
+                self._folder, self.model, self.objective, self.tokenizer, step, merge=merge, unfrozen=unfrozen
+            )
 
     def log_samples(self, samples: Iterable[str | Mapping[str, Any]]) -> None:
         """Print this step's samples, and keep them for the report. Each is a text, or a dict of its named parts.
 
-        Only the main process has to call this. A second call at one step replaces the first's.
+        Only the main process has to call this. A second call at one step replaces the samples of the first.
         """
         self._reporter.samples(self.steps_done, samples)
 
     @property
     def history(self) -> "pandas.DataFrame":
-        """What has been logged so far, over all launches, with a row for each step."""
+        """Everything that has been logged so far, over all launches, with a row for each step."""
         return history(self._folder.path)
 
-    @property
-    def finished(self) -> bool:
-        """Whether the run has taken its last step, or ran out of patience. False after `stop` or `stop_after`."""
-        return self._position.finished
+    # Setting up
 
-    @property
-    def steps_done(self) -> int:
-        return self._position.step
-
-    @property
-    def total_steps(self) -> int:
-        return self._position.total_steps
-
-    @property
-    def results(self) -> dict[str, Any]:
-        """What `results.json` holds. Empty until the run has finished."""
-        return self._position.results
-
-    @results.setter
-    def results(self, results: dict[str, Any]) -> None:
-        self._position.results = results
+    def _collect_state(self, extra: dict[str, Any]) -> State:
+        """Return everything that a checkpoint holds."""
+        own = {"model": self.model, **self._optimizers.state(), "scaler": self.accelerator.scaler}
+        if self._average is not None:
+            own["average"] = self._average
+        for name in own.keys() & extra.keys():
+            raise ToolkitError(f"The Run itself uses the name {name!r} in checkpoints. Use another name in state=.")
+        shard_mirrors(self.accelerator, self.model, [self._average, *extra.values()])
+        return State({name: item for name, item in own.items() if item is not None} | extra)
 
     def _open(self, length: float) -> None:
-        """Claim the folder, and say what is about to run. `length` is that of a typical example."""
-        accelerator, settings, position, feed = self.accelerator, self.settings, self._position, self._feed
-        total = position.total_steps
-        warmup = warmup_steps(settings, total)
-        if self._optimizers.follow_the_settings and warmup > total:
-            note(f"--warmup is {warmup:,} steps and the run {total:,}, so the rate never reaches its peak.")
+        """Claim the folder, and say what is about to run. `length` is the number of tokens in a typical example."""
+        accelerator, settings, feed, start = self.accelerator, self.settings, self._feed, self._start
+        warmup = warmup_steps(settings, self.total_steps)
+        if self._optimizers.follow_the_settings and warmup > self.total_steps:
+            note(f"--warmup is {warmup:,} steps and the run {self.total_steps:,}, so the rate never reaches its peak.")
         with self._folder.locked(create=True):
-            on_main(accelerator, lambda: self._folder.open(is_trained=position.finished))
-            optimizers = [item.optimizer for item in self._optimizers.all]
-            data_from = position.record.data_from
-            sizes = length, total, data_from, position.reuse, len(feed.groups or ())
-            lines = announce(accelerator, settings, self.model, optimizers, feed.data, *sizes)
-            events = data_events(training=parts_of(feed.data), evaluation=self._evaluator.sets.values())
-            events |= feed.stream_events()
-            last_logged = position.step if position.resumes else -1
-            on_main(accelerator, lambda: self._reporter.open(last_logged, {} if position.finished else lines, events))
-        position.announce()
-        if self._optimizers.follow_the_settings:
-            position.note_changed_rate()
+            on_main(accelerator, lambda: self._folder.open(is_trained=self.finished))
+            sizes = length, self.total_steps, feed.data_from, feed.reuse, len(feed.groups or ())
+            lines = announce(accelerator, settings, self.model, self._optimizers.select(None), feed.data, *sizes)
+            events = data_events(training=parts_of(feed.data), evaluation=self._validation.sets.values())
+            events |= feed.stream_events(self._record.cursors)
+            last_logged = self.steps_done if start.resumes else -1
+            on_main(accelerator, lambda: self._reporter.open(last_logged, {} if self.finished else lines, events))
+        if start.checkpoint is not None:
+            done = ", where the training has finished" if self.finished else ""
+            say(f"{'Resuming' if start.resumes else 'Branching'} from {start.checkpoint.path}{done}")
 
 
 def _check_data(settings: Settings, train: Any, valid: Any, reuse: int) -> None:
     require_examples(sample_of(train), "training data")
-    if is_streamed(train) and not settings.steps:
-        raise ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
-    if is_streamed(train) and "epoch" in (settings.eval_every, settings.save_every):
-        raise ToolkitError("A stream's length is not known. Give --eval-every and --save-every in steps.")
     if reuse < 1 or (reuse > 1 and is_streamed(train)):
         raise ToolkitError(f"reuse must be at least 1, and 1 for a stream, not {reuse}.")
-    if is_streamed(train) and settings.workers:
-        note("--workers is not used for a stream, which a thread reads ahead.")
+    if is_streamed(train):
+        if not settings.steps:
+            raise ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
+        if "epoch" in (settings.eval_every, settings.save_every):
+            raise ToolkitError("A stream's length is not known. Give --eval-every and --save-every in steps.")
+        if settings.workers:
+            note("--workers is not used for a stream, which a thread reads ahead.")
     if not named_sets(valid) and (settings.patience or settings.export == "best"):
         raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
-
-
-def _collect_state(
-    prepared: Prepared, optimizers: Optimizers, average: AveragedModel | None, extra: Mapping[str, Any]
-) -> State:
-    own = {"model": prepared.model, **optimizers.state(), "scaler": prepared.accelerator.scaler}
-    if average is not None:
-        own["average"] = average
-    for name in own.keys() & extra.keys():
-        raise ToolkitError(f"The name {name!r} in state= is taken by the Run's own. Rename it.")
-    shard_mirrors(prepared.accelerator, prepared.model, [average, *extra.values()])
-    return State({name: item for name, item in own.items() if item is not None} | dict(extra))

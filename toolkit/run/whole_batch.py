@@ -30,15 +30,15 @@ from toolkit.window import Window
 
 @dataclass
 class _Solved:
-    """One call of `whole_batch`, over the whole batch."""
+    """The result of one call of `whole_batch`, for the whole batch."""
 
-    values: Tensor  # of each example. They lead back to any weights that the function uses
-    gradients: Sequence[Tensor | None]  # of their sum, with respect to each argument
+    values: Tensor  # one for each example, with a graph that leads to any weights that the function uses
+    gradients: Sequence[Tensor | None]  # the gradient of the values' sum with respect to each argument
     places: Sequence[Tensor]  # where the examples of each of this process's micro-batches stand
 
 
 class WholeBatch:
-    """The loss function for one window, whose micro-batches it has to be called on in order.
+    """The loss function for one window. Call it on the window's micro-batches in order.
 
     `batch_size` cuts an evaluation's window into batches. `before_exchange` is called before the ranks communicate.
     """
@@ -57,8 +57,8 @@ class WholeBatch:
         self.options = options or {}
         self.batch_size = batch_size
         self.before_exchange = before_exchange
-        self._number = -1  # of the micro-batch that is running
-        self._calls = 0  # of `whole_batch`, that it has made
+        self._number = -1  # the number of the micro-batch that is running
+        self._calls = 0  # how often that micro-batch has called `whole_batch`
         self._is_recording = False
         self._recorded: list[list[list[Tensor]]] = []  # by micro-batch, call and argument
         self._solved: list[_Solved] = []
@@ -69,7 +69,7 @@ class WholeBatch:
         if self._number > 0 or len(self.window) == 1:
             return self._run(module, batch)
         loss = self._record(module, 0)
-        if not self._recorded[0]:  # an ordinary loss
+        if not self._recorded[0]:  # The objective does not use `whole_batch`, so this was an ordinary pass.
             return loss
         del loss
         for number in range(1, len(self.window)):
@@ -80,7 +80,7 @@ class WholeBatch:
             return self._run(module, batch)
 
     def require_even_weights(self) -> None:
-        """Once the device has finished the passes. Each took it that all examples are weighted as its own are."""
+        """After the passes, check what each of them assumed: that the loss weights all examples' values alike."""
         for seen in self._weights:
             weights = torch.cat([torch.tensor([math.nan]), *seen]).double()
             ends = torch.stack([weights, -weights]).nan_to_num(-math.inf, -math.inf, -math.inf).amax(1)
@@ -97,7 +97,7 @@ class WholeBatch:
         return module(batch, self._whole_batch, **self.options)
 
     def _record(self, module: nn.Module, number: int) -> Any:
-        """With gradients on, as in the second run, since kernels and so dropout's draws may depend on that."""
+        """Make a micro-batch's first run. Gradients stay on, because kernels and dropout may depend on that."""
         self._recorded.append([])
         self._is_recording = True
         try:
@@ -135,7 +135,7 @@ class WholeBatch:
         return _Solved(values, [gradients.get(tensor) for tensor in arguments], places)
 
     def _own_values(self, call: int, rows: Sequence[Tensor]) -> Tensor:
-        """Their gradient is that of the whole batch's sum, as far as it passes through this micro-batch."""
+        """Return this micro-batch's values, linked to its rows so that they get the whole batch's gradient."""
         solved = self._solved[call]
         places = solved.places[self._number]
         values = solved.values.detach()[places]
@@ -146,7 +146,7 @@ class WholeBatch:
                 has_rows |= tensor.any()
                 link = link + (tensor * gradient[places][:, *map(slice, tensor.shape[1:])]).sum()
         if self._number == 0 and self.accelerator.is_main_process:
-            link = link + solved.values.sum()  # once, for weights such as a temperature
+            link = link + solved.values.sum()  # Weights such as a temperature get their gradient only once.
         solved.values = solved.values.detach()
         linked = values + (link - link.detach()) / len(values)
         if linked.requires_grad and not self.window.info[self._number].is_filler:
@@ -154,12 +154,12 @@ class WholeBatch:
         return linked
 
     def _note_weights(self, call: int, has_rows: Tensor, weights: Tensor) -> None:
-        """They reach the host without a wait of their own. A micro-batch whose rows are all masked may have any."""
+        """Send the values' weights to the host without waiting. If all rows are masked, the weights do not matter."""
         self._weights[call].append(weights.where(has_rows, math.nan).to("cpu", non_blocking=weights.is_cuda))
 
 
 def evaluate_on(function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-    """`function` of these rows alone, in at least fp32."""
+    """Apply `function` to these rows alone, in at least fp32."""
     with full_precision():
         values = function(*map(_upcast, rows))
     if not isinstance(values, Tensor) or values.shape != (len(rows[0]),):
@@ -168,7 +168,7 @@ def evaluate_on(function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
 
 
 def _gather(accelerator: Accelerator, window: Window, own: list[list[Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each argument's rows for the whole batch, in the data's order, and the places there of each of `own`."""
+    """Return each argument's rows for the whole batch, in the data's order, and each own micro-batch's places."""
     for info, arguments in zip(window.info, own, strict=True):
         if any(not tensor.ndim or len(tensor) != len(info.positions or ()) for tensor in arguments):
             raise ToolkitError(f"Give whole_batch tensors with one row for each of the {info.rows} examples.")
@@ -201,9 +201,10 @@ def _largest(shapes: list[Sequence[int]]) -> list[int]:
 
 
 def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
-    return F.pad(
-        tensor, [end for own, size in zip(tensor.shape[::-1], shape[::-1], strict=True) for end in (0, size - own)]
-    )
+    padding = []
+    for own, wanted in zip(reversed(tensor.shape), reversed(shape), strict=True):
+        padding += [0, wanted - own]
+    return F.pad(tensor, padding)
 
 
 def _upcast(tensor: Tensor) -> Tensor:
@@ -211,7 +212,7 @@ def _upcast(tensor: Tensor) -> Tensor:
 
 
 def _settle(module: nn.Module) -> None:
-    """After a run that no backward pass follows."""
+    """Reset a sharded model after a forward pass that no backward pass follows."""
     shards = shards_of(module)
     if shards is not None:
         shards.settle()

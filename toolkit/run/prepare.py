@@ -1,16 +1,19 @@
-"""A model and its objective made ready: on the device, checked, and wrapped for autocast and gradient sync."""
+"""Setting up for a run: the Accelerator, the model's device and wrappers, and the options of the process."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import ctypes
+import os
+import platform
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils import deterministic
 
 from toolkit.accelerator import create_accelerator, make_current
 from toolkit.base import private
@@ -18,7 +21,7 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
-from toolkit.base.wrappers import find_ddp, in_pass, modes_kept, shards_of
+from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, shards_of
 from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.launcher import launcher_sharding
 from toolkit.distributed.ordered_sum import fix_threads
@@ -32,83 +35,39 @@ from toolkit.models.placement import asks_to_shard, choose_kernels, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
-from toolkit.run.objective import Objective, is_built_in
+from toolkit.run.objective import LossModule, Objective, is_built_in
 from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
 
-
-class LossModule(nn.Module):
-    """With the loss inside the wrappers, an objective may call any part of the model and still get autocast and
-    gradient sync. The user's model itself is never wrapped, so another run can take it as it is."""
-
-    def __init__(self, model: nn.Module, objective: Objective, fast_paths: FastPaths) -> None:
-        super().__init__()
-        self.model = model
-        self.objective = objective
-        self.fast_paths = fast_paths
-        self.objectives = [item for item in reachable([objective], model) if isinstance(item, Objective)]
-        self._frozen_norms = _frozen_norms(model)
-        self._modes_in_training: list[bool] = []
-
-    def forward(self, batch: Any, whole_batch: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        with self.lent(whole_batch):
-            return in_pass(self.model, partial(self.objective, self.model, batch, **options))
-
-    @contextmanager
-    def lent(self, whole_batch: Callable[..., Any] | None = None) -> Iterator[None]:
-        """Inside, the objective and any objectives that it holds have `fast_paths`, and a way to the whole batch."""
-        for objective in self.objectives:
-            objective.fast_paths = self.fast_paths
-            objective.over_whole_batch = whole_batch
-        try:
-            yield
-        finally:
-            for objective in self.objectives:
-                del objective.fast_paths
-                del objective.over_whole_batch
-
-    def train(self, mode: bool = True) -> Self:
-        """A frozen part of the objective, such as a teacher, stays in the mode that it was given in."""
-        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
-        frozen = {
-            inner for part in parts if part is not self.objective and _is_frozen(part) for inner in part.modules()
-        }
-        modes = {part: part.training for part in frozen.difference(self.model.modules())}
-        super().train(mode)
-        for part, training in modes.items():
-            part.training = training
-        for layer in self._frozen_norms:
-            layer.eval()
-        return self
-
-    def ensure_training(self, modules: list[nn.Module]) -> None:
-        """Before every step, so that a `model.eval()` in the loop does not last. `modules` are all of its own."""
-        if [module.training for module in modules] != self._modes_in_training:
-            self.train()
-            self._modes_in_training = [module.training for module in modules]
+# These are glibc's options for `mallopt`. Its own tuning ends up at the usual values.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
+MALLOC_KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+MALLOC_USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
 
 
-def _is_frozen(module: nn.Module) -> bool:
-    return {weight.requires_grad for weight in module.parameters()} == {False}
-
-
-def _frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """Layers with running statistics that were left in eval mode on purpose: under a training parent, by themselves
-    or within a part with no trainable weights.
-
-    Eval mode alone shows no purpose: `from_pretrained` leaves a whole model in it, and peft wraps that as it is.
-    """
-    parts = [part for parent in model.modules() if parent.training for part in parent.children() if not part.training]
-    found = []
-    for part in parts:
-        layers = [part] if any(weight.requires_grad for weight in part.parameters()) else part.modules()
-        found += [layer for layer in layers if getattr(layer, "track_running_stats", False) and not layer.training]
-    return found
+def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:
+    """Return the `given` Accelerator if it suits the settings, or create one."""
+    if given is None:
+        return create_accelerator(settings.precision, threads=settings.threads)
+    if settings.precision not in ("auto", precision_of(given)):
+        raise ToolkitError(
+            f"The settings ask for {settings.precision}, but the Accelerator runs in {precision_of(given)}. "
+            "Create it with create_accelerator(settings.precision)."
+        )
+    make_current(given)
+    if settings.threads is not None:
+        torch.set_num_threads(settings.threads)
+    return given
 
 
 @dataclass
 class Prepared:
-    """`wrapped` is `loss_module` as Accelerate has wrapped it. `state` holds the user's further objects."""
+    """A model and an objective that are ready to run.
+
+    `wrapped` is `loss_module` as Accelerate has wrapped it. `state` holds the user's further objects.
+    """
 
     accelerator: Accelerator
     settings: Settings
@@ -121,7 +80,7 @@ class Prepared:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """What runs inside leaves no trace in the generators, the model's buffers, the objective or `state`."""
+        """On exit, restore the random generators, the model's buffers and hooks, the objective and `state`."""
         weights = [weight for item in self.state if isinstance(item, nn.Module) for weight in item.parameters()]
         held = reachable([self.objective, *self.state, *weights], self.model)
         hooks = Hooks([*self.model.modules(), *(item for item in held if isinstance(item, nn.Module))])
@@ -135,7 +94,7 @@ class Prepared:
                     buffer.detach().copy_(before)
 
     def trial_pass(self, batch: Any) -> None:
-        """A forward pass for `trial`, of which DDP knows nothing."""
+        """Run a forward pass that bypasses DDP. Call it inside `trial`."""
         self.loss_module(batch_to_device(batch, self.accelerator.device))
         settle(self.model)
 
@@ -148,25 +107,31 @@ def prepare(
     data: Any,
     optimizers: Collection[Optimizer] = (),
     state: Collection[Any] = (),
+    *,
+    training: bool = True,
 ) -> Prepared:
-    """It records in `settings` the precision, and what the launcher's config has added to them."""
+    """Place the model, have the objective check it on `data`, and wrap both for autocast and gradient sync.
+
+    This fills in the precision in `settings`, and what the launcher's config adds to them.
+    """
     _refuse_other_wrappers(accelerator, model)
-    fix_threads(settings)
-    settings.precision = precision_of(accelerator)
     settings.gradient_checkpointing |= launcher_sharding().checkpoints_activations
     place(accelerator, model, settings, optimizers)
 
-    # The one switch of the fast paths. The objective tries those that suit it as it checks the model.
+    # This is the only switch for the fast paths. The objective tries those that suit it when it checks the model.
     fast_paths = FastPaths(model) if settings.fast_paths else FastPaths()
-    loss_module = LossModule(model, objective, fast_paths)
+    inner = [item for item in reachable([objective], model) if isinstance(item, Objective) and item is not objective]
+    loss_module = LossModule(model, objective, fast_paths, inner)
     _place_held_modules(accelerator, model, objective, settings)
-    with accelerator.autocast(), loss_module.lent():
+    with accelerator.autocast(), loss_module.attach():
         objective.check(model, data)
 
     if settings.gradient_checkpointing:
         _enable_gradient_checkpointing(model)
     prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state)
     prepared.wrapped = _wrap(prepared, data)
+    if training:
+        loss_module.ensure_training(all_modules(loss_module))
     return prepared
 
 
@@ -182,36 +147,35 @@ def _refuse_other_wrappers(accelerator: Accelerator, model: nn.Module) -> None:
         )
 
 
-def place(accelerator: Accelerator, model: nn.Module, settings: Settings, optimizers: Collection[Optimizer]) -> None:
-    """On the device or sharded, in fp32, with the kernels that it will keep."""
+def place(
+    accelerator: Accelerator, model: nn.Module, settings: Settings, optimizers: Collection[Optimizer] = ()
+) -> None:
+    """Put the model on the device, or shard it, with trainable weights in fp32 and the kernels that it will keep."""
+    fix_threads(settings)
+    settings.precision = precision_of(accelerator)
     upcast_weights(model, frozen=settings.precision == "fp32")
     if asks_to_shard(settings) and accelerator.num_processes == 1:
         note("there is one process, so nothing is sharded.")
-    settings.shard = should_shard(accelerator, settings) or shards_of(model) is not None
-    if settings.shard:
-        _shard(accelerator, model, settings, optimizers)
-    elif not getattr(model, "is_quantized", False):  # its loader has placed it, and some kinds cannot be moved
+    shards = shards_of(model)
+    settings.shard = should_shard(accelerator, settings) or shards is not None
+    if shards is not None:
+        if shards.half_dtype not in (None, DTYPES[settings.precision]):
+            note(f"the model was sharded for {shards.half_dtype}, to which its blocks' gradients are still rounded.")
+    elif settings.shard:
+        shard_model(accelerator, model, settings.shard_group_size, optimizers, in_half=settings.fast_paths)
+    elif not getattr(model, "is_quantized", False):  # Its loader has placed it, and some kinds cannot be moved.
         model.to(accelerator.device)
     choose_kernels(model, wanted=settings.hub_kernels)
 
 
 def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: Objective, settings: Settings) -> None:
-    """Such as a teacher. One with no weights, or with any on a device already, is left where it is."""
+    """Move the objective's modules, such as a teacher, unless they have no weights or are on a device already."""
     models_own = set(model.parameters())
     for module in modules_for_the_device(objective, model):
         devices = {weight.device.type for weight in module.parameters() if weight not in models_own}
         if module is objective or (devices == {"cpu"} and shards_of(module) is None):
             module.to(accelerator.device)
         choose_kernels(module, wanted=settings.hub_kernels)
-
-
-def _shard(accelerator: Accelerator, model: nn.Module, settings: Settings, optimizers: Collection[Optimizer]) -> None:
-    shards = shards_of(model)
-    if shards is not None:
-        if shards.half_dtype not in (None, DTYPES[settings.precision]):
-            note(f"the model was sharded for {shards.half_dtype}, to which its blocks' gradients are still rounded.")
-        return
-    shard_model(accelerator, model, settings.shard_group_size, optimizers, in_half=settings.fast_paths)
 
 
 def _enable_gradient_checkpointing(model: Any) -> None:
@@ -224,16 +188,17 @@ def _enable_gradient_checkpointing(model: Any) -> None:
 
 
 def _wrap(prepared: Prepared, data: Any) -> nn.Module:
+    """Return the loss module with autocast, and with DDP unless the model is sharded or frozen."""
     accelerator = prepared.accelerator
     module = prepared.loss_module
     model = prepared.model
     if shards_of(model) is not None or not any(weight.requires_grad for weight in model.parameters()):
-        return accelerator.prepare_model(module, device_placement=False, evaluation_mode=True)  # autocast, no DDP
+        return accelerator.prepare_model(module, device_placement=False, evaluation_mode=True)
     given = accelerator.ddp_handler
     # A weight that some batches leave unused works on one process, so it has to work on several.
     if given is None and accelerator.num_processes > 1 and _may_leave_weights_unused(prepared, data):
         accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
-        module.idle = nn.Parameter(torch.zeros(1))  # DDP prints a long warning if it seeks unused weights in vain
+        module.idle = nn.Parameter(torch.zeros(1))  # DDP prints a long warning if it seeks unused weights in vain.
     try:
         wrapped = accelerator.prepare_model(module)
     finally:
@@ -272,20 +237,6 @@ def _may_leave_weights_unused(prepared: Prepared, data: Any) -> bool:
         return any(on_all(prepared.accelerator, leaves_some))
 
 
-def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:
-    if given is None:
-        return create_accelerator(settings.precision, threads=settings.threads)
-    if settings.precision not in ("auto", precision_of(given)):
-        raise ToolkitError(
-            f"The settings ask for {settings.precision}, but the Accelerator runs in {precision_of(given)}. "
-            "Create it with create_accelerator(settings.precision)."
-        )
-    make_current(given)
-    if settings.threads is not None:
-        torch.set_num_threads(settings.threads)
-    return given
-
-
 def shard_mirrors(accelerator: Accelerator, model: nn.Module, objects: Iterable[Any]) -> None:
     """Shard modules with a sharded model's shapes, such as an average of it, so that their weights can be combined."""
     shards = shards_of(model)
@@ -295,3 +246,56 @@ def shard_mirrors(accelerator: Accelerator, model: nn.Module, objects: Iterable[
     for item in objects:
         if isinstance(item, nn.Module) and [weight.shape for weight in item.parameters()] == shapes:
             shard_model(accelerator, item, shards.group_size)
+
+
+# Options of the whole process, which last only while a run works
+
+
+@contextmanager
+def freed_memory_kept(device: torch.device) -> Iterator[None]:
+    """Stop glibc from giving freed tensors back to the system, which costs the next step a page fault for every 4 KB.
+
+    If the user has tuned the allocator in the environment, it is left alone.
+    """
+    tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if tuned or device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for option in MALLOC_KEEPING.items():
+        libc.mallopt(*option)
+    try:
+        yield
+    finally:
+        for option in MALLOC_USUAL.items():
+            libc.mallopt(*option)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def kernel_options(device: torch.device, settings: Settings) -> Iterator[None]:
+    """Apply --deterministic and --tf32, and restore the earlier options on exit."""
+    with ExitStack() as undo, deterministic_kernels(settings.deterministic):
+        if settings.tf32 and device.type == "cuda":
+            # torch has an old and a new switch, and reading the old one raises unless they agree. Writing it sets both.
+            products = torch.backends.cuda.matmul
+            undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
+            undo.callback(setattr, products, "allow_tf32", products.fp32_precision == "tf32")
+            products.allow_tf32 = True
+        yield
+
+
+@contextmanager
+def deterministic_kernels(wanted: bool) -> Iterator[None]:
+    with ExitStack() as undo:
+        if wanted:
+            was_on = torch.are_deterministic_algorithms_enabled()
+            only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
+            torch.use_deterministic_algorithms(True)
+            # Benchmarking chooses kernels by timing them. Filling costs a pass over each new tensor.
+            for holder, name in (torch.backends.cudnn, "benchmark"), (deterministic, "fill_uninitialized_memory"):
+                undo.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, False)
+        yield

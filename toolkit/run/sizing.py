@@ -1,0 +1,185 @@
+"""Choosing a micro-batch size that is fast and fits in memory, and the rest of how a run's batches are cut."""
+
+import gc
+import math
+import os
+from itertools import accumulate
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from toolkit.base import private
+from toolkit.base.console import note
+from toolkit.base.errors import ToolkitError, is_out_of_memory
+from toolkit.base.tensors import local
+from toolkit.base.wrappers import find_ddp, shards_of
+from toolkit.checkpoint.folder import Checkpoint
+from toolkit.data.order import spread
+from toolkit.distributed.launcher import usable_memory
+from toolkit.distributed.ordered_sum import processes_planned_for
+from toolkit.distributed.ranks import on_all
+from toolkit.loaders import fetch
+from toolkit.models.blocks import output_layer
+from toolkit.models.flops import Flops
+from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examples, typical_length
+from toolkit.run.prepare import Prepared
+from toolkit.run.probes import check_independence, evaluation_needs_augment
+
+# A few thousand tokens saturate a CPU, and it slows down once the activations outgrow its caches.
+CPU_TOKENS_PER_PASS = 2048
+GPU_TOKENS_PER_PASS = 16384  # With fewer, casting the weights and launching the kernels begin to count.
+LARGE_VOCABULARY = 2**15  # From this size, the logits take so much memory that a CPU gets half the tokens.
+# The cost of one more pass: tokens for moving the weights and their gradients, and FLOPs for Python.
+CPU_PASS_COST = 48, 1e9
+GPU_PASS_COST = 512, 6e12
+USABLE_SHARE = 0.85  # The rest of the memory is for libraries, and for fragmentation.
+PEAK_OVER_SAVED = 2  # The backward pass needs gradients of the saved activations, above all of the logits.
+
+
+def create_batcher(prepared: Prepared, data: Any, *, training: bool, newest: Checkpoint | None = None) -> Batcher:
+    """Try the objective on `data`, fill in `settings.micro_batch_size`, and return the batcher for these settings."""
+    accelerator = prepared.accelerator
+    settings = prepared.settings
+    check_independence(prepared, data, training=training)
+    if settings.micro_batch_size is None:
+        settings.micro_batch_size = _training_size(prepared, data, newest) if training else _fast_size(prepared, data)
+
+    pass_cost = None
+    if prepared.objective.pads and settings.fast_paths:
+        tokens, flops = CPU_PASS_COST if accelerator.device.type == "cpu" else GPU_PASS_COST
+        flops_per_token = Flops.of(prepared.model, 0)(1, 1)
+        pass_cost = tokens + int(flops / max(1, flops_per_token))
+    return Batcher(
+        prepared.objective,
+        settings.micro_batch_size,
+        accelerator.process_index,
+        accelerator.num_processes,
+        workers=settings.workers,
+        pin_memory=accelerator.device.type == "cuda",
+        pass_cost=pass_cost,
+        skips_padding=prepared.fast_paths.unpadding is not None,
+        augments_evaluation=evaluation_needs_augment(prepared, data),
+    )
+
+
+def halved_size(prepared: Prepared, size: int, step: int) -> int:
+    """Free what a failed pass has left, and return the size to try after running out of memory at `size`."""
+    if prepared.objective.whole_groups:
+        raise ToolkitError(f"Out of memory in step {step}, on a group that is kept whole. Use smaller groups.")
+    if size == 1:
+        raise ToolkitError(f"Out of memory in step {step}, on a single example. {USE_LESS_MEMORY}")
+    if prepared.settings.deterministic:
+        raise ToolkitError(f"Out of memory in step {step}, where --deterministic keeps the size. {USE_LESS_MEMORY}")
+    gc.collect()
+    if prepared.accelerator.device.type != "cpu":
+        torch.get_device_module(prepared.accelerator.device).empty_cache()
+    return (size + 1) // 2
+
+
+def _training_size(prepared: Prepared, data: Any, newest: Checkpoint | None) -> int:
+    """Return the size of the checkpoint to be resumed if it fits, so that dropout draws as before, or a new size."""
+    settings = prepared.settings
+    if prepared.objective.whole_groups:  # Each group is a micro-batch, whatever its size.
+        return len(trial_examples(data, prepared.objective, 1))
+    with prepared.trial(), explained("on a trial batch"):
+        most = min(on_all(prepared.accelerator, lambda: _examples_that_fit(prepared, data)))
+    saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
+    if saved and (saved <= most or settings.deterministic):
+        return saved
+    rows = prepared.objective.rows_per_example
+    size = _fast_size(prepared, data, rows, most)
+    if settings.deterministic and size < _fast_size(prepared, data, rows):
+        note(f"memory limits the micro-batches. For the same bits on other processes, give --micro-batch-size {size}.")
+    return size
+
+
+def _fast_size(prepared: Prepared, data: Any, rows_per_example: int = 1, most: float = math.inf) -> int:
+    """Return the largest even cut of a process's share that stays within the device's tokens per pass, and `most`."""
+    accelerator = prepared.accelerator
+    settings = prepared.settings
+    tokens = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
+    if (
+        accelerator.device.type == "cpu"
+        and getattr(output_layer(prepared.model), "out_features", 0) >= LARGE_VOCABULARY
+    ):
+        tokens //= 2
+    largest = max(1, int(min(most, tokens / typical_length(data, prepared.objective))))
+    share = math.ceil(settings.batch_size * rows_per_example / processes_planned_for(accelerator, settings))
+    passes = math.ceil(share / largest)
+    return math.ceil(share / passes)
+
+
+def _examples_that_fit(prepared: Prepared, data: Any) -> int:
+    """Return how many long examples one pass can take on this process, and at least 1.
+
+    It goes by the device's whole memory, and not by what is free just now, so that equal machines choose alike.
+    """
+    accelerator = prepared.accelerator
+    objective = prepared.objective
+    free = USABLE_SHARE * _capacity(accelerator) - _fixed_bytes(accelerator, prepared.wrapped)
+    sample = fetch(data, list(spread(len(data), 256)))
+    longest = max(sample, key=objective.length)
+
+    def saved_by(count: int) -> int:
+        return _saved_bytes(prepared, objective.collate([objective.augment(longest, 0)] * count))
+
+    try:
+        if accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS:
+            per_example = saved_by(1)  # Three such examples are more than any pass would take.
+        else:  # In a difference, the casts of the weights cancel. Batch norm would refuse a single example.
+            per_example = max(0, saved_by(3) - saved_by(2))
+    except (RuntimeError, MemoryError) as error:
+        if prepared.settings.shard or not is_out_of_memory(error):
+            raise
+        return 1
+    count = max(1, int(free / (PEAK_OVER_SAVED * per_example or 1)))
+    if prepared.fast_paths.unpadding is None:
+        return count
+
+    # Where padding is skipped, only real tokens count. Assume a batch that is drawn from the longer half of the data.
+    lengths = sorted(map(objective.length, sample), reverse=True)[: math.ceil(len(sample) / 2)]
+    rows = prepared.settings.batch_size * objective.rows_per_example
+    batch = [lengths[row * len(lengths) // rows] for row in range(rows)]
+    return max(count, sum(tokens <= count * lengths[0] for tokens in accumulate(batch)))
+
+
+def _capacity(accelerator: Accelerator) -> float:
+    if accelerator.device.type in ("cuda", "xpu"):
+        return torch.get_device_module(accelerator.device).get_device_properties(accelerator.device).total_memory
+    return usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
+
+
+def _fixed_bytes(accelerator: Accelerator, module: nn.Module) -> int:
+    """Return the memory that this process needs whatever the micro-batch size is."""
+
+    def unsharded(part: nn.Module) -> int:
+        return sum(weight.numel() * weight.element_size() for weight in part.parameters())
+
+    copies = 3 if find_ddp(module) is None else 4  # a gradient, two moments, and DDP's bucket
+    total = sum(local(weight).nbytes * (1 + copies * weight.requires_grad) for weight in module.parameters())
+    if accelerator.native_amp:  # Autocast keeps a half-precision copy of each weight.
+        total += sum(2 * weight.numel() for weight in module.parameters() if weight.element_size() == 4)
+    shards = shards_of(module)
+    if shards is not None:  # The weights that are gathered at one time have gradients too.
+        gathered = unsharded(shards)
+        if shards.reshards:  # Then only two blocks are gathered at a time.
+            gathered -= sum(sorted(map(unsharded, shards.blocks))[:-2])
+        total += 2 * gathered
+    return total
+
+
+def _saved_bytes(prepared: Prepared, batch: Any) -> int:
+    """Return the size of the activations that a forward pass keeps for the backward pass."""
+    sizes: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private.viewed_tensor(tensor), nn.Parameter)
+        if tensor.layout == torch.strided and not is_weight:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()  # The tensor is kept, because the objective may take gradients of its own.
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
+        prepared.trial_pass(batch)
+    return sum(sizes.values())
