@@ -23,7 +23,7 @@ from benchmarks.speed.command import machine, print_head, print_row
 from toolkit.data.order import step_examples
 from toolkit.data.stream import Share
 from toolkit.data.tokens import Splitter, join
-from toolkit.run import identity
+from toolkit.run import resume
 from toolkit.run.batches import GPU_PASS_COST, Batcher
 
 ROWS = 8
@@ -47,8 +47,8 @@ def step(data: Any, processes: int) -> None:
 
 def identify(data: list[Any], processes: int) -> None:
     accelerator: Any = SimpleNamespace(process_index=0, num_processes=processes)
-    with patch.object(identity, "on_all", lambda _, work: [work()]):
-        identity.agreed_fingerprint(accelerator, data, "data")
+    with patch.object(resume, "on_all", lambda _, work: [work()]):
+        resume.agreed_fingerprint(accelerator, data, "data")
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ WITHOUT: dict[str, tuple[str, Any]] = {
     "unpadding": ("toolkit.models.fast_paths.find_unpadding", lambda *_, **__: None),
     "first": ("toolkit.models.fast_paths.read_at_first_tokens", lambda *_: []),
     "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
-    "cuts": ("toolkit.run.batches.CPU_PASS_COST", (10**9, 0)),
+    "cuts": ("toolkit.run.sizing.CPU_PASS_COST", (10**9, 0)),
     "malloc": ("toolkit.run.run.freed_memory_kept", nullcontext),
 }
 

@@ -107,12 +107,12 @@ def test_each_epoch_is_evaluated_and_saved(tmp_path):
     assert {path.name for path in (tmp_path / "run/checkpoints").iterdir()} == {"step-4", "step-8", "step-10"}
 
 
-def test_a_changed_schedule_is_noted_with_the_rate_before_and_after(tmp_path, capsys):
+def test_a_changed_schedule_is_noted_and_takes_effect(tmp_path, capsys):
     values = tasks.workplace("classify", tmp_path) | {"warmup": 0}
     tasks.run("classify", values, stop_after=4)
     tasks.run("classify", values, steps=12, allow_change=True)
     rates = plain.logged(tmp_path / "run", "learning_rate")
-    assert f"was {rates[4]:.3g} at step 4, and goes on at {rates[5]:.3g}." in capsys.readouterr().err
+    assert "and is now 12" in capsys.readouterr().err
     assert rates[5] > rates[4]
 
 

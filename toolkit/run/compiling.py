@@ -13,14 +13,14 @@ from toolkit.models.compile import Compiled, is_worth_compiling
 from toolkit.run.batches import explained
 from toolkit.run.feed import Feed
 from toolkit.run.objective import is_built_in
-from toolkit.run.position import Position
+from toolkit.run.resume import Start
 from toolkit.run.prepared import Prepared
 from toolkit.run.process_settings import kernel_options
 
 TRIAL_BATCHES = 6  # several, since a model may take another path where a batch needs no mask
 
 
-def should_compile(prepared: Prepared, position: Position, flops: float) -> bool:
+def should_compile(prepared: Prepared, start: Start, flops: float) -> bool:
     """Follow the settings, or else the run that is resumed. Otherwise compile if a run of `flops` will repay it."""
     accelerator = prepared.accelerator
     chosen = prepared.settings.compile
@@ -28,8 +28,8 @@ def should_compile(prepared: Prepared, position: Position, flops: float) -> bool
         if chosen:
             note("--no-fast-paths turns --compile off too.")
         return False
-    if chosen is None and position.checkpoint and position.resumes:
-        chosen = position.checkpoint.info["command"]["free"].get("compile")
+    if chosen is None and start.checkpoint and start.resumes:
+        chosen = start.checkpoint.info["command"]["free"].get("compile")
     if chosen is not None:
         return chosen
     if not is_built_in(prepared.objective):
