@@ -24,7 +24,8 @@ from toolkit.data.order import step_examples
 from toolkit.data.stream import Share
 from toolkit.data.tokens import Splitter, join
 from toolkit.run import resume
-from toolkit.run.batches import GPU_PASS_COST, Batcher
+from toolkit.run.batches import Batcher
+from toolkit.run.sizing import GPU_PASS_COST
 
 ROWS = 8
 LENGTH = 1024

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from toolkit.reporting.saved_run import history as history
     from toolkit.resumption import Progress as Progress
     from toolkit.resumption import resume as resume
-    from toolkit.run.eval_only import score_model as score_model
+    from toolkit.run.evaluate import score_model as score_model
     from toolkit.run.objective import Objective as Objective
     from toolkit.run.predict import predict as predict
     from toolkit.run.run import Run as Run

@@ -24,7 +24,7 @@ from toolkit.data.padding import IGNORED, pad
 from toolkit.models.blocks import blocks_of
 from toolkit.models.flops import Flops, synchronised_time
 from toolkit.models.lora import keep_trainable_layout, nf4_options
-from toolkit.run.batches import GPU_TOKENS_PER_PASS
+from toolkit.run.sizing import GPU_TOKENS_PER_PASS
 
 PRETRAINING_TOKENS = 4 * GPU_TOKENS_PER_PASS  # in a step
 PLANNED_STEPS = 100_000  # of the toolkit's run, which is left after the timed ones

@@ -11,7 +11,7 @@ from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.examples import Encoder, load_examples
 from toolkit.distributed.ranks import main_first
 from toolkit.loss import LossFunction
-from toolkit.run.eval_only import score_model
+from toolkit.run.evaluate import score_model
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.predict import predict
 from toolkit.run.run import Run

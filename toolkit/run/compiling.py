@@ -10,12 +10,10 @@ from toolkit.distributed.ordered_sum import processes_planned_for
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.models.compile import Compiled, is_worth_compiling
-from toolkit.run.batches import explained
-from toolkit.run.feed import Feed
+from toolkit.run.batches import Feed, explained
 from toolkit.run.objective import is_built_in
+from toolkit.run.prepare import Prepared, kernel_options
 from toolkit.run.resume import Start
-from toolkit.run.prepared import Prepared
-from toolkit.run.process_settings import kernel_options
 
 TRIAL_BATCHES = 6  # several, since a model may take another path where a batch needs no mask
 

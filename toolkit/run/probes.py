@@ -21,8 +21,8 @@ from toolkit.models.blocks import base_of, blocks_of, forward_replaced, has_expe
 from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, without_dropout, zeros_filled
 from toolkit.run.batches import trial_examples
 from toolkit.run.held import modules_for_the_device
-from toolkit.run.objective import Objective, is_built_in
-from toolkit.run.prepared import LossModule, Prepared
+from toolkit.run.objective import LossModule, Objective, is_built_in
+from toolkit.run.prepare import Prepared
 from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
 

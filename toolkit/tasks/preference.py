@@ -34,11 +34,12 @@ from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import score_logits
 from toolkit.models.placement import choose_kernels
 from toolkit.precision import precision_of, upcast_weights
-from toolkit.run.batches import CPU_TOKENS_PER_PASS, Batcher, typical_length
-from toolkit.run.identity import data_fingerprint, weights_fingerprint
-from toolkit.run.prepared import LossModule
-from toolkit.run.process_settings import deterministic_kernels
-from toolkit.run.validation import score_set
+from toolkit.run.batches import Batcher, typical_length
+from toolkit.run.evaluate import score_set
+from toolkit.run.objective import LossModule
+from toolkit.run.prepare import deterministic_kernels
+from toolkit.run.resume import data_fingerprint, weights_fingerprint
+from toolkit.run.sizing import CPU_TOKENS_PER_PASS
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.tasks import PreferenceSettings
 from toolkit.tasks.built_in import BuiltInObjective
