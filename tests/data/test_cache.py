@@ -60,10 +60,9 @@ def test_a_failed_build_leaves_no_folder(tmp_path):
 @pytest.mark.parametrize(
     "damage", [os.remove, lambda path: path.write_text("wh"), lambda path: path.write_text("holes")]
 )
-def test_a_damaged_folder_is_made_again_and_the_user_is_told(tmp_path, capsys, damage):
+def test_a_damaged_folder_is_made_again(tmp_path, damage):
     damage(cached(tmp_path, "kind", "key", fill) / "data")
     assert (cached(tmp_path, "kind", "key", fill) / "data").read_text() == "whole"
-    assert "damaged" in capsys.readouterr().err
 
 
 def test_a_cut_large_file_is_noticed(tmp_path, monkeypatch):

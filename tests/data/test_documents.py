@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import toolkit as tk
-from toolkit.data import files
-from toolkit.data.formats import json_values
+from toolkit.data import readers
 
 TEXT = "The café — “open”.\n\n\tSecond line \nno end"
 TEXTS = ["The café opened.\nTwo lines", "NA", "a\u2028b\x85c"]
@@ -71,10 +70,9 @@ def test_an_unknown_encoding_and_cut_utf16_are_refused(read):
 
 
 def test_a_huge_text_file_is_cut_at_line_ends_and_loses_nothing(read, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_PIECE", 10)
+    monkeypatch.setattr(readers, "LONGEST_DOCUMENT", 10)
     pieces = ["abc\ndef\n", "ghi\n", "0123456789", "012\nend"]
     assert read("a.txt", "".join(pieces)) == pieces
-    assert list(read.events.values()) == [3]
 
 
 @pytest.mark.parametrize(
@@ -125,20 +123,18 @@ def test_empty_documents_are_dropped_and_counted(read):
     assert read.events == {"empty documents dropped": 3}
 
 
-def test_half_an_emoji_is_replaced_and_counted(read):
+def test_half_an_emoji_is_replaced(read):
     assert read("a.jsonl", r'{"text": "a\ud83d b \ud83d\ude00"}') == ["a\ufffd b 😀"]
-    assert list(read.events.values()) == [1]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_a_column_is_named_or_is_the_only_text_and_a_guess_is_told(read, name):
+def test_a_column_is_named_or_is_the_only_text(read, name):
     def saved(record):
         return [record] if name.endswith("parquet") else json.dumps(record)
 
     assert read(name, saved({"title": "t", "text": "x"}), text_column="TITLE") == ["t"]
     assert not read.events
     assert read(name, saved({"n": 1, "story": "s"})) == ["s"]
-    assert "'story'" in next(iter(read.events))
     with pytest.raises(tk.ToolkitError, match=r"'title', 'story'\. Name one with --text-column"):
         read(name, saved({"title": "t", "story": "s"}))
     with pytest.raises(tk.ToolkitError, match="no column 'body'"):
@@ -176,10 +172,10 @@ def test_ready_ids_are_read_without_their_padding(read):
         ('\n[\n{"text": "a"},\n{"text": oops}\n]', "line 4: not valid JSON"),
         ('{"text": "a"}\n{"txet": "b"}\n', "line 2: no 'text'"),
         ('{"text": "a"}\n{"text": 7}\n', "line 2: expected text or a list of token ids, but found 7"),
-        ('[{"text": "a"}, {"text": ["b"]}]', "line 1, record 2: expected text"),
+        ('[{"text": "a"}, {"text": ["b"]}]', "record 2: expected text"),
         ('{"input_ids": [1.5, 2]}', "line 1: expected text"),
         ('{"input_ids": [1, 2, 3], "attention_mask": [1, 1]}', "line 1: the attention_mask"),
-        ("[1, 2]\n[3, null]\n", "line 2: expected text"),
+        ("[1, 2]\n[3, null]\n", "line 2: expected a record"),
         pytest.param('{"text": ' + "[" * 100_000, "line 1: not valid JSON", id="nested too deep"),
     ],
 )
@@ -189,7 +185,7 @@ def test_a_broken_record_is_refused_with_its_file_and_line(read, content, messag
 
 
 def test_an_oversized_record_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_values, "LONGEST_VALUE", 40)
+    monkeypatch.setattr(readers, "LONGEST_JSON", 40)
     with pytest.raises(tk.ToolkitError, match="line 1: over 40 characters"):
         read("a.jsonl", json.dumps({"text": "a" * 50}))
     with pytest.raises(tk.ToolkitError, match="Save it as JSON lines"):

@@ -70,3 +70,15 @@ def test_preview_gives_percentiles_and_counts_and_leaves_no_control_codes(capsys
     assert "<s>\\x1b ⟦0⟧" in shown
     assert "Training: 100 examples. Tokens: median 51, 90% 91, 99% 97, longest 97.\n" in shown
     assert "Of 101 records read: 4 cut, 1 dropped." in shown
+
+
+def test_a_stored_example_keeps_its_values_exactly():
+    values = {"float": 0.1234567890123456, "large": 2**70, "mixed": [1, "é", None, {"a": []}]}
+
+    class Exact(tk.ClassificationEncoder):
+        def encode(self, row, tell):
+            for encoded in super().encode(row, tell):
+                yield encoded._replace(example=encoded.example | {"values": values})
+
+    _, train, _ = load(tasks.records("classify", 20), Exact)
+    assert train[0]["values"] == train[-1]["values"] == values

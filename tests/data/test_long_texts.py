@@ -1,7 +1,6 @@
 """A tokenizer never gets the whole of a long text, and the tokens are the same as if it had."""
 
 import gzip
-from collections import Counter
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -9,21 +8,21 @@ from tokenizers import pre_tokenizers
 import toolkit as tk
 from tests.support import tasks
 from tests.support.text import corpus_of, prose
-from toolkit.data import files, tokens
+from toolkit.data import readers, tokens
 
 TEXT = prose(20_000)
 
 
 @pytest.mark.parametrize("marks_the_start", [False, True])
 @pytest.mark.parametrize("text", [TEXT, TEXT.replace(" ", ",\n")])
-def test_pieces_give_the_tokens_of_the_whole(text, marks_the_start, tmp_path, monkeypatch):
+def test_chunks_give_the_tokens_of_the_whole(text, marks_the_start, tmp_path, monkeypatch):
     tokenizer = tk.train_bpe(corpus_of([TEXT], tmp_path), 400)
     if marks_the_start:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    monkeypatch.setattr(tokens, "PIECE", 5000)
-    pieces = list(tokens.ids_by_piece(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
-    assert len(pieces) > 20
-    assert [token for piece in pieces for token in piece] == tokenizer.encode(text, add_special_tokens=False)
+    monkeypatch.setattr(tokens, "CHUNK", 5000)
+    chunks = list(tokens.ids_by_piece(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
+    assert len(chunks) > 20
+    assert [token for piece in chunks for token in piece] == tokenizer.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_what_will_be_cut_off_is_not_tokenised(kind, record, monkeypatch):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_LINE", 2_000_000)
+    monkeypatch.setattr(readers, "LONGEST_TEXT_LINE", 2_000_000)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 4_000_000))
     with pytest.raises(tk.ToolkitError, match="has a line of over 2,000,000 characters"):
-        list(files.text_rows(tmp_path / "a.txt.gz", None, Counter()))
+        tk.load_corpora(tk.RecipeSettings(data=tmp_path / "a.txt.gz"))

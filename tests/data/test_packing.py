@@ -96,7 +96,6 @@ def test_a_worker_is_sent_the_caches_place_not_its_tokens(tmp_path):
 
 
 def test_writing_into_a_row_leaves_the_data_as_it_was(tmp_path):
-    """D7."""
     rows = rows_of(corpus_of(["abc"], tmp_path), 8)
     row = rows[0]
     row["shift_labels"][:] = -100

@@ -154,7 +154,7 @@ def test_an_edited_data_set_has_another_key(spec):
         if number < 2:
             saved(text).save_to_disk("saved")
             write({"set/train.jsonl": lines(text)})
-        keys.append(tk.load_corpora(tk.RecipeSettings(data=spec))[0].key)
+        keys.append(tk.load_corpora(tk.RecipeSettings(data=spec, eval_only=True))[0].key)
         assert read(spec) == [text]
     assert keys[0] != keys[1] == keys[2]
 

@@ -42,7 +42,6 @@ def take(stream, count, seed=0, cursor=None):
 
 
 def test_each_epoch_has_each_document_once_and_any_cursor_goes_on_exactly(tmp_path):
-    """R8."""
     write_shards(tmp_path, [33, 7, 0, 60])
     stream = stream_of(corpus_in(tmp_path))
     numbers, cursors = take(stream, 230)
@@ -107,7 +106,6 @@ def batches(ranks):
 
 @pytest.mark.slow
 def test_uneven_shards_end_on_one_step_with_every_row_used(tmp_path):
-    """H1, D12."""
     write_shards(tmp_path, [3, 5])
     steps = batches(launch(2, train, tmp_path, "run", batch_size=4, steps=4, workers=2))
     assert sorted(steps[1] + steps[2]) == sorted(steps[3] + steps[4]) == list(range(8))
@@ -115,7 +113,6 @@ def test_uneven_shards_end_on_one_step_with_every_row_used(tmp_path):
 
 @pytest.mark.slow
 def test_a_streamed_run_resumes_and_branches_with_the_same_batches_on_any_process_count(tmp_path):
-    """R3, R8."""
     write_shards(tmp_path, [40, 25, 35])
     expected, found = batches([train(tmp_path, "unbroken")]), {}
     for processes, stop_after in [(2, 3), (3, 6), (1, None)]:

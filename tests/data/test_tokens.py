@@ -46,7 +46,6 @@ def test_a_special_token_spelled_out_stays_text_and_the_tokenizer_is_unchanged(t
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "ids", "dtype"), [(65536, [0, 65535], "<u2"), (70001, [65535, 65536, 70000], "<u4")])
 def test_ids_of_a_large_vocabulary_do_not_wrap_around(tmp_path, size, ids, dtype):
-    """D8."""
     tokens = tk.tokenize(corpus_of([ids], tmp_path), byte_tokenizer(size))
     assert stored(tokens) == [ids]
     assert tk.CausalRows(tokens, 8)[0]["shift_labels"].tolist() == ids[1:]
@@ -54,7 +53,6 @@ def test_ids_of_a_large_vocabulary_do_not_wrap_around(tmp_path, size, ids, dtype
 
 
 def test_an_added_token_counts_towards_the_width(tmp_path):
-    """D8."""
     tokenizer = byte_tokenizer(65536)
     tokenizer.add_tokens(["added"])
     assert stored(tk.tokenize(corpus_of(["added"], tmp_path), tokenizer)) == [[BOS, 65536, EOS]]

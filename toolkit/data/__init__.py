@@ -1,1 +1,1 @@
-"""From files to rows of tokens. Knows nothing of training."""
+"""The data pipeline, from files to rows of tokens. Start reading at `pipeline.py`."""

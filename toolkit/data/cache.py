@@ -11,12 +11,11 @@ from typing import Any
 from filelock import FileLock
 
 from toolkit.base import atomic
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 
-CACHE_VERSION = 5  # raise it when the same input would now be read or stored differently
-LARGE_FILE_BYTES = 1 << 24  # not read again at every start
+CACHE_VERSION = 6  # Raise this when the same input would now be read or stored differently.
+LARGE_FILE_BYTES = 1 << 24  # A file of this size is not read again at every start.
 SEAL = "seal"
 
 
@@ -34,14 +33,12 @@ def cached(root: Path, kind: str, key: str, build: Callable[[Path], None]) -> Pa
     A folder that has since lost or changed a file is built again.
     """
     folder = root / f"{kind}-{fingerprint(CACHE_VERSION, key)}"
-    if _is_whole(folder):
+    if _is_intact(folder):
         return folder
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".{folder.name}.lock"):
-            if not _is_whole(folder):
-                if folder.exists():
-                    note(f"the data cache {folder} is damaged, and is being made again.")
+            if not _is_intact(folder):
                 draft = atomic.start_draft(folder)
                 try:
                     build(draft)
@@ -67,7 +64,7 @@ def _seal(folder: Path) -> bytes:
     return fingerprint(files).encode()
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         return (folder / SEAL).read_bytes() == _seal(folder)
     except OSError:
@@ -75,7 +72,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def content_key(root: Path, path: Path) -> str:
-    """Return the file's fingerprint. A large file's is cached until its change time moves, as any edit makes it."""
+    """Return the file's fingerprint. That of a large file is cached until an edit moves its change time."""
     try:
         status = path.stat()
         stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

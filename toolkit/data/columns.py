@@ -4,7 +4,6 @@ import ast
 import datetime
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -13,28 +12,32 @@ from typing import Any, NamedTuple
 
 from toolkit.base.errors import ToolkitError
 
-LONGEST_TEXT = 1 << 24  # characters in one cell, line or string: some thirty novels
 DEEPEST_NESTING = 100
 MOST_COLUMNS = 20_000
 SURROGATE = re.compile("[\ud800-\udfff]")
 ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d}.]|True|False)(\s+(?=['"\d{TF-]))?""")
 INDEX_NAMES = ("id", "idx", "index", "row", "uid", "")
 
-RawRow = tuple[str, Any]  # The place of a row, and its value as the format gives it.
+Entry = tuple[str, Any]  # A reader yields the place of a value, and the value as its format gives it.
 
 
 class Record(NamedTuple):
-    values: dict[str, Any]  # by the file's own column names, less the spaces around them
-    where: str  # such as "train.csv, line 14"
-    word_lines: Sequence[int] = ()  # in a CoNLL file, the line of each word
+    """The cells of one item by column name, and `where` it is, such as "train.csv, line 14".
+
+    A sentence from a CoNLL file also has the line of each word in `word_lines`.
+    """
+
+    values: dict[str, Any]
+    where: str
+    word_lines: Sequence[int] = ()
 
 
-def as_record(row: RawRow, events: Counter[str]) -> Record:
-    """Return the row as a record. A bare string is named `text`, a conversation `messages`, and ids `input_ids`."""
-    where, value = row
-    check_width(len(value) if isinstance(value, dict) else 1, where)
-    value = to_python(value, where, events)
+def as_record(entry: Entry) -> Record:
+    """Return the entry as a record. A bare string is named `text`, a conversation `messages`, and ids `input_ids`."""
+    where, value = entry
+    value = to_python(value, where)
     if isinstance(value, dict):
+        check_width(len(value), where)
         values = {name.strip("\ufeff").strip(): item for name, item in value.items()}
         if len(values) < len(value):
             raise ToolkitError(f"{where}: two of the names {list(value)} differ only in spaces. Rename one.")
@@ -42,11 +45,12 @@ def as_record(row: RawRow, events: Counter[str]) -> Record:
     if isinstance(value, str):
         return Record({"text": value}, where)
     if isinstance(value, list) and value:
-        if [*map(type, value)] == [str, dict] and "entities" in value[1]:  # spaCy's training data
+        types = [type(item) for item in value]
+        if types == [str, dict] and "entities" in value[1]:  # This is spaCy's training data.
             return Record({"text": value[0], **value[1]}, where)
         if all(isinstance(item, dict) and ("role" in item or "from" in item) for item in value):
             return Record({"messages": value}, where)
-        if set(map(type, value)) == {int}:
+        if set(types) == {int}:
             return Record({"input_ids": value}, where)
     raise ToolkitError(f"{where}: expected a record with named fields, but found {str(value)[:60]}. Fix or remove it.")
 
@@ -56,15 +60,10 @@ def check_width(columns: int, where: object) -> None:
         raise ToolkitError(f"{where}: {columns:,} columns, but the limit is {MOST_COLUMNS:,}. Remove the unused ones.")
 
 
-def to_python(value: Any, where: str, events: Counter[str], depth: int = 0) -> Any:
+def to_python(value: Any, where: str, depth: int = 0) -> Any:
     """Convert the value to JSON's types. NaN and other missing values become None, and dates become text."""
     if isinstance(value, str):
-        if len(value) > LONGEST_TEXT:
-            raise ToolkitError(f"{where}: a text of over {LONGEST_TEXT:,} characters. Split or remove it.")
-        if not value.isascii() and SURROGATE.search(value):
-            events["texts in which broken Unicode escapes were replaced"] += 1
-            return SURROGATE.sub("\ufffd", value)
-        return str(value)
+        return as_text(value)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | Decimal):
@@ -72,18 +71,18 @@ def to_python(value: Any, where: str, events: Counter[str], depth: int = 0) -> A
     if depth >= DEEPEST_NESTING:
         raise ToolkitError(f"{where}: nested more than {DEEPEST_NESTING} levels deep. Flatten or remove it.")
     if isinstance(value, Mapping):
-        return {str(name): to_python(item, where, events, depth + 1) for name, item in value.items()}
+        return {str(name): to_python(item, where, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
-        return items if set(map(type, items)) <= {int} else [to_python(i, where, events, depth + 1) for i in items]
-    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values, known without importing it
+        return items if set(map(type, items)) <= {int} else [to_python(i, where, depth + 1) for i in items]
+    if type(value).__name__ in ("NAType", "NaTType"):  # These are pandas' missing values.
         return None
     if isinstance(value, datetime.date | datetime.time):
-        return str(value).removesuffix(" 00:00:00")  # a spreadsheet stores a day as its midnight
+        return str(value).removesuffix(" 00:00:00")  # A spreadsheet stores a day as its midnight.
     if isinstance(value, bytes):
-        return to_python(value.decode(errors="surrogateescape"), where, events)
-    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
-        return to_python(value.tolist(), where, events, depth + 1)
+        return as_text(value.decode(errors="surrogateescape"))
+    if hasattr(value, "tolist"):  # This covers arrays, tensors and their scalars.
+        return to_python(value.tolist(), where, depth + 1)
     return str(value)
 
 
@@ -142,6 +141,7 @@ class Columns:
         return next(((one, other) for one, other in found if one is not None and other is not None), None)
 
     def unclear(self, problem: str, flag: str) -> ToolkitError:
+        """Return an error that states the problem, lists the columns, and says to name one with `flag`."""
         names = self.first.values
         table = re.sub(r", (line|row|record) \d+$", "", self.first.where)
         headless = ", or give --no-header if those are data" if any(" " in name for name in names) else ""
@@ -166,22 +166,29 @@ class Columns:
 
 @dataclass(frozen=True)
 class Row:
-    """A record, with its columns under the names of their parts."""
+    """A record as an encoder reads it. `columns` gives the column of each part, such as "text" or "label".
+
+    `classes` has the class names of each part whose column declares them, and `whole` has the record's values with
+    the ignored columns too. `get` adds each column that it reads to `used`.
+    """
 
     record: Record
     columns: Mapping[str, str]
-    classes: Mapping[str, list[str]] = field(default_factory=dict)  # by part, where the data numbers its classes
-    used: set[str] = field(default_factory=set)  # `get` adds each column that it reads.
-    whole: Mapping[str, Any] = field(default_factory=dict)  # The record's values with the ignored columns too.
+    classes: Mapping[str, list[str]] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    whole: Mapping[str, Any] = field(default_factory=dict)
 
     def get(self, part: str) -> Any:
         """Return the part's value, or None. A part that was not detected is looked up under its own name."""
         column = self.columns.get(part, part)
         values = self.record.values
-        joined = None if column in values else several_columns(column, values)
-        names = joined or [column if column in values else match(column, values) or column]
-        self.used.update(names)
-        return join_cells(values[name] for name in joined) if joined else values.get(names[0])
+        if column not in values:
+            if joined := several_columns(column, values):
+                self.used.update(joined)
+                return join_cells(values[name] for name in joined)
+            column = match(column, values) or column
+        self.used.add(column)
+        return values.get(column)
 
     def require(self, part: str) -> Any:
         value = self.get(part)
@@ -197,6 +204,7 @@ class Row:
         return as_text(value)
 
     def error(self, problem: str, word: int | None = None) -> ToolkitError:
+        """Return an error that names the record's place or, in a CoNLL file, the line of the given word."""
         where = self.record.where
         lines = self.record.word_lines
         if word is not None and lines:
@@ -224,7 +232,8 @@ def join_cells(cells: Iterable[Any]) -> str:
 
 def as_text(value: Any) -> str:
     """Return the value as text. Half of a surrogate pair, which tokenizers refuse, becomes U+FFFD."""
-    return "" if value is None else SURROGATE.sub("\ufffd", str(value))
+    text = "" if value is None else str(value)
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
 def as_structure(value: Any) -> Any:
@@ -243,6 +252,7 @@ def as_structure(value: Any) -> Any:
 
 
 def match(wanted: str, names: Iterable[str]) -> str | None:
+    """Return the name that equals `wanted` or, failing that, differs only in case, spaces, hyphens and underscores."""
     plain = _plain(wanted)
     alike = [name for name in names if _plain(name) == plain]
     return wanted if wanted in alike else next(iter(alike), None)

@@ -1,18 +1,13 @@
-"""Turns records into examples with a task's `Encoder`, and splits them into what is trained on and what is scored.
-
-Examples are cached as memory-mapped JSON lines. A `datasets.Dataset` would not do, because examples need not share
-one schema, and a run knows its data by a digest of these lines.
-"""
+"""A task's `Encoder` turns records into examples for fine-tuning, which are cached as a `datasets.Dataset`."""
 
 import inspect
 import json
 import re
 import uuid
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -21,34 +16,29 @@ import numpy as np
 import xxhash
 
 from toolkit.base import atomic
-from toolkit.base.console import note, printable, say
+from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.cache import cache_root, cached, cached_value
 from toolkit.data.columns import Columns, Row, listed
-from toolkit.data.mixture import Mixture, mix
-from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
-from toolkit.data.sources import LEAKED, nothing_left
-from toolkit.data.tables import DESELECTED, Plain, Selection, Table, UnusedColumns, load_tables, select, select_sets
+from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
+from toolkit.data.tables import Plain, Table, load_tables
 from toolkit.data.tokens import enough_of, splitting_rules
 from toolkit.settings.fields import values_of
 from toolkit.settings.finetuning import FinetuneSettings
-from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings
 
-Tell = Callable[[str], None]  # counts one thing dropped, cut or altered, under the words to tell the user
-ORIGIN = "_origin"  # an example's entry, such as a file's path, that is no part of the data's identity
-UNCUT = "_uncut"  # the truth to score against, where an example could not hold all of it. The digest leaves it out
+Tell = Callable[[str], None]  # It counts one record as dropped or cut, under the words to tell the user.
+# The data's digest leaves out the values of these two entries of an example.
+ORIGIN = "_origin"  # This says where the example came from, such as an image's path.
+UNCUT = "_uncut"  # This is the truth to score against, where the example could not hold all of it.
 NOT_ABOUT_ENCODING = {"data", "eval_data", "allow_overlap", "cache_dir", "metric", "merge_adapter", "merge_dtype"}
 NOT_ABOUT_ENCODING |= {"dropout", "attention", "predict", "predict_format", "freeze", "adapter_only", "answer_pattern"}
 NOT_ABOUT_ENCODING |= {field.name for field in fields(Settings)}
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 2000
-PREVIEWED = 3
 INPUT_HASHES = ("words", "seen")  # Two examples have the same input if they agree in either of these hashes.
-ENTRY = np.dtype([(name, "<i8") for name in ("start", "end", "tokens", "group", *INPUT_HASHES)])
+EXAMPLES_PER_BATCH = 100  # This many are held in memory while they are written.
 
 
 class Encoded(NamedTuple):
@@ -64,10 +54,13 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """Turns records into examples. `settings.max_length` must be set, as it is in a `Pretrained`'s settings."""
+    """An encoder turns records into examples. `settings.max_length` must be set, as in a `Pretrained`'s settings.
 
-    plain: ClassVar[Plain] = "table"  # what a file is whose suffix does not say
-    plain_input: ClassVar[Plain] = "lines"  # the same for `--predict`
+    `plain` says what a file holds when its suffix does not tell, and `plain_input` says the same for `--predict`.
+    """
+
+    plain: ClassVar[Plain] = "table"
+    plain_input: ClassVar[Plain] = "lines"
 
     def __init__(self, tokenizer: Any, settings: FinetuneSettings) -> None:
         if settings.max_length is None:
@@ -112,7 +105,8 @@ class Encoder:
             return [ids[:room] for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
         labels = example.get("labels")
         if isinstance(labels, list) and len(labels) == len(example["input_ids"]) and IGNORED in labels:
-            return example["input_ids"][: len(labels) - labels[::-1].index(IGNORED)]  # all before the last reply
+            last_reply = len(labels) - labels[::-1].index(IGNORED)
+            return example["input_ids"][:last_reply]
         return example["input_ids"]
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
@@ -127,6 +121,7 @@ class Encoder:
         raise NotImplementedError
 
     def length(self, example: Mapping[str, Any]) -> int:
+        """Return the example's number of tokens."""
         return len(example["input_ids"])
 
     def show(self, example: Mapping[str, Any]) -> str:
@@ -144,8 +139,8 @@ class Encoder:
         return fingerprint(_code_print(type(self)), chosen, attributes)
 
 
-class Inputs(Encoder):
-    """Each record gives exactly one example: the `record` as it was read, and the task's `input`, which may be None."""
+class InputEncoder(Encoder):
+    """For `--predict`, each record gives one example: the `record` as read, and the task's `input` or None."""
 
     def __init__(self, task: Encoder) -> None:
         self.task = task
@@ -196,109 +191,72 @@ def special_edges(tokenizer: Any) -> tuple[list[int], list[int]]:
 class Examples:
     """An indexed data set of dicts. Each has the `index` of its record, counted from 0, and its `id` if it has one.
 
-    `events` counts what was dropped or altered, and `dropped` the selected records that gave no example. A
-    `held_out` part is drawn from the examples that are left, so it has neither.
+    `chosen` lists the stored examples that belong to the set, or is None for all. `events` counts what was dropped or
+    altered, and `dropped` the selected records that gave no example. A `held_out` part is drawn from the examples that
+    are left, so it has neither.
     """
 
-    def __init__(self, folder: Path, chosen: np.ndarray | None = None, *, held_out: bool = False) -> None:
+    def __init__(self, folder: Path, chosen: np.ndarray | None = None, held_out: bool = False) -> None:
+        import datasets  # This import is slow.
+
         self.folder = folder
         self.chosen = chosen
+        self.held_out = held_out
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
         self.events: dict[str, int] = {} if held_out else self.info["events"]
         self.dropped: int = 0 if held_out else self.info["dropped"]
-        self._lines = np.memmap(folder / "examples.jsonl", np.uint8, "r")
-        entries = np.memmap(folder / "entries.bin", ENTRY, "r")
-        self.entries = entries if chosen is None else entries[chosen]
         self.fingerprint = fingerprint(self.info["fingerprint"], chosen)
-        self.token_count = int(self.entries["tokens"].sum())
+        # Indexing the memory-mapped table is ten times as fast as indexing the Dataset.
+        self._table = datasets.Dataset.from_file(str(folder / "examples.arrow")).data
+        self._examples = self._table["example"]
+        self._places = np.arange(len(self._table)) if chosen is None else chosen
+        self._lengths = self.column("tokens")
+        self.token_count = int(self._lengths.sum())
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self._places)
 
-    def __getitem__(self, place: int) -> dict[str, Any]:
-        entry = self.entries[place]
-        return json.loads(self._lines[entry["start"] : entry["end"]].tobytes())
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return json.loads(self._examples[self._places[index]].as_py())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A loader's worker maps the file, and is not sent a copy.
+        return Examples, (self.folder, self.chosen, self.held_out)
+
+    def column(self, name: str) -> np.ndarray:
+        """Return each example's number of "tokens", or a hash of its input: "group", or one of `INPUT_HASHES`."""
+        return self._table[name].to_numpy()[self._places]
 
     def lengths(self, indices: Sequence[int]) -> list[int] | None:
         """Return the examples' numbers of tokens, or None for a user's encoder, which may count in another way."""
-        return self.entries["tokens"][list(indices)].tolist() if self.info["is_built_in"] else None
+        return self._lengths[list(indices)].tolist() if self.info["is_built_in"] else None
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Read from the file and not from its memory map, so that a whole pass leaves nothing in memory."""
-        with (self.folder / "examples.jsonl").open("rb") as lines:
-            for start in self.entries["start"]:
-                lines.seek(start)
-                yield json.loads(lines.readline())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Examples, (self.folder, self.chosen)  # a loader's worker maps the files; it is not sent a copy
+    def subset(self, mask: np.ndarray, *, held_out: bool = False) -> "Examples":
+        return Examples(self.folder, self._places[mask], held_out)
 
 
-def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
-    """Return the training examples, and the evaluation sets by name. A lone set is named "".
-
-    Every record has been checked when this returns. With no evaluation data, a part is held out. With `weights`, the
-    training examples are a mixture. They are None only under `eval_only`, or under `preview`, which prints some.
-    Under `predict`, the sets are the records to predict, for `toolkit.predict`.
-    """
-    settings = encoder.settings
-    if settings.predict:
-        return None, _load_inputs(encoder)
-    if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
-        raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
-    sources, scored, unscored = select_sets(settings, encoder.tables, pairs=encoder.plain == "pairs")
-    surveyed = list((sources or scored).values())
-    rows = (row for selection in surveyed for row in _rows(encoder, selection, Counter()))
-    key = _key(encoder, surveyed)
-    encoder.adopt(cached_value(cache_root(settings.cache_dir), "survey", key, lambda: encoder.survey(rows)))
-
-    parts = {}
-    valid = {}
-    for name, selection in sources.items():
-        if name in unscored and settings.eval_only and not settings.scores_held_out:
-            valid[name] = _examples(encoder, selection)
-        elif name in unscored:
-            parts[name], valid[name] = _hold_out(_examples(encoder, selection), settings.held_out_by)
-        elif not settings.eval_only:
-            parts[name] = _examples(encoder, selection)
-    valid |= {name: _examples(encoder, selection) for name, selection in scored.items()}
-    if not settings.eval_data:
-        valid = {name: valid[name] for name in [*sources, *valid] if name in valid}  # in the order of the sources
-    if not settings.eval_only:
-        parts = {name: _without_scored(part, valid, settings, name or "--data") for name, part in parts.items()}
-    train = mix(parts, settings.weights) if parts and len(parts) == len(sources) else None
-    if settings.preview:
-        _preview(encoder, train, valid)
-    return train, valid
+def selected_rows(encoder: Encoder, selections: Iterable[Selection], events: Counter[str]) -> Iterator[Row]:
+    """Yield the selected rows of every table, with the columns that the encoder detects in that table."""
+    for selection in selections:
+        for table in selection.tables:
+            row = None
+            for row in selection.rows(table, encoder.detect, events):
+                yield row
+            if row is None and not any(table.read(Counter())):
+                raise ToolkitError(f"{table.name} holds no records.")
 
 
-def _load_inputs(encoder: Encoder) -> dict[str, Examples]:
-    settings = encoder.settings
-    inputs = Inputs(encoder)
-    _, sets = encoder.tables(replace(settings, data=[], weights=[], eval_data=settings.predict))
-    # With --data, this is a run's own command, whose conditions were written for the training data.
-    selections = select(settings, list(sets.values()), is_optional=bool(settings.data))
-    encoder.prepare_for_inputs(row for selection in selections for row in _rows(inputs, selection, Counter()))
-    encoded = {name: _examples(inputs, selection) for name, selection in zip(sets, selections, strict=True)}
-    if settings.preview:
-        _preview(inputs, None, encoded)
-    return encoded
+def survey(encoder: Encoder, selections: list[Selection]) -> None:
+    """Have the encoder learn what it needs from all the rows, such as the labels, or take that from the cache."""
+    rows = selected_rows(encoder, selections, Counter())
+    cache = cache_root(encoder.settings.cache_dir)
+    encoder.adopt(cached_value(cache, "survey", _key(encoder, selections), lambda: encoder.survey(rows)))
 
 
-def _rows(encoder: Encoder, selection: Selection, events: Counter[str]) -> Iterator[Row]:
-    for table in selection.tables:
-        row = None
-        for row in selection.rows(table, encoder.detect, events):
-            yield row
-        if row is None and not any(table.read(Counter())):
-            raise ToolkitError(f"{table.name} holds no records.")
-
-
-def _key(encoder: Encoder, selections: list[Selection]) -> str:
-    return fingerprint(encoder.key(), [([table.key for table in own.tables], own.key) for own in selections])
-
-
-def _examples(encoder: Encoder, selection: Selection) -> Examples:
+def prepare_examples(encoder: Encoder, selection: Selection) -> Examples:
     """Return a set's examples from the cache, and tell the user how they were read."""
     first, *more = selection.tables
     name = first.name + (f" and {len(more)} more" if more else "")
@@ -312,11 +270,21 @@ def _examples(encoder: Encoder, selection: Selection) -> Examples:
     return examples
 
 
+def _key(encoder: Encoder, selections: list[Selection]) -> str:
+    return fingerprint(encoder.key(), [([table.key for table in own.tables], own.key) for own in selections])
+
+
 def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: Path) -> None:
+    from datasets import Features, Value  # This import is slow.
+    from datasets.arrow_writer import ArrowWriter
+
+    # Examples need not share a schema, so each is JSON in a string. The type `datasets.Json` would round their floats.
+    numbers = dict.fromkeys(["tokens", "group", *INPUT_HASHES], Value("int64"))
+    features = Features(example=Value("large_string"), **numbers)
     events: Counter[str] = Counter()
     firsts: dict[str, str] = {}
     layouts: dict[tuple[Any, ...], str] = {}  # Columns are detected anew in each table.
-    keepers: dict[str, int] = {}  # For each label, this is the group that is last to be held out.
+    keep: dict[str, int] = {}  # For each label, this is a group that is never held out.
     unused = UnusedColumns(selection)
     digest = xxhash.xxh3_128()
     records = 0
@@ -329,38 +297,36 @@ def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: P
 
     with (
         closing(ProgressBar(f"Tokenising {name}: records", "record", brief=True)) as progress,
-        (folder / "examples.jsonl").open("wb") as lines,
-        (folder / "entries.bin").open("wb") as entries,
+        (folder / "examples.arrow").open("wb") as file,
+        ArrowWriter(features=features, stream=file, writer_batch_size=EXAMPLES_PER_BATCH) as writer,
     ):
-        for records, row in enumerate(_rows(encoder, selection, events), 1):
+        for records, row in enumerate(selected_rows(encoder, [selection], events), 1):
             if (layout := tuple(row.columns.items())) not in layouts:
                 layouts[layout] = _describe_columns(row)
-            before = lines.tell()
+            encoded = None
             for encoded in encoder.encode(row, tell):
                 given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
                 example = {"index": records - 1 + events[DESELECTED]} | given | encoded.example
-                line = _line(example)
+                text = _as_json(example)
                 known = {key: None if key == ORIGIN else example[key] for key in example if key != UNCUT}
-                digest.update(_line(known) if example.keys() & {ORIGIN, UNCUT} else line)
-                words = _words(encoded.group)
-                seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
-                hashes = [_hash(value) for value in (encoded.group, words, seen)]
-                array("q", [lines.tell(), lines.tell() + len(line), encoder.length(example), *hashes]).tofile(entries)
-                lines.write(line)
-                keepers |= {label: max(hashes[0], keepers.get(label, 0)) for label in encoded.labels}
-            if lines.tell() == before:
+                digest.update((_as_json(known) if example.keys() & {ORIGIN, UNCUT} else text).encode() + b"\n")
+                hashes = _input_hashes(encoder, encoded)
+                writer.write({"example": text, "tokens": encoder.length(example), **hashes})
+                keep |= {label: max(hashes["group"], keep.get(label, 0)) for label in encoded.labels}
+            if encoded is None:
                 dropped += not encoder.is_excluded(row)
-            elif not isinstance(encoder, Inputs):
+            elif not isinstance(encoder, InputEncoder):
                 unused.add(row)
             progress.advance()
             if records == 1000:  # A large file need not be tokenised to its end to be refused.
                 unused.check(name)
-        if not lines.tell():
-            reasons = "".join(f" {event[:1].upper()}{event[1:]}: {count:,}." for event, count in events.items())
-            raise ToolkitError(f"Nothing is left of the {records:,} records of {name}.{reasons}")
+        written, _ = writer.finalize(close_stream=False)
+    if not written:
+        reasons = "".join(f" {event[:1].upper()}{event[1:]}: {count:,}." for event, count in events.items())
+        raise ToolkitError(f"Nothing is left of the {records:,} records of {name}.{reasons}")
     unused.check(name)
     info = {"fingerprint": digest.hexdigest(), "records": records, "dropped": dropped, "layouts": [*layouts.values()]}
-    info |= {"events": events, "firsts": firsts, "keep": [*keepers.values()]}
+    info |= {"events": events, "firsts": firsts, "keep": [*keep.values()]}
     atomic.write_json(folder / "info.json", info | {"is_built_in": type(encoder).__module__.startswith("toolkit.")})
 
 
@@ -370,12 +336,16 @@ def _describe_columns(row: Row) -> str:
     return f"{used} (not used: {listed(unused)})" if unused else used
 
 
-def _line(example: dict[str, Any]) -> bytes:
-    return json.dumps(example, separators=(",", ":")).encode() + b"\n"
+def _as_json(example: dict[str, Any]) -> str:
+    return json.dumps(example, separators=(",", ":"))
 
 
-def _hash(group: Any) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(group).encode()) >> 1
+def _input_hashes(encoder: Encoder, encoded: Encoded) -> dict[str, int]:
+    """Return hashes of the example's input as it is given, as words, and as the tokens that the model sees."""
+    words = _words(encoded.group)
+    seen = encoder.input_tokens(encoded) if encoder.settings.held_out_by == "tokens" else words
+    forms = {"group": encoded.group, "words": words, "seen": seen}
+    return {name: xxhash.xxh3_64_intdigest(json.dumps(form).encode()) >> 1 for name, form in forms.items()}
 
 
 def _words(group: Any) -> Any:
@@ -383,66 +353,3 @@ def _words(group: Any) -> Any:
     if isinstance(group, list | tuple):
         return [_words(item) for item in group]
     return " ".join(group.split()) if isinstance(group, str) else group
-
-
-def _without_scored(part: Examples, valid: Mapping[str, Examples], settings: RecipeSettings, source: str) -> Examples:
-    """Return the training examples whose input is in no evaluation set."""
-    scored = np.concatenate([examples.entries for examples in valid.values()])
-    shared = np.any([np.isin(part.entries[name], scored[name]) for name in INPUT_HASHES], axis=0)
-    if not shared.any():
-        return part
-    # --allow-overlap is about evaluation data. A source that is split still avoids what the other sources hold out.
-    is_split = part.chosen is not None and settings.held_out_by != "text"
-    if settings.allow_overlap and (shared.all() or not is_split):
-        note(f"{source}: training examples whose input is also scored: {shared.sum():,}.")
-        return part
-    if shared.all():
-        raise nothing_left(source)
-    rest = Examples(part.folder, np.flatnonzero(~shared) if part.chosen is None else part.chosen[~shared])
-    rest.events[LEAKED] = int(shared.sum())
-    note(f"{source}: {LEAKED}: {shared.sum():,}.")
-    return rest
-
-
-def _hold_out(examples: Examples, held_out_by: str) -> tuple[Examples, Examples]:
-    """Split by a hash of the input, so that neither seed nor order matters, and equal inputs fall on one side."""
-    groups = examples.entries["group"]
-    kept = np.isin(groups, examples.info["keep"])
-    before = np.empty(0)
-    while held_out_by != "text" and not np.array_equal(groups, before):  # Equal inputs share their least hash.
-        before = groups
-        for name in INPUT_HASHES:
-            _, alike = np.unique(examples.entries[name], return_inverse=True)
-            least = np.full(len(groups), np.iinfo(np.int64).max)
-            np.minimum.at(least, alike, groups)
-            groups = least[alike]
-    distinct, sizes = np.unique(groups, return_counts=True)
-    target = min(max(1, round(HELD_OUT_SHARE * len(groups))), MOST_HELD_OUT)
-    free = ~np.isin(distinct, groups[kept]) & (sizes <= 2 * target) & (sizes < len(groups))
-    if not free.any():
-        raise ToolkitError("--data has too few distinct examples to hold some out. Give more, or --eval-data.")
-    held = np.isin(groups, distinct[free][: np.searchsorted(sizes[free].cumsum(), target) + 1])
-    say(f"Held out {held.sum():,} of {len(held):,} examples to score on.")
-    folder = examples.folder
-    return Examples(folder, np.flatnonzero(~held)), Examples(folder, np.flatnonzero(held), held_out=True)
-
-
-def _preview(encoder: Encoder, train: Examples | Mixture | None, valid: Mapping[str, Examples]) -> None:
-    """Print a few examples with what is trained on in ⟦brackets⟧, and each set's lengths and losses."""
-    parts = train.sources if isinstance(train, Mixture) else {} if train is None else {"": train}
-    sets = {f"Training {name}".strip(): examples for name, examples in parts.items()}
-    sets |= {f"Evaluation {name}".strip(): examples for name, examples in valid.items()}
-    first = next(iter(sets.values()))
-    for place in spread(len(first), PREVIEWED):
-        example = first[place]
-        legend = "" if isinstance(encoder, Inputs) else " Trained on: ⟦what is in brackets⟧"
-        say(f"\nRecord {example['index']}, {encoder.length(example):,} tokens.{legend}")
-        say(printable(encoder.show(example)))
-    say("")
-    for name, examples in sets.items():
-        marks = np.percentile(examples.entries["tokens"], [50, 90, 99, 100], method="inverted_cdf")
-        lengths = "median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(*map(int, marks))
-        say(f"{name}: {len(examples):,} examples. Tokens: {lengths}.")
-        if all(examples is part or examples.folder != part.folder for part in parts.values()):
-            cut = examples.info["events"].get(encoder.cut_event, 0)
-            say(f"  Of {examples.info['records']:,} records read: {cut:,} cut, {examples.info['dropped']:,} dropped.")

@@ -25,6 +25,7 @@ def mix(sources: Mapping[str, Any], weights: Sequence[float]) -> Any:
 
 
 def parts_of(data: Any) -> list[Any]:
+    """Return a mixture's sources, or else the data itself in a list."""
     return list(data.sources.values()) if isinstance(data, Mixture) else [data]
 
 
@@ -69,8 +70,8 @@ class Mixture:
         rest = Fraction(1)
         for name, share in self.shares.items():
             counts[name] = math.floor(total * share / rest + Fraction(1, 2))
-            total = total - counts[name]
-            rest = rest - share
+            total -= counts[name]
+            rest -= share
         return counts
 
     def turns(self, step: int, batch_size: int) -> dict[str, range]:

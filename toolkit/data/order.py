@@ -1,4 +1,4 @@
-"""Which examples make up step n, and how they are cut into micro-batches. Pure functions of their arguments."""
+"""Which examples make up step n, and how they are cut into micro-batches. Every function here is pure."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,7 +12,7 @@ ROUNDS = 8
 
 
 def shuffled(places: Sequence[int], size: int, seed: int) -> list[int]:
-    """What a random permutation of range(size) holds at `places`, without building the permutation.
+    """Return what a random permutation of range(size) holds at `places`, without building the permutation.
 
     A Feistel network permutes the integers below a power of four; those that land past `size` go round again.
     Memory does not grow with the data, and the order does not depend on any library's generator.
@@ -33,7 +33,7 @@ def shuffled(places: Sequence[int], size: int, seed: int) -> list[int]:
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Scramble the bits with SplitMix64's finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
@@ -44,16 +44,17 @@ def steps_per_epoch(size: int, batch_size: int) -> int:
 
 
 def step_examples(step: int, size: int, batch_size: int, seed: int) -> list[int]:
-    """The examples of step `step` (from 1). An epoch holds each once, so its last batch may be short."""
+    """Return the examples of a step, counted from 1. An epoch holds each once, so its last batch may be short."""
     epoch, batch = divmod(step - 1, steps_per_epoch(size, batch_size))
     places = range(batch * batch_size, min((batch + 1) * batch_size, size))
     return shuffled(places, size, derive_seed(seed, "order", epoch))
 
 
 def cut(lengths: Sequence[int], micro_batch_size: int, pass_cost: int | None = None) -> list[list[int]]:
-    """Micro-batches of at most `micro_batch_size`, as places in `lengths`, longest first so that each is padded little.
+    """Return micro-batches as places in `lengths`, with the longest examples first so that little padding is needed.
 
-    All but the last are full or, given what a pass costs in tokens, the cuts are those that cost least in all.
+    All but the last hold `micro_batch_size` examples. If the cost of a pass is given in tokens, they may hold fewer,
+    and the cuts are those that cost least in total.
     """
     order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
     starts = list(range(0, len(order), micro_batch_size))
@@ -63,12 +64,15 @@ def cut(lengths: Sequence[int], micro_batch_size: int, pass_cost: int | None = N
 
 
 def _cheapest_starts(lengths: list[int], most: int, pass_cost: int) -> list[int]:
-    """`costs[i]` is the least that the examples from i on can cost, and `ends[i]` where their first pass then ends."""
+    """Return where each micro-batch starts, by dynamic programming.
+
+    `costs[i]` is the least that the examples from i on can cost, and `ends[i]` is where their first pass then ends.
+    """
     count = len(lengths)
     costs = np.zeros(count + 1, dtype=np.int64)
     ends = [count] * count
     for start in reversed(range(count)):
-        sizes = np.arange(min(most, count - start), 0, -1)  # of equally good ones, the largest wins
+        sizes = np.arange(min(most, count - start), 0, -1)  # Of equally good sizes, the largest wins.
         options = sizes * lengths[start] + costs[start + sizes]
         costs[start] = pass_cost + options.min()
         ends[start] = start + int(sizes[options.argmin()])
@@ -87,5 +91,5 @@ def by_key(keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 def spread(size: int, limit: int | None) -> Sequence[int]:
-    """At most `limit` indices, evenly spaced, since a data set's first rows are seldom typical of it."""
+    """Return at most `limit` indices, evenly spaced, since a data set's first rows are seldom typical of it."""
     return range(size) if limit is None or size <= limit else [place * size // limit for place in range(limit)]

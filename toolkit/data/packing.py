@@ -12,20 +12,26 @@ from toolkit.data.tokens import CachedTokens, Tokens
 Packing = Literal["apart", "joined", "none"]
 
 
-class _Rows(Sequence[dict[str, Any]]):
-    """Lays the documents' positions end to end, less `unused` for each, and cuts that line into rows."""
+class _Packed(Sequence[dict[str, Any]]):
+    """The documents' positions are laid end to end, less `unused` for each, and that line is cut into rows.
 
-    added = 0  # tokens around each row
+    `_starts` holds where each document begins on the line. Unless it `packs`, each document begins a new row.
+    """
+
+    added = 0  # This many special tokens are put around each row.
 
     def __init__(self, tokens: Tokens, width: int, unused: int, packs: bool, *details: object) -> None:
         self.tokens = tokens
         self.width = width
         self.fingerprint = fingerprint(tokens.fingerprint, width, unused, *details)
-        self._starts = tokens.offsets - unused * np.arange(len(tokens.offsets))  # of each document, on the line
+        self._starts = tokens.offsets - unused * np.arange(len(tokens.offsets))
         self.events = tokens.info["events"] if isinstance(tokens, CachedTokens) else {}
         self.dropped = sum(count for event, count in self.events.items() if "documents dropped" in event)
         self.token_count = int(self._starts[-1])
-        self._first_rows = None if packs else np.append(0, np.cumsum(-(-np.diff(self._starts) // width)))
+        self._first_rows: np.ndarray | None = None
+        if not packs:
+            rows_per_document = (np.diff(self._starts) + width - 1) // width
+            self._first_rows = np.append(0, rows_per_document.cumsum())
 
     def __len__(self) -> int:
         return math.ceil(self.token_count / self.width) if self._first_rows is None else int(self._first_rows[-1])
@@ -42,7 +48,7 @@ class _Rows(Sequence[dict[str, Any]]):
         begin = self._starts[documents] + (rows - self._first_rows[documents]) * self.width
         return begin, np.minimum(begin + self.width, self._starts[documents + 1])
 
-    def _pieces(self, index: int) -> Iterator[tuple[int, int, int]]:
+    def _segments(self, index: int) -> Iterator[tuple[int, int, int]]:
         """Yield (document, first position in it, number of positions) for each part of row `index`."""
         begin, end = self._spans(range(len(self))[index])
         starts = self._starts
@@ -54,7 +60,7 @@ class _Rows(Sequence[dict[str, Any]]):
         return self.tokens.ids[self.tokens.offsets[number] : self.tokens.offsets[number + 1]]
 
 
-class CausalRows(_Rows):
+class CausalRows(_Packed):
     """Examples for `CausalLM`, in which every token but a document's first is a target exactly once.
 
     Targets come already shifted, so none is lost at a row's edge, and none crosses from one document to the next.
@@ -70,7 +76,7 @@ class CausalRows(_Rows):
         inputs = []
         targets = []
         size = 0.0
-        for number, first, count in self._pieces(index):
+        for number, first, count in self._segments(index):
             document = self._document(number)
             inputs.append(document[first : first + count])
             targets.append(document[first + 1 : first + 1 + count])
@@ -84,7 +90,7 @@ class CausalRows(_Rows):
         return row | {"bytes": float(size)}
 
 
-class MaskedRows(_Rows):
+class MaskedRows(_Packed):
     """Examples for `MaskedLM`. Each is a stretch of one document between CLS and SEP, so documents stay apart."""
 
     added = 2
@@ -93,7 +99,7 @@ class MaskedRows(_Rows):
         super().__init__(tokens, max_length - 2, 2, False)
 
     def __getitem__(self, index: Any) -> Any:
-        ((number, first, count),) = self._pieces(index)
+        ((number, first, count),) = self._segments(index)
         document = self._document(number)
         parts = [document[:1], document[1 + first : 1 + first + count], document[-1:]]
         return {"input_ids": np.concatenate(parts, dtype=np.int64)}

@@ -5,10 +5,9 @@ import os
 import re
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,51 +18,50 @@ from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line, similar_path
 from toolkit.base.run_files import without_runs_files
 from toolkit.data.cache import cache_root, content_key
-from toolkit.data.columns import RawRow
+from toolkit.data.columns import to_python
 from toolkit.data.files import (
-    DESCRIPTIONS,
+    COMPRESSIONS,
     FORMATS,
-    OPENERS,
     RECORD_SUFFIXES,
     ReadOptions,
     format_suffix,
     is_binary,
+    is_description,
     name_words,
     split_of,
     zip_members,
 )
-from toolkit.data.formats.arrow import dataset_rows, is_dataset, is_stream, memory_rows, parquet_rows, stream_rows
-from toolkit.data.formats.json_values import json_rows
-from toolkit.data.formats.spreadsheets import delimited_rows, sheet_to_score, sheets_with_data, workbook_rows
-from toolkit.data.order import spread
+from toolkit.data.readers import is_dataset, is_stream, read_memory
+from toolkit.data.spreadsheets import read_delimited, read_workbook, sheet_to_score, sheets_with_data
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
 
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *OPENERS)
+FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *COMPRESSIONS)
 OTHER_DATA = (".arrow", ".feather", ".pkl", ".pickle", ".tar", ".tgz", ".7z", ".rar")
 DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".epub")
 TEXT_NAME = re.compile(r"text|content|document|body|code|sentence", re.IGNORECASE)
 HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
-SAMPLED_FILES = 16  # A stream's columns are checked in this many files or shards,
-SAMPLED_RECORDS = 1000  # and in this many records of each.
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
 STANDARD_LIBRARY = "Python's standard library"
-LEAKED = "examples left out of training because their input is also scored"
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A file, or a data set or other rows given from Python, with the value of `--data` that named it."""
+    """One file or data set, with the value of `--data` or `--eval-data` that named it as its `spec`.
+
+    `data` is a Path, a `Dataset`, an `IterableDataset`, a DataFrame, a dict of columns or a list of records. `part` is
+    the sheet, or the list in a JSON object, that `file@part` names.
+    """
 
     spec: str
-    data: Any  # A Path, a datasets.Dataset or IterableDataset, a DataFrame, a dict of columns or a list of records.
-    part: str | None = None  # The sheet, or the list in a JSON object, that `file@part` names.
+    data: Any
+    part: str | None = None
 
     @property
     def path(self) -> Path | None:
-        """The path, if the source is a whole file."""
+        """This is the path if the source is a whole file, and None otherwise."""
         return self.data if isinstance(self.data, Path) and not self.part else None
 
     @property
@@ -76,39 +74,101 @@ class Source:
 
     @property
     def format(self) -> str | None:
-        return FORMATS.get(self.suffix or "")
-
-    def rows(self, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
-        """Return the rows or, of a stream, a sample of them. A file with no known suffix is read as delimited."""
-        data = self.data
-        if is_stream(data):
-            shards = (stream_rows(data, self.spec, shard) for shard in spread(data.num_shards, SAMPLED_FILES))
-            return (row for shard in shards for row in islice(shard, SAMPLED_RECORDS))
-        if self.suffix is None:
-            return dataset_rows(data, self.spec) if is_dataset(data) else memory_rows(data, self.spec, events)
-        if self.format == "workbook":
-            return workbook_rows(data, self.part, options, events)
-        if self.format == "json":
-            return json_rows(data, options.encoding, events, self.part)
-        return parquet_rows(data) if self.suffix == ".parquet" else delimited_rows(data, options, events)
+        """This is the format that the type or the suffix tells. It is None for a file with an unknown suffix."""
+        if self.suffix is not None:
+            return FORMATS.get(self.suffix)
+        return "stream" if is_stream(self.data) else "dataset" if is_dataset(self.data) else "memory"
 
     def key(self, cache: Path) -> object:
         """Return a value that changes with the content, and not with the path or the date."""
         if self.suffix is not None:
             return self.part or self.suffix, content_key(cache, self.data)
-        if is_dataset(self.data):
+        if self.format == "dataset":
             return private.dataset_fingerprint(self.data)
         digest = xxhash.xxh3_128()
-        for _, row in self.rows(ReadOptions(), Counter()):
-            digest.update(ascii(row).encode())
+        for where, value in read_memory(self.data, self.spec):
+            digest.update(ascii(to_python(value, where)).encode())
         return digest.hexdigest()
 
     def identity(self) -> object:
         """Return a value that is equal for two sources that are the same file, sheet or data set."""
         if self.suffix is not None:
             return self.data.resolve(), self.part
-        is_stored = is_dataset(self.data) and not is_stream(self.data)
-        return private.dataset_fingerprint(self.data) if is_stored else id(self.data)
+        return private.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
+
+
+def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
+    """Return the sources to train on, and the sources of each set to score.
+
+    With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for a corpus.
+    """
+    predicts = bool(getattr(settings, "predict", None))  # Every record that --predict names gets a prediction.
+    has_splits = (tables or settings.folders_have_splits) and not predicts
+
+    def find(spec: str, evaluation: bool) -> tuple[list[Source], list[Source]]:
+        """Return the sources that `spec` names for this use, and those that it offers for evaluation beside them."""
+        if parts := _parts_of_file(spec):
+            return parts, []
+        found = _locate(spec, tables, streaming, cache_root(settings.cache_dir))
+        if isinstance(found, dict):
+            own = [Source(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
+            return [Source(spec, found[_default_split(spec, list(found), evaluation, predicts)])], own[:1]
+        splits = _files_by_split(spec, found, tables) if has_splits else {}
+        scored = splits.get("validation") or splits.get("test") or []
+        chosen = scored if splits and evaluation else splits.get("train", found)
+        if not chosen:
+            raise ToolkitError(f"--eval-data {spec} has training files, and no validation or test file. Name the file.")
+        if len(chosen) < len(found):
+            use = "scoring" if evaluation else "training"
+            say(f"{spec}: its files are named by split, so {use} is on {some_names([f.name for f in chosen])} alone.")
+        return [Source(spec, data) for data in chosen], [Source(spec, file) for file in scored]
+
+    def with_sheet(source: Source) -> Source:
+        is_workbook = source.path and source.format == "workbook"
+        return replace(source, part=sheet_to_score(source.data, predicts)) if is_workbook else source
+
+    scored = []
+    for spec in settings.eval_data if tables else dict.fromkeys(settings.eval_data):
+        found, _ = find(spec, evaluation=True)
+        scored.append([with_sheet(source) for source in found])
+    train = [] if settings.data or tables else [Source(STANDARD_LIBRARY, path) for path in standard_library()]
+    for spec in settings.data:
+        found, own = find(spec, evaluation=False)
+        train += found
+        if own and has_splits and not settings.eval_data:
+            names = some_names([Path(source.name).name for source in own])
+            say(f"{spec}: scoring on {names} (--eval-data overrides that).")
+            scored.append(own)
+    excluded = {source.identity() for found in scored for source in found}
+    kept = [source for source in train if source.identity() not in excluded]
+    if settings.data and not settings.eval_only and not settings.allow_overlap:
+        if not kept:
+            raise nothing_left("--data")
+        _refuse_trained_tests(kept, ["test"] if settings.eval_data else ["test", "validation"])
+    return kept or train, scored
+
+
+def _parts_of_file(spec: str) -> list[Source]:
+    """Return the sheets or the JSON list that a spec such as `book.xlsx@March` names. Any other spec names none."""
+    name = os.path.expanduser(spec)
+    found = re.fullmatch(r"(?P<file>.+\.(?:(?P<workbook>xls[xm])|json))@(?P<part>.+)", name, re.IGNORECASE)
+    if not found or not os.path.isfile(found["file"]) or os.path.exists(name):
+        return []
+    file = Path(found["file"])
+    titles = sheets_with_data(file) if found["workbook"] and found["part"] == "*" else []
+    return [Source(spec, file, part) for part in titles or [found["part"]]]
+
+
+def _default_split(spec: str, splits: list[str], evaluation: bool, predicts: bool) -> str:
+    """Return the split to read of a data set whose `spec` names none."""
+    if predicts:
+        wanted = splits if len(splits) == 1 else []
+    else:
+        wanted = [split for split in ([*VALIDATION_SPLITS, "test"] if evaluation else ["train"]) if split in splits]
+    if not wanted:
+        example = f"data[{min(splits)!r}]" if isinstance(spec, InMemory) else f"{spec}@{min(splits)}"
+        raise ToolkitError(f"{spec} has the splits {', '.join(splits)}. Name one, as in {example}.")
+    return wanted[0]
 
 
 def standard_library() -> list[Path]:
@@ -130,8 +190,8 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     A local path wins over a Hub id. From a folder, whatever runs have written there is left out, and so is the `cache`.
     """
     if isinstance(spec, InMemory):
-        return _given(spec, streaming)
-    path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt
+        return _in_memory(spec, streaming)
+    path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt.
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
     if path.is_file():
@@ -139,13 +199,13 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
             raise ToolkitError(f"{path} is {problem}.")
         return [path]
     if path.is_dir():
-        return _load_dataset(spec) if _saved_to_disk(path) else _choose(spec, walk(path), tables, cache)
+        return _load_dataset(spec) if _saved_to_disk(path) else _data_files(spec, walk(path), tables, cache)
     if path.exists():
         raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
-        return _choose(spec, list(files), tables, cache)
+        return _data_files(spec, list(files), tables, cache)
     if spec.endswith(InMemory.ENDING):
         raise ToolkitError(f"{spec} stands for data that was never in a file. Give it again, or name a file.")
 
@@ -172,7 +232,7 @@ def some_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
 
 
-def _given(spec: InMemory, streaming: bool) -> list[Any] | dict[str, Any]:
+def _in_memory(spec: InMemory, streaming: bool) -> list[Any] | dict[str, Any]:
     rows = spec.rows
     has_splits = isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values())))
     for part in rows.values() if has_splits else [rows]:
@@ -183,6 +243,7 @@ def _given(spec: InMemory, streaming: bool) -> list[Any] | dict[str, Any]:
 
 
 def walk(folder: Path) -> list[Path]:
+    """Return the files under the folder that are not hidden, in name order. Links are followed once."""
     found = []
     seen = set()
     for parent, children, names in os.walk(folder, followlinks=True):
@@ -207,11 +268,12 @@ def _why_unreadable(path: Path) -> str | None:
     return None
 
 
-def _choose(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Path]:
+def _data_files(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Path]:
     """Return a folder's data files. A file that may hold data and cannot be read is refused, not left out."""
     cached = os.path.join(os.path.abspath(cache), "")
     files = without_runs_files([file for file in files if not os.path.abspath(file).startswith(cached)] or files)
-    problems = {file: _why_unreadable(file) for file in files if not file.name.startswith("~$")}  # ~$: Excel's lock
+    files = [file for file in files if not file.name.startswith("~$")]  # These are Excel's lock files.
+    problems = {file: _why_unreadable(file) for file in files}
     readable = [file for file, problem in problems.items() if not problem]
     converted = {file.with_suffix("") for file in readable}
     unpacked = {(file.name, file.stat().st_size) for file in readable}
@@ -221,17 +283,17 @@ def _choose(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Pat
         members = zip_members(file) if file.suffix.lower() == ".zip" else {}
         if members and unpacked.issuperset((Path(name).name, size) for name, size in members.items()):
             continue
-        is_covered = (not members and file.with_suffix("") in converted) or file.stem.lower() in DESCRIPTIONS
+        is_covered = (not members and file.with_suffix("") in converted) or is_description(file)
         if not problem:
             chosen.append(file)
         elif file.suffix.lower() in may_hold_data and not is_covered:
             raise ToolkitError(f"{file} is {problem}. To leave it out, move it or name the other files by a pattern.")
-    data = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
+    data = [file for file in chosen if not is_description(file)]
     indexes = {file for file in data if FORMATS.get(format_suffix(file)) in ("delimited", "workbook")}
     if not tables and len(indexes) <= len(data) / 2:  # Among texts, a table with no column of text is their index.
         chosen = [file for file in chosen if file not in indexes or _has_text_column(file)]
     if (tables and data) or any(format_suffix(file) in RECORD_SUFFIXES for file in chosen):
-        chosen = [file for file in chosen if file.stem.lower() not in DESCRIPTIONS]
+        chosen = [file for file in chosen if not is_description(file)]
     if not chosen:
         raise ToolkitError(f"{spec} has no data files: text, JSON, Parquet, CSV or xlsx.")
     skipped = [file.name for file in sorted(set(files) - set(chosen))]
@@ -241,11 +303,16 @@ def _choose(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Pat
 
 
 def _has_text_column(table: Path) -> bool:
+    is_workbook = FORMATS[format_suffix(table)] == "workbook"
+    options = ReadOptions()
+    entries = (
+        read_workbook(table, None, options, Counter()) if is_workbook else read_delimited(table, options, Counter())
+    )
     try:
-        _, row = next(Source(str(table), table).rows(ReadOptions(), Counter()), ("", {}))
+        _, cells = next(entries, ("", {}))
     except ToolkitError:
         return False
-    return any(map(TEXT_NAME.fullmatch, row))
+    return any(map(TEXT_NAME.fullmatch, cells))
 
 
 def _saved_to_disk(path: Path) -> bool:
@@ -254,7 +321,7 @@ def _saved_to_disk(path: Path) -> bool:
 
 
 def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, Any]:
-    import datasets  # slow to import, and not needed for local files
+    import datasets  # This import is slow, and local files do not need it.
 
     parts = None if Path(spec).expanduser().is_dir() else HUB_NAME.fullmatch(spec)
     name, config, split, revision = parts.groupdict().values() if parts else (spec, None, None, None)
@@ -267,7 +334,7 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, A
             loaded = datasets.load_from_disk(path)
         else:
             loaded = datasets.load_dataset(name, config, split=split, revision=revision, streaming=streaming)
-    except Exception as error:  # the Hub client and the format readers raise many kinds
+    except Exception as error:  # The Hub client and the format readers raise many kinds.
         what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"
         reason = " ".join(str(error).split())[:400] if path.is_dir() else first_line(error)[:200] + similar_path(spec)
         raise ToolkitError(f"{spec} {what} as a data set (name:config@split#revision): {reason}") from error
@@ -278,66 +345,6 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, A
     if not split or split in loaded:
         return [loaded[split]] if split else dict(loaded)
     raise ToolkitError(f"{spec} has the splits {', '.join(loaded)}. Name one, as in {name}@{next(iter(loaded))}.")
-
-
-def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
-    """Return the sources to train on, and the sources of each set to score.
-
-    With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for a corpus.
-    """
-    predicts = bool(getattr(settings, "predict", None))  # Every record that --predict names gets a prediction.
-    has_splits = (tables or settings.folders_have_splits) and not predicts
-
-    def find(spec: str, evaluation: bool) -> tuple[list[Source], list[Source]]:
-        """Return the sources that `spec` names for this use, and those that it offers for evaluation beside them."""
-        folder = Path(os.path.expanduser(spec))
-        part = re.fullmatch(r"(.+\.(?:(xls[xm])|json))@(.+)", str(folder), re.IGNORECASE)
-        if part and os.path.isfile(part[1]) and not os.path.exists(folder):
-            titles = sheets_with_data(Path(part[1])) if part[2] and part[3] == "*" else []
-            return [Source(spec, Path(part[1]), title) for title in titles or [part[3]]], []
-        found = _locate(spec, tables, streaming, cache_root(settings.cache_dir))
-        if isinstance(found, dict):
-            usual = [*VALIDATION_SPLITS, "test"] if evaluation else ["train"]
-            wanted = [split for split in usual if split in found and not predicts]
-            if not wanted and not (predicts and len(found) == 1):
-                example = f"data[{min(found)!r}]" if isinstance(spec, InMemory) else f"{spec}@{min(found)}"
-                raise ToolkitError(f"{spec} has the splits {', '.join(found)}. Name one, as in {example}.")
-            own = [Source(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
-            return [Source(spec, found[next(iter(wanted or found))])], own[:1]
-        is_folder = has_splits and isinstance(found[0], Path) and os.path.isdir(folder)
-        splits = _by_split(folder, found) if is_folder and (tables or _is_split_corpus(folder, found)) else {}
-        scored = splits.get("validation") or splits.get("test") or []
-        chosen = scored if splits and evaluation else splits.get("train", found)
-        if not chosen:
-            raise ToolkitError(f"--eval-data {spec} has training files, and no validation or test file. Name the file.")
-        if len(chosen) < len(found):
-            use = "scoring" if evaluation else "training"
-            say(f"{spec}: its files are named by split, so {use} is on {some_names([f.name for f in chosen])} alone.")
-        return [Source(spec, data) for data in chosen], [Source(spec, file) for file in scored]
-
-    def with_sheet(source: Source) -> Source:
-        is_workbook = source.path and source.format == "workbook"
-        return replace(source, part=sheet_to_score(source.data, predicts)) if is_workbook else source
-
-    eval_data = settings.eval_data if tables else dict.fromkeys(settings.eval_data)
-    scored = [list(map(with_sheet, find(spec, True)[0])) for spec in eval_data]
-    train = [] if settings.data or tables else [Source(STANDARD_LIBRARY, path) for path in standard_library()]
-    for spec in settings.data:
-        found, own = find(spec, False)
-        train += found
-        if own and has_splits and not settings.eval_data:
-            names = some_names([Path(source.name).name for source in own])
-            say(f"{spec}: scoring on {names} (--eval-data overrides that).")
-            scored.append(own)
-    excluded = {source.identity() for found in scored for source in found}
-    kept = [source for source in train if source.identity() not in excluded]
-    if settings.data and not settings.eval_only and not settings.allow_overlap:
-        if not kept:
-            raise nothing_left("--data")
-        _refuse_trained_tests(kept, ["test"] if settings.eval_data else ["test", "validation"])
-    if not settings.eval_only and 0 < len(kept) < len(train):
-        note(f"files left out of training because --eval-data names them: {len(train) - len(kept)}.")
-    return kept or train, scored
 
 
 def nothing_left(name: str) -> ToolkitError:
@@ -360,13 +367,12 @@ def _is_split_corpus(folder: Path, files: list[Path]) -> bool:
     A training file and an evaluation file must be named alike. Most files must tell a split or, if they are not of a
     data format, all of them.
     """
-    files = [file for file in files if file.stem.lower() not in DESCRIPTIONS]
+    files = [file for file in files if not is_description(file)]
     told = {file: pair for file in files if (pair := _split_and_name(folder, file))[0]}
     pairs = set(told.values())
     is_paired = any(split != "train" and ("train", name) in pairs for split, name in pairs)
-    return is_paired and (
-        len(told) == len(files) or 2 * sum(format_suffix(f) in DATA_SUFFIXES for f in told) > len(files)
-    )
+    data_files = sum(format_suffix(file) in DATA_SUFFIXES for file in told)
+    return is_paired and (len(told) == len(files) or 2 * data_files > len(files))
 
 
 def _refuse_trained_tests(train: list[Source], splits: list[str]) -> None:
@@ -390,8 +396,11 @@ def _refuse_trained_tests(train: list[Source], splits: list[str]) -> None:
         )
 
 
-def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Return a folder's files by the split that their paths tell, or nothing if the folder has no splits."""
+def _files_by_split(spec: str, files: list[Any], tables: bool) -> dict[str, list[Path]]:
+    """Return a folder's files by the split that their paths tell, or nothing if `spec` is no folder with splits."""
+    folder = Path(os.path.expanduser(spec))
+    if not isinstance(files[0], Path) or not os.path.isdir(folder) or not (tables or _is_split_corpus(folder, files)):
+        return {}
     splits: dict[str, list[Path]] = {}
     for file in files:
         if split := _split_and_name(folder, file)[0]:

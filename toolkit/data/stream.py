@@ -26,25 +26,30 @@ from toolkit.data.order import shuffled
 from toolkit.data.tokens import Splitter, Tokens, batches, join
 
 T = TypeVar("T")
-BUFFER = 16_000_000  # characters, or ready ids
-MOST_DOCUMENTS = 200_000  # in a buffer: each costs some 500 bytes, however short it is
+BUFFER = 16_000_000  # This counts characters, or ready ids.
+MOST_DOCUMENTS = 200_000  # Each document in a buffer costs some 500 bytes, however short it is.
 SAMPLE = 100_000
 
 
 class Place(NamedTuple):
+    """Where a buffer begins: at a `document` of the `piece` that has this turn in the order of the `epoch`."""
+
     epoch: int
-    piece: int  # in the epoch's order
-    document: int  # in the piece
+    piece: int
+    document: int
 
 
 class Cursor(TypedDict):
-    """A stream's position, as JSON: after `rows` rows of the buffer that begins at `place`."""
+    """A stream's position, as JSON. It is after `rows` rows of the buffer that begins at `place`.
+
+    `digest` covers that buffer's tokens, and `events` counts what has been dropped up to that buffer's end.
+    """
 
     seed: int
     place: list[int]
     rows: int
-    digest: str  # of that buffer's tokens
-    events: dict[str, int]  # what has been dropped or altered, up to that buffer's end
+    digest: str
+    events: dict[str, int]
 
 
 class Share(NamedTuple):
@@ -62,7 +67,7 @@ class Share(NamedTuple):
 
 
 class Stream:
-    """Training data for a `Run`, from a corpus that was loaded with `streaming`. It goes round as often as needed.
+    """Training data for a `Run`, from a corpus that was loaded with `streaming`. It repeats as often as needed.
 
     `pack` makes rows of tokens, as `CausalRows` does. `buffer` is the number of characters shuffled together.
     """
@@ -82,12 +87,12 @@ class Stream:
         self._pieces = corpus.pieces
         self._pack = pack
         self._size = buffer
-        self._splitter = Splitter(copy.deepcopy(tokenizer), masked)  # its own, since it works in a thread
+        self._splitter = Splitter(copy.deepcopy(tokenizer), masked)  # A thread needs its own tokenizer.
         first = next(batches(corpus.read(Counter()), SAMPLE), [])
         tokens = self._splitter.part((part._replace(content=part.content[:SAMPLE]) for part in first), Counter())
         if not tokens.sizes.size:
             raise ToolkitError(f"{corpus.name} holds no text.")
-        self.sample = pack(tokens)  # for trials, and for typical lengths
+        self.sample = pack(tokens)  # Trials use these rows, which have typical lengths.
         self.fingerprint = fingerprint(corpus.key, self._splitter.key, buffer, len(self.sample), self.sample[0])
 
     def rows(self, seed: int, cursor: Cursor | None = None) -> Generator[tuple[Any, Cursor], None, None]:
@@ -99,7 +104,8 @@ class Stream:
         self, seed: int, cursor: Cursor | None, share: Share
     ) -> Generator[tuple[Sequence[Any], int, Cursor], None, None]:
         """Like `rows`, but yield each row as its buffer and its index there. Every process must call this in step."""
-        seed, place = (cursor["seed"], Place(*cursor["place"])) if cursor else (seed, Place(0, 0, 0))
+        seed = cursor["seed"] if cursor else seed
+        place = Place(*cursor["place"]) if cursor else Place(0, 0, 0)
         events = Counter(cursor["events"] if cursor else {})
         epoch = place.epoch
         closed = threading.Event()
@@ -111,7 +117,7 @@ class Stream:
                     raise ToolkitError(f"{self.name} differs between processes. Give all of them the same files.")
                 tokens = join(parts)
                 if cursor and tokens.fingerprint != cursor["digest"]:
-                    raise ToolkitError(f"{self.name} has changed where the run had got to. Restore it, or start again.")
+                    raise ToolkitError(f"{self.name} has changed at the run's position. Restore it, or start again.")
                 if cursor is None:  # A cursor's events already include those of its buffer.
                     new = sum(happened, Counter[str]())
                     for event in new.keys() - events.keys():
@@ -145,7 +151,7 @@ class Stream:
                 if documents and (size >= self._size or len(documents) >= MOST_DOCUMENTS or document is None):
                     order = shuffled(range(len(documents)), len(documents), derive_seed(seed, "documents", *place))
                     own = takewhile(lambda _: not closed.is_set(), share.of([documents[at] for at in order]))
-                    own_events = Counter() if share.rank else events.copy()  # those of reading are every process's
+                    own_events = Counter() if share.rank else events.copy()  # Only rank 0 counts those of reading.
                     yield place, self._splitter.part(own, own_events), own_events
                     documents = []
                     size = 0
@@ -174,7 +180,7 @@ class Stream:
 def _compact(document: Document) -> Document:
     """Store ready ids as an array, because a list takes 36 bytes for each."""
     if not isinstance(document.content, str):
-        with suppress(OverflowError):  # tokenising names such an id
+        with suppress(OverflowError):  # Tokenising reports such an id.
             return document._replace(content=array("i", document.content))
     return document
 

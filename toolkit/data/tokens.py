@@ -1,10 +1,10 @@
-"""Turns documents into tokens, in memory or in a memory-mapped cache, and trains a tokenizer on them."""
+"""This turns documents into tokens, in memory or in a memory-mapped cache, and trains a tokenizer on them."""
 
 import json
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,16 +24,16 @@ from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.cache import cached
 from toolkit.data.corpus import Corpus, Document, content_hash
 
-PIECE = 1_000_000  # characters
+CHUNK = 1_000_000  # A longer text is tokenised in chunks of at most this many characters.
 CONTEXT = 1000
-# Where one token surely ends: best before the space after a word, and else between a letter and a symbol.
+# A token surely ends before the space after a word and, failing that, between a letter and a symbol.
 SEAMS = (re.compile(r"(?<=\w)(?= \S)"), re.compile(r"(?<=\w)(?=[^\w\'])"))
-CHARACTERS_PER_CALL = 2_000_000  # enough to busy every core; the tokenizer needs some 100 bytes for each
-MOST_CHARACTERS = 500_000_000  # the merges have long settled by then
+CHARACTERS_PER_CALL = 2_000_000  # This keeps every core busy. The tokenizer needs some 100 bytes for each.
+MOST_CHARACTERS = 500_000_000  # A BPE's merges have long settled by then.
 END = "<|endoftext|>"
 CAUSAL_TOKENS = {"bos_token": END, "eos_token": END}
 MASKED_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
-# A word or a run of symbols with the space before it; up to three digits; whitespace, less a space for the next word.
+# This matches a word, up to three digits or a run of symbols, each with the space before it, or other whitespace.
 WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -45,29 +45,29 @@ def enough_of(text: str, tokenizer: Any, max_length: int, side: str | None = Non
     size = 50 * max_length + 10 * CONTEXT
     while size < len(text):
         kept = text[-size:] if (side or tokenizer.truncation_side) == "left" else text[:size]
-        if size > PIECE or len(tokenizer(kept, verbose=False)["input_ids"]) > max_length + 100:
+        if size > CHUNK or len(tokenizer(kept, verbose=False)["input_ids"]) > max_length + 100:
             return kept
         size *= 4
     return text
 
 
-def pieces_of(text: str) -> Iterator[str]:
+def _chunks(text: str) -> Iterator[str]:
     start = 0
-    while len(text) - start > PIECE:
-        seams = (seam.search(text, start + PIECE // 2, start + PIECE) for seam in SEAMS)
-        end = next((found.start() for found in seams if found), start + PIECE)
+    while len(text) - start > CHUNK:
+        seams = (seam.search(text, start + CHUNK // 2, start + CHUNK) for seam in SEAMS)
+        end = next((found.start() for found in seams if found), start + CHUNK)
         yield text[start:end]
         start = end
     yield text[start:]
 
 
 def ids_by_piece(text: str, encode: Callable[[list[str]], list[list[int]]]) -> Iterator[list[int]]:
-    """Yield a long text's ids in pieces. Each piece is encoded after the end of the last, so the ids are unchanged."""
+    """Yield a long text's ids in chunks. Each chunk is encoded after the end of the last, so the ids are unchanged."""
     context = ""
-    for piece in pieces_of(text):
-        before, ids = encode([context, context + piece])
-        yield ids[len(before) :] if ids[: len(before)] == before else encode([piece])[0]
-        context = piece[-CONTEXT:]
+    for chunk in _chunks(text):
+        before, ids = encode([context, context + chunk])
+        yield ids[len(before) :] if ids[: len(before)] == before else encode([chunk])[0]
+        context = chunk[-CONTEXT:]
 
 
 @dataclass
@@ -83,13 +83,17 @@ class Tokens:
         return fingerprint(self.ids, self.offsets)
 
 
-def join(parts: Iterable[Tokens]) -> Tokens:
-    columns = zip(*((part.ids, np.diff(part.offsets), part.sizes) for part in parts), strict=True)
-    ids, lengths, sizes = map(np.concatenate, columns)
+def join(parts: Sequence[Tokens]) -> Tokens:
+    """Return the documents of all the parts, in order."""
+    ids = np.concatenate([part.ids for part in parts])
+    lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+    sizes = np.concatenate([part.sizes for part in parts])
     return Tokens(ids, np.append(0, lengths.cumsum()), sizes)
 
 
 class CachedTokens(Tokens):
+    """Tokens that are memory-mapped from a folder of the cache."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
@@ -99,7 +103,7 @@ class CachedTokens(Tokens):
         self.fingerprint = self.info["fingerprint"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CachedTokens, (self.folder,)  # a loader's worker maps the files; it is not sent a copy
+        return CachedTokens, (self.folder,)  # A loader's worker maps the files, and is not sent a copy.
 
 
 class Splitter:
@@ -122,12 +126,12 @@ class Splitter:
     def split(self, documents: Iterable[Document], events: Counter[str]) -> Iterator[tuple[np.ndarray, int]]:
         """Yield each document's ids, and the number of bytes in its text."""
         for batch in batches(documents, CHARACTERS_PER_CALL):
-            texts = [text for text, _ in batch if isinstance(text, str) and len(text) <= PIECE]
+            texts = [text for text, _ in batch if isinstance(text, str) and len(text) <= CHUNK]
             encoded = iter(self._encode(texts))
             for content, where in batch:
                 if isinstance(content, str):
-                    pieces = [next(encoded)] if len(content) <= PIECE else ids_by_piece(content, self._encode)
-                    ids = [self.start, *chain.from_iterable(pieces), self.end]
+                    chunks = [next(encoded)] if len(content) <= CHUNK else ids_by_piece(content, self._encode)
+                    ids = [self.start, *chain.from_iterable(chunks), self.end]
                     size = len(content.encode())
                 else:
                     ids, size = self._ready(list(content), where)
@@ -158,7 +162,7 @@ class Splitter:
         if not 0 <= min(ids) <= max(ids) <= self.largest:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise ToolkitError(f"{where}: token id {wrong} is outside 0 to {self.largest}. Check --tokenizer.")
-        predicted = ids if self.masked else ids[1:]  # bytes that cost no bits would flatter the score
+        predicted = ids if self.masked else ids[1:]  # Bytes that cost no bits would flatter the score.
         size = len(self.tokenizer.decode(predicted, skip_special_tokens=True).encode())
         if self.masked:
             return [self.start] * (ids[0] != self.start) + ids + [self.end] * (ids[-1] != self.end), size
@@ -244,7 +248,7 @@ def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
             if not isinstance(document.content, str):
                 raise ToolkitError(f"{document.where} holds token ids. Name their tokenizer with --tokenizer.")
             if content_hash(document) % 2**32 < MOST_CHARACTERS / size * 2**32:
-                yield from pieces_of(document.content)
+                yield from _chunks(document.content)
 
     def build(folder: Path) -> None:
         say(f"Training a tokenizer of {vocab_size:,} tokens on {corpus.name}")

@@ -1,7 +1,7 @@
 import pytest
 
 import toolkit as tk
-from toolkit.data.formats import conll
+from toolkit.data import conll
 
 CLEAN = '#\tO\nZoë\tB-PER\n"\tO\n\n#topic\tO\n,\tO\nNA\tB-LOC\n'
 SENTENCES = [(["#", "Zoë", '"'], ["O", "B-PER", "O"]), (["#topic", ",", "NA"], ["O", "O", "B-LOC"])]

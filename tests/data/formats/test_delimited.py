@@ -30,7 +30,6 @@ def test_a_clean_file_gives_its_rows_with_the_lines_where_they_start(read):
 
 
 def test_words_for_nothing_and_numbers_stay_text(read):
-    """D9."""
     cells = ["NA", "null", "None", "nan", "007", "1e3", "true", " spaced "]
     assert read("a.csv", saved([["text", "label"], *zip(cells, cells, strict=True), ["x", ""]])) == [
         *({"text": cell, "label": cell} for cell in cells),
@@ -41,7 +40,6 @@ def test_words_for_nothing_and_numbers_stay_text(read):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_a_byte_order_mark_an_encoding_or_line_ends_change_nothing(read, encoding, newline):
-    """D10."""
     assert read("a.csv", CLEAN.replace("\n", newline).encode(encoding)) == ROWS
     assert sum(read.events.values()) == (encoding == "cp1252")
 
@@ -223,11 +221,10 @@ def test_a_broken_row_is_refused_with_its_file_and_line(read, name, content, mes
         read(name, content)
 
 
-def test_a_long_cell_is_read_and_an_oversized_one_refused(read, monkeypatch):
+def test_a_long_cell_is_read_and_an_oversized_one_refused(read):
     assert read("a.csv", f"text,label\n{'a' * 200_000},x\n") == [{"text": "a" * 200_000, "label": "x"}]
-    monkeypatch.setattr(files, "LONGEST_TEXT", 100)
-    with pytest.raises(tk.ToolkitError, match="line 2: over 100 characters"):
-        read("a.csv")
+    with pytest.raises(tk.ToolkitError, match="line 2: over 16,777,216 characters"):
+        read("a.csv", f"text,label\n{'a' * 2**24},x\n")
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", "text,label\n"])

@@ -24,7 +24,6 @@ def save(**sheets):
 
 
 def test_cells_keep_their_types_and_dates_become_text(read):
-    """D9."""
     assert read(save(one=[*TABLE, [datetime.date(2031, 1, 2)]])) == [*ROWS, {"text": "2031-01-02", "label": None}]
     assert not read.events
 

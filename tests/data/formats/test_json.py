@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 
 import toolkit as tk
-from toolkit.data import columns
 
 ROWS = [{"text": "café", "label": 1}, {"text": "NA", "label": 0}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -14,7 +13,6 @@ CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hel
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_or_another_suffix_changes_nothing(read, name, encoding):
-    """D10."""
     assert read(name, LINES.encode(encoding)) == read(name, json.dumps(ROWS, indent=1).encode(encoding)) == ROWS
 
 
@@ -23,11 +21,11 @@ def test_a_text_file_of_json_stays_text_among_documents(read):
     assert read("a.txt", LINES, "conll") == read("a.txt", LINES, "pairs") == ROWS
 
 
-def test_an_arrays_records_are_placed_by_line(read):
+def test_a_record_is_placed_by_its_line_or_its_number_in_the_array(read):
     read("a.json", "\n" + json.dumps(ROWS, indent=1))
-    assert read.places == ["a.json, line 3", "a.json, line 7"]
-    read("a.json", json.dumps(ROWS))
-    assert read.places == ["a.json, line 1", "a.json, line 1, record 2"]
+    assert read.places == ["a.json, record 1", "a.json, record 2"]
+    read("a.json", "\n" + "\n".join(json.dumps(row, indent=1) for row in ROWS))
+    assert read.places == ["a.json, line 2", "a.json, line 6"]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -81,7 +79,6 @@ def test_bare_strings_and_conversations_get_names(read):
 
 def test_names_lose_their_spaces_and_odd_values_become_plain(read):
     assert read("a.jsonl", r'{" text ": "a\ud83d", "label": NaN}') == [{"text": "a\ufffd", "label": None}]
-    assert sum(read.events.values()) == 1
 
 
 @pytest.mark.parametrize(
@@ -92,7 +89,7 @@ def test_names_lose_their_spaces_and_odd_values_become_plain(read):
         ('{"a": 1}\n7\n', "line 2: expected a record"),
         ('{"a": 1, "a ": 2}', "line 1: .*differ only in spaces"),
         pytest.param('{"a": ' + "[" * 150 + "]" * 150 + "}", "line 1: nested more than 100", id="deep"),
-        pytest.param('{"a": ' + "[" * 100_000 + "}", "line 1: .*nested more than 100", id="deeper than the stack"),
+        pytest.param('{"a": ' + "[" * 100_000 + "}", "line 1: not valid JSON", id="deeper than the stack"),
     ],
 )
 def test_a_broken_record_is_refused_with_its_file_and_line(read, content, message):
@@ -101,11 +98,5 @@ def test_a_broken_record_is_refused_with_its_file_and_line(read, content, messag
 
 
 def test_a_list_of_texts_on_each_line_is_not_flattened(read):
-    with pytest.raises(tk.ToolkitError, match="several lists of texts"):
+    with pytest.raises(tk.ToolkitError, match="line 1: expected a record"):
         read("a.jsonl", '["a", "b"]\n["c", "d"]\n')
-
-
-def test_an_oversized_text_is_refused(read, monkeypatch):
-    monkeypatch.setattr(columns, "LONGEST_TEXT", 3)
-    with pytest.raises(tk.ToolkitError, match="line 1: a text of over 3 characters"):
-        read("a.jsonl", LINES)

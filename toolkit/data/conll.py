@@ -10,7 +10,7 @@ from pathlib import Path
 
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import Record
-from toolkit.data.files import ReadOptions, format_suffix, whole_lines
+from toolkit.data.files import ReadOptions, format_suffix, read_lines
 
 SAMPLED_LINES = 500
 MOST_WORDS = 100_000
@@ -23,11 +23,16 @@ SPAN_TAG = re.compile(r"O|[BIESLU]-\S+")
 
 @dataclass(frozen=True)
 class _Layout:
-    delimiter: str  # a space stands for any run of spaces and tabs
+    """How a file's lines split, and the index of each column. A space as `delimiter` stands for any run of them.
+
+    `sentence` is a column of sentence numbers, which some files have in place of blank lines.
+    """
+
+    delimiter: str
     width: int
     word: int = 0
     tag: int = -1
-    sentence: int | None = None  # a column of sentence numbers, in place of blank lines
+    sentence: int | None = None
     header: list[str] | None = None
     conllu: bool = False
 
@@ -44,56 +49,53 @@ def holds_words(path: Path, options: ReadOptions) -> bool:
     layout, rows = _detect(path, options, needs_tags=False)
     regular = [cells for cells in rows if len(cells) == layout.width and " " not in cells[layout.word]]
     is_short = layout.header or layout.conllu or all(" " not in cell for cells in regular for cell in cells)
-    has_gaps = not all(map(str.strip, islice(whole_lines(path, options.encoding, Counter()), len(rows))))
+    has_gaps = not all(map(str.strip, islice(read_lines(path, options.encoding), len(rows))))
     return len(regular) > 0.9 * len(rows) and bool(is_short) and (has_gaps or layout.sentence is not None)
 
 
-def conll_records(path: Path, options: ReadOptions, events: Counter[str], *, needs_tags: bool) -> Iterator[Record]:
+def read_conll(path: Path, options: ReadOptions, events: Counter[str], *, needs_tags: bool) -> Iterator[Record]:
+    """Yield a record for each sentence, with its `tokens`, its `tags`, and every column by number."""
     layout, sample = _detect(path, options, needs_tags=needs_tags)
     if options.header is not None and sample:
         layout = replace(layout, header=sample[0] if options.header else None)
-    rows: list[list[str]] = []
-    lines: list[int] = []
+    words: dict[int, list[str]] = {}  # These are the cells of the current sentence's words, by line number.
     sentence = ""
-    for number, line in enumerate(whole_lines(path, options.encoding, events), 1):
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
         cells = _split(line, layout.delimiter)
-        ends = not cells or cells[0].startswith("-DOCSTART-") or cells == layout.header
-        starts = not ends and layout.sentence is not None and cells[layout.sentence :][:1] not in ([""], [sentence], [])
-        if rows and (ends or starts):
-            yield _record(path, rows, lines, layout)
-            rows = []
-            lines = []
-        if ends:
+        is_gap = not cells or cells[0].startswith("-DOCSTART-") or cells == layout.header
+        is_numbered = not is_gap and layout.sentence is not None and layout.sentence < len(cells)
+        own_sentence = (cells[layout.sentence or 0] if is_numbered else "") or sentence
+        if words and (is_gap or own_sentence != sentence):
+            yield _record(path, words, layout)
+            words = {}
+        sentence = own_sentence
+        if is_gap:
             continue
-        if starts:
-            sentence = cells[layout.sentence or 0]
-        if len(cells) == 1 < layout.width and SPAN_TAG.fullmatch(line.split()[-1]):  # spaces typed in place of a tab
-            cells = _split(line, " ")
-        if not rows and _is_comment(line, cells, layout):
-            events["comment lines skipped"] += 1
-        elif layout.conllu and re.fullmatch(r"\d+[-.]\d+", cells[0]):
-            events["lines of contractions and empty nodes skipped"] += 1
-        elif len(cells) != layout.width or not cells[layout.tag]:
+        if len(cells) == 1 < layout.width and SPAN_TAG.fullmatch(line.split()[-1]):
+            cells = _split(line, " ")  # Spaces were typed in place of a tab.
+        is_contraction = layout.conllu and re.fullmatch(r"\d+[-.]\d+", cells[0])
+        if is_contraction or (not words and _is_comment(line, cells, layout)):
+            continue
+        if len(cells) != layout.width or not cells[layout.tag]:
             raise ToolkitError(f"{path}, line {number}: {_misfit(cells, layout)}")
-        elif not cells[layout.word]:
-            events["words left out because they are blank"] += 1
-        elif len(rows) >= MOST_WORDS:
+        if len(words) >= MOST_WORDS:
             raise ToolkitError(
-                f"{path}, line {lines[0]}: a sentence of over {MOST_WORDS:,} words. Put a blank line after each one."
+                f"{path}, line {min(words)}: a sentence of over {MOST_WORDS:,} words. Put a blank line after each one."
             )
+        if cells[layout.word]:
+            words[number] = cells
         else:
-            rows.append(cells)
-            lines.append(number)
-    if rows:
-        yield _record(path, rows, lines, layout)
+            events["words left out because they are blank"] += 1
+    if words:
+        yield _record(path, words, layout)
 
 
-def _record(path: Path, rows: list[list[str]], lines: list[int], layout: _Layout) -> Record:
-    columns = [list(column) for column in zip(*rows, strict=True)]
+def _record(path: Path, words: dict[int, list[str]], layout: _Layout) -> Record:
+    columns = [list(column) for column in zip(*words.values(), strict=True)]
     values = {"tokens": list(columns[layout.word])}
     if layout.width > 1:
         values |= {"tags": list(columns[layout.tag])} | {str(n): column for n, column in enumerate(columns, 1)}
-    return Record(values, f"{path}, line {lines[0]}", lines)
+    return Record(values, f"{path}, line {min(words)}", list(words))
 
 
 def _misfit(cells: list[str], layout: _Layout) -> str:
@@ -119,11 +121,11 @@ def _split(line: str, delimiter: str) -> list[str]:
         return re.split(r"[ \t]+", line.strip(" \t\n"))
     cells = line.rstrip("\n").split(delimiter)
     if '"' in line:
-        if delimiter == "\t":  # a quote is a word, unless it is doubled inside others
+        if delimiter == "\t":  # A quote is a word, unless it is doubled inside others.
             cells = [c[1:-1].replace('""', '"') if re.fullmatch(r'".*"".*"|"[,;]"', c) else c for c in cells]
         elif line.count('"') % 2 == 0:
             cells = next(csv.reader([line], delimiter=delimiter))
-    elif delimiter != "\t" and cells[:2] == ["", ""] and any(cells):  # the word is the delimiter itself
+    elif delimiter != "\t" and cells[:2] == ["", ""] and any(cells):  # The word is the delimiter itself.
         cells[:2] = [delimiter]
     cells = [cell.strip(" ") for cell in cells]
     while cells and not cells[-1]:
@@ -133,7 +135,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _detect(path: Path, options: ReadOptions, *, needs_tags: bool) -> tuple[_Layout, list[list[str]]]:
     """Return the file's layout, and the cells of its first lines."""
-    filled = filter(str.strip, whole_lines(path, options.encoding, Counter()))
+    filled = filter(str.strip, read_lines(path, options.encoding))
     lines = list(islice((line for line in filled if not line.startswith(("#", "-DOCSTART-"))), SAMPLED_LINES))
     marks = "\t,; " if format_suffix(path) == ".csv" else "\t ,;"
     common = (mark for mark in marks if sum(mark in line.strip("\n ") for line in lines) > len(lines) / 2)

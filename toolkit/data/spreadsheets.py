@@ -1,6 +1,7 @@
 """CSV, TSV and Excel files: how they split into cells, where the header is, and which rows are data.
 
 Every cell of a delimited file stays text. In a sheet, numbers stay numbers, and a formula gives its saved value.
+`csv` parses the files, but `csv.Sniffer` is not used, because it misjudges the delimiter where cells hold other ones.
 """
 
 import csv
@@ -17,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.data.columns import LONGEST_TEXT, RawRow, check_width, match, to_python
-from toolkit.data.files import ReadOptions, format_suffix, open_seekable, split_of, whole_lines
+from toolkit.data.columns import Entry, check_width, match
+from toolkit.data.files import LONGEST_LINE, ReadOptions, format_suffix, open_seekable, read_lines, split_of
 
 SAMPLED_ROWS = 200
 MOST_TITLE_ROWS = 10
@@ -35,7 +36,7 @@ TOTAL = re.compile(
 AMOUNT = re.compile(r"[\W\d]*")
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "vertical bar"}
-ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
+ONE_COLUMN = "\x1f"  # This delimiter splits nothing.
 NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 DESCRIPTION = re.compile(r"read ?me|notes?|about|cover|info|instructions|legend", re.IGNORECASE)
@@ -43,39 +44,39 @@ DESCRIPTION = re.compile(r"read ?me|notes?|about|cover|info|instructions|legend"
 Cells = Sequence[Any]
 
 
-def cell_text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip().strip("\ufeff\u200b")
 
 
-def filled(row: Cells) -> list[str]:
-    return list(filter(None, map(cell_text, row)))
+def _filled(row: Cells) -> list[str]:
+    return list(filter(None, map(_cell_text, row)))
 
 
-def has_text(row: Cells) -> bool:
-    return any(map(cell_text, row))
+def _has_text(row: Cells) -> bool:
+    return any(map(_cell_text, row))
 
 
-def is_misfit(row: Cells, width: int) -> bool:
-    return len(row) != width and has_text(row[width:] or row)
+def _is_misfit(row: Cells, width: int) -> bool:
+    return len(row) != width and _has_text(row[width:] or row)
 
 
 def _known_names(row: Cells, options: ReadOptions) -> int:
     """Count the cells that hold a usual name of a column, or a name that a flag gives."""
-    return sum(bool(USUAL_NAME.fullmatch(cell) or match(cell, options.names)) for cell in filled(row))
+    return sum(bool(USUAL_NAME.fullmatch(cell) or match(cell, options.names)) for cell in _filled(row))
 
 
 def _looks_like_names(names: list[str], endings: str) -> bool:
     return all(len(name) <= 60 and name[-1] not in endings and not name[0].isdigit() for name in names)
 
 
-def find_start(rows: Sequence[Cells], options: ReadOptions) -> int | None:
+def _find_start(rows: Sequence[Cells], options: ReadOptions) -> int | None:
     """Return the index of the first row that is not blank or, if that row starts a title, of the header below it."""
-    used = [index for index, row in enumerate(rows) if has_text(row)][: MOST_TITLE_ROWS + 1]
+    used = [index for index, row in enumerate(rows) if _has_text(row)][: MOST_TITLE_ROWS + 1]
     if used and options.header is not False and not _known_names(rows[used[0]], options):
         for count, index in enumerate(used[1:], 1):
-            names = filled(rows[index])
+            names = _filled(rows[index])
             known = _known_names(names, options)
-            widest = max(len(filled(rows[above])) for above in used[:count])
+            widest = max(len(_filled(rows[above])) for above in used[:count])
             is_set_apart = index - 1 not in used and index + 1 in used
             is_wider = widest < len(names) and (widest == 1 or is_set_apart or (known and count == 1))
             if (is_wider or (known and is_set_apart) or 1 < known == len(names)) and _looks_like_names(names, ".!"):
@@ -85,12 +86,12 @@ def find_start(rows: Sequence[Cells], options: ReadOptions) -> int | None:
 
 def _is_header(rows: Sequence[Cells], options: ReadOptions) -> bool | None:
     """Return whether the first of `rows` names the columns, or None if that is not clear."""
-    first = {index: text for index, text in enumerate(map(cell_text, rows[0])) if text}
-    below = Counter(cell for row in rows[1:] if row != rows[0] for cell in enumerate(map(cell_text, row)))
+    first = {index: text for index, text in enumerate(map(_cell_text, rows[0])) if text}
+    below = Counter(cell for row in rows[1:] if row != rows[0] for cell in enumerate(map(_cell_text, row)))
     # A value that comes again in its column is a label, even if it is a word such as "question".
     rest = [text for index, text in first.items() if below[index, text] < 2]
-    if _known_names(rest, options) or all(text == str(index) for index, text in first.items()):  # or pandas' 0, 1
-        return True
+    if _known_names(rest, options) or all(text == str(index) for index, text in first.items()):
+        return True  # pandas names columns 0, 1 and so on by default.
     sentences = all(text[-1] in ".!?" for text in rest) and any(text[-1] != "?" for text in rest)
     if len(rest) < len(first) or sentences or any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in rest):
         return None if any(text.replace("_", "").isalpha() and text.isascii() for text in rest) else False
@@ -98,24 +99,24 @@ def _is_header(rows: Sequence[Cells], options: ReadOptions) -> bool | None:
     return True if len(first) > 1 and _looks_like_names(rest, ".!?") else None
 
 
-def table_rows(
+def _table_entries(
     sample: Sequence[Cells],
     at: int,
-    rows: Iterator[RawRow],
+    rows: Iterator[Entry],
     options: ReadOptions,
     events: Counter[str],
     delimiter: str = "",
-) -> Iterator[RawRow]:
+) -> Iterator[Entry]:
     """Yield the records of the table that starts at `sample[at]`, which is also the first of `rows`.
 
     The rows of a file with a `delimiter`, which is given by name, must have as many fields as the header.
     """
     where, first = next(rows)
-    titles = sum(map(has_text, sample[:at]))
+    titles = sum(map(_has_text, sample[:at]))
     has_header = _is_header(sample[at:], options) if options.header is None else options.header
     if has_header is None or (titles and not has_header):
         raise ToolkitError(
-            f"{where}: cannot tell whether {', '.join(filled(first))[:80]!r} names the columns or is data. "
+            f"{where}: cannot tell whether {', '.join(_filled(first))[:80]!r} names the columns or is data. "
             "Pass --header or --no-header."
         )
     if titles:
@@ -127,12 +128,12 @@ def table_rows(
 
 def _columns(sample: Sequence[Cells]) -> dict[str, int]:
     """Return the index of each column of the header `sample[0]`, without row numbers and empty columns."""
-    names = [cell_text(cell) for cell in sample[0]]
+    names = [_cell_text(cell) for cell in sample[0]]
     while not names[-1]:
         names.pop()
 
     def values(index: int) -> list[str]:
-        return [cell_text(row[index]) if index < len(row) else "" for row in sample[1:]]
+        return [_cell_text(row[index]) if index < len(row) else "" for row in sample[1:]]
 
     places = defaultdict(list)
     for index, name in enumerate(names):
@@ -142,7 +143,7 @@ def _columns(sample: Sequence[Cells]) -> dict[str, int]:
     columns: dict[str, int] = {}
     for index, name in enumerate(names):
         if not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name):
-            found = filled(values(index))
+            found = _filled(values(index))
             if not found or (not columns and all(map(str.isdigit, found))):
                 continue
             name = name or f"column {index + 1}"
@@ -154,37 +155,35 @@ def _columns(sample: Sequence[Cells]) -> dict[str, int]:
 
 
 def _records(
-    rows: Iterable[RawRow], columns: dict[str, int], header: Cells, events: Counter[str], delimiter: str
-) -> Iterator[RawRow]:
+    rows: Iterable[Entry], columns: dict[str, int], header: Cells, events: Counter[str], delimiter: str
+) -> Iterator[Entry]:
     """Yield the `rows` below the header as records, without blank rows, repeats of the header and final totals."""
     indices = set(columns.values())
     first = min(indices, default=0)
     width = max(indices, default=0) + 1
     names = set(header)
-    usual: set[tuple[int, str]] = set()  # the first rows' short cells, among which are the labels
-    totals: list[RawRow] = []
+    usual: set[tuple[int, str]] = set()  # These are the first rows' short cells, which include the labels.
+    totals: list[Entry] = []
     inner_total = None
     for number, (where, cells) in enumerate(rows):
-        if not has_text(cells):
-            events["blank rows skipped"] += 1
+        if not _has_text(cells):
             continue
         if len(names) > 1 and names == set(cells):
             if cells != header:
                 raise ToolkitError(f"{where}: the header comes again in another order. Split the table there.")
-            events["repeats of the header skipped"] += 1
             continue
-        if delimiter and is_misfit(cells, width):
+        if delimiter and _is_misfit(cells, width):
             advice = f"Quote text that holds a {delimiter}" if len(cells) > width else "Add what is missing"
             raise ToolkitError(f"{where}: {len(cells)} field{'s' * (len(cells) > 1)}, but expected {width}. {advice}.")
-        if len(cells) > len(indices) and has_text([c for i, c in enumerate(cells) if i > first and i not in indices]):
+        if len(cells) > len(indices) and _has_text([c for i, c in enumerate(cells) if i > first and i not in indices]):
             events["rows with a value in a column that has no name, which is left out"] += 1
         row = {column: cells[index] for column, index in columns.items()}
         if _is_total(list(row.values()), usual):
             totals.append((where, row))
             continue
         if number < SAMPLED_ROWS:
-            usual.update(cell for cell in enumerate(map(cell_text, islice(row.values(), 100))) if len(cell[1]) < 20)
-        if totals:  # a row that others follow may be an example, such as the word "total" in a list of words
+            usual.update(cell for cell in enumerate(map(_cell_text, islice(row.values(), 100))) if len(cell[1]) < 20)
+        if totals:  # A row that others follow may be an example, such as the word "total" in a list of words.
             inner_total = inner_total or totals[0][0]
             yield from totals
             totals = []
@@ -197,32 +196,34 @@ def _records(
 
 def _is_total(cells: Cells, usual: set[tuple[int, str]]) -> bool:
     """Return whether the row has a word such as Total and then only numbers, not all of which other rows have."""
-    if len(cells) < 2 or not TOTAL.fullmatch(next(filter(None, map(cell_text, cells)), "")):
+    if len(cells) < 2 or not TOTAL.fullmatch(next(filter(None, map(_cell_text, cells)), "")):
         return False
-    unusual = [cell for cell in enumerate(map(cell_text, cells)) if cell not in usual and not TOTAL.fullmatch(cell[1])]
-    return bool(unusual) and all(map(AMOUNT.fullmatch, filled(cells)[1:]))
+    unusual = [cell for cell in enumerate(map(_cell_text, cells)) if cell not in usual and not TOTAL.fullmatch(cell[1])]
+    return bool(unusual) and all(map(AMOUNT.fullmatch, _filled(cells)[1:]))
 
 
 @dataclass(frozen=True)
 class _File:
-    """A file and one way of splitting it."""
+    """A file and one way of splitting it.
+
+    A `padded` file has spaces after each delimiter. `skipped` counts the lines above the header.
+    """
 
     path: Path
     encoding: str | None
     delimiter: str = ONE_COLUMN
     quoted: bool = True
-    padded: bool = False  # with spaces after each delimiter
-    skipped: int = 0  # lines above the header
+    padded: bool = False
+    skipped: int = 0
 
-    def lines(self, events: Counter[str] | None = None) -> Iterator[str]:
-        lines = whole_lines(self.path, self.encoding, Counter() if events is None else events)
-        return islice(lines, self.skipped, None)
+    def lines(self) -> Iterator[str]:
+        return islice(read_lines(self.path, self.encoding), self.skipped, None)
 
-    def rows(self, events: Counter[str] | None = None, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Yield each row with the line on which it starts."""
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_TEXT))
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         reader = csv.reader(
-            self.lines(events),
+            self.lines(),
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
             skipinitialspace=self.padded,
@@ -246,8 +247,8 @@ class _File:
         try:
             for row in islice(self.rows(strict=False), SAMPLED_ROWS):
                 rows.append(row)
-                size = size + sum(map(len, row[1])) + 50 * len(row[1])  # a cell costs memory even if it is short
-                if size > LONGEST_TEXT:
+                size += sum(map(len, row[1])) + 50 * len(row[1])  # A cell costs memory even if it is short.
+                if size > LONGEST_LINE:
                     break
         except ToolkitError as error:
             if not rows or not isinstance(error.__cause__, csv.Error):
@@ -255,15 +256,16 @@ class _File:
         return rows
 
 
-def delimited_rows(path: Path, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
+def read_delimited(path: Path, options: ReadOptions, events: Counter[str]) -> Iterator[Entry]:
+    """Yield the rows of a CSV or TSV file, after finding its delimiter, its header and whether it is quoted."""
     quoted = options.quoting is not False
     file = _with_delimiter(_File(path, options.encoding, quoted=quoted), options)
-    if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:  # a title's stray quote would hide the header
-        file = replace(file, quoted=False)
+    if file.delimiter == "\t" and next(file.lines(), "").count('"') % 2:
+        file = replace(file, quoted=False)  # A stray quote in a title would hide the header.
     sample = file.sample()
-    at = find_start([cells for _, cells in sample], options)
+    at = _find_start([cells for _, cells in sample], options)
     if at is None:
-        if any(has_text(cells) for _, cells in file.rows()):
+        if any(_has_text(cells) for _, cells in file.rows()):
             raise ToolkitError(f"{path} has no header in its first {SAMPLED_ROWS} lines. Remove the blank ones.")
         return
     check_width(len(sample[at][1]), path)
@@ -283,8 +285,8 @@ def delimited_rows(path: Path, options: ReadOptions, events: Counter[str]) -> It
             )
         return f"{path}, line {line}", [cell.rstrip(" ") for cell in cells] if trimmed else cells
 
-    rows = starmap(checked, file.rows(events))
-    yield from table_rows(first, at, rows, options, events, DELIMITERS.get(file.delimiter, "delimiter"))
+    rows = starmap(checked, file.rows())
+    yield from _table_entries(first, at, rows, options, events, DELIMITERS.get(file.delimiter, "delimiter"))
 
 
 def _holds_rows(cells: list[str], sample: list[list[str]], delimiter: str) -> bool:
@@ -311,7 +313,7 @@ def _with_delimiter(file: _File, options: ReadOptions) -> _File:
     tried = {mark: _fit(replace(file, delimiter=mark, padded=True), options) for mark in DELIMITERS}
     fits = {mark: fit for mark, fit in tried.items() if fit}
     best = [mark for mark in fits if fits[mark] == max(fits.values())]
-    if len(best) > 1 and not usual == "\t" in best:
+    if len(best) > 1 and not (usual == "\t" and usual in best):
         marks = " or at each ".join(DELIMITERS[mark] for mark in best)
         raise ToolkitError(f"{file.path} could be split at each {marks}. Say which with --delimiter.")
     return replace(file, delimiter=usual if usual in best else best[0]) if best else file
@@ -322,9 +324,9 @@ def _fit(file: _File, options: ReadOptions) -> tuple[float, ...] | None:
     fits = []
     for way in [file, replace(file, quoted=False)] if file.delimiter == "\t" else [file]:
         rows = [cells for _, cells in way.sample()]
-        at = find_start(rows, options)
+        at = _find_start(rows, options)
         if at is not None and len(rows[at]) > 1:
-            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if has_text(row)] or [True]
+            agree = [len(row) == len(rows[at]) for row in rows[at + 1 :] if _has_text(row)] or [True]
             share = sum(agree) / len(agree)
             usual = _known_names(rows[at], options) > 0
             if share >= 0.5 or at == 0 or usual:
@@ -349,7 +351,7 @@ def _first_broken_line(file: _File) -> float:
     try:
         for line, cells in file.rows():
             width = width or len(cells)
-            if is_misfit(cells, width):
+            if _is_misfit(cells, width):
                 return line
     except ToolkitError:
         return line + 1
@@ -362,13 +364,13 @@ def _was_quoted(bare: _File) -> bool:
     width = 0
     for line, cells in bare.rows():
         width = width or len(cells)
-        if len(cells) > width and any(cell.startswith('"') for cell in cells):  # a quoted tab, then an empty field
+        if len(cells) > width and any(cell.startswith('"') for cell in cells):  # The quotes enclose a tab.
             return True
         for cell in cells:
             if QUOTED.fullmatch(cell):
                 if line == bare.skipped + 1 or '""' in cell[1:-1]:
                     return True
-                needed &= "," in cell or ";" in cell  # Excel quotes these in a TSV too
+                needed &= "," in cell or ";" in cell  # Excel quotes these in a TSV too.
             elif '"' in cell:
                 needed = False
     return needed or bare.delimiter == ONE_COLUMN
@@ -376,14 +378,14 @@ def _was_quoted(bare: _File) -> bool:
 
 def _with_padding(file: _File) -> tuple[_File, bool]:
     """Skip spaces after delimiters if all the first rows have them. Also return whether spaces come before too."""
-    rows = [cells for _, cells in file.sample() if has_text(cells)]
+    rows = [cells for _, cells in file.sample() if _has_text(cells)]
     rows = [cells for cells in rows if len(cells) == len(rows[0]) > 1]
     if not rows or not all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell):
         return file, False
     return replace(file, padded=True), all(cell.endswith(" ") for cells in rows for cell in cells[:-1] if cell)
 
 
-def workbook_rows(path: Path, title: str | None, options: ReadOptions, events: Counter[str]) -> Iterator[RawRow]:
+def read_workbook(path: Path, title: str | None, options: ReadOptions, events: Counter[str]) -> Iterator[Entry]:
     """Yield the rows of the sheet `title`. By default that is the only sheet with data, or the one for training."""
     with _opened(path) as sheets:
         if not sheets:
@@ -395,11 +397,10 @@ def workbook_rows(path: Path, title: str | None, options: ReadOptions, events: C
         name = f"{path}@{title}" if title else str(path)
         width = max(map(len, sheets[sheet]))
         sample = [_cells(row, width) for row in sheets[sheet]]
-        at = find_start(sample, options) or 0
+        at = _find_start(sample, options) or 0
         numbered = enumerate(sheet.iter_rows(min_row=at + 1, values_only=True), at + 1)
         rows = ((f"{name}, row {number}", _cells(row, width)) for number, row in numbered)
-        for where, row in table_rows(sample, at, rows, options, events):
-            yield where, to_python(row, where, events)
+        yield from _table_entries(sample, at, rows, options, events)
 
 
 def sheets_with_data(path: Path) -> list[str]:
@@ -425,11 +426,11 @@ def _choose(path: Path, titles: list[str], split: str | None) -> str:
 def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
     """Return the titles of the sheets, without those that are hidden or that only describe the others."""
     visible = {sheet: rows for sheet, rows in sheets.items() if sheet.sheet_state == "visible"} or sheets
-    widths = {sheet: max(len(filled(row)) for row in rows) for sheet, rows in visible.items()}
+    widths = {sheet: max(len(_filled(row)) for row in rows) for sheet, rows in visible.items()}
 
     def describes(sheet: Any) -> bool:
         is_prose = widths[sheet] == 1 < max(widths.values()) and not split_of(sheet.title)
-        has_names = _known_names(visible[sheet][find_start(visible[sheet], ReadOptions()) or 0], ReadOptions())
+        has_names = _known_names(visible[sheet][_find_start(visible[sheet], ReadOptions()) or 0], ReadOptions())
         return not has_names and (is_prose or bool(DESCRIPTION.fullmatch(sheet.title.strip())))
 
     return [sheet.title for sheet in visible if not describes(sheet)] or [sheet.title for sheet in visible]
@@ -438,22 +439,22 @@ def _with_data(sheets: dict[Any, list[Any]]) -> list[str]:
 @contextmanager
 def _opened(path: Path) -> Iterator[dict[Any, list[Any]]]:
     """Open the workbook, and give each sheet that has any rows, with its first rows."""
-    import openpyxl  # slow to import
+    import openpyxl  # This import is slow.
 
     with open_seekable(path) as stream:
         try:
-            with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+            with warnings.catch_warnings(action="ignore"):  # They are about styles, which are not read.
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             samples: dict[Any, list[Any]] = {}
             for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some programs write a wrong size, which would cut the rows short
+                sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the rows short.
                 for row in islice(sheet.iter_rows(values_only=True), SAMPLED_ROWS):
                     check_width(len(row), path)
                     samples.setdefault(sheet, []).append(row)
-            yield {sheet: sample for sheet, sample in samples.items() if any(map(has_text, sample))}
+            yield {sheet: sample for sheet, sample in samples.items() if any(map(_has_text, sample))}
         except ToolkitError:
             raise
-        except Exception as error:  # the zip, XML and cell readers raise many kinds
+        except Exception as error:  # The zip, XML and cell readers raise many kinds.
             raise ToolkitError(f"{path} is not a readable workbook ({first_line(error)}). Save it again.") from error
 
 
