@@ -189,4 +189,4 @@ def test_an_oversized_record_is_refused(read, monkeypatch):
     with pytest.raises(tk.ToolkitError, match="line 1: over 40 characters"):
         read("a.jsonl", json.dumps({"text": "a" * 50}))
     with pytest.raises(tk.ToolkitError, match="Save it as JSON lines"):
-        read("a.json", json.dumps(RECORDS, indent=1))
+        read("a.json", json.dumps(["a"] * 20, indent=1))

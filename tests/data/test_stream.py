@@ -67,7 +67,7 @@ def test_a_change_that_the_fingerprint_misses_is_refused_where_it_matters(tmp_pa
     stream = stream_of(corpus_in(tmp_path))
     _, cursors = take(stream, 15)
     (tmp_path / "shards/0.jsonl.gz").write_bytes(gzip.compress(b'{"input_ids": [1, 2]}\n' * 30))
-    with pytest.raises(tk.ToolkitError, match="has changed where the run had got to"):
+    with pytest.raises(tk.ToolkitError, match="has changed at the run's position"):
         take(stream, 1, cursor=cursors[-1])
 
 

@@ -127,9 +127,9 @@ def starts_long_value(line: str) -> bool:
 
 
 def _json_values(path: Path, encoding: str | None) -> Iterator[Entry]:
-    first = next(filter(str.strip, read_lines(path, encoding, LONGEST_JSON)), "")
+    first = list(islice(filter(str.strip, read_lines(path, encoding, LONGEST_JSON)), 2))
     lines = read_lines(path, encoding, LONGEST_JSON)
-    if first and starts_long_value(first):
+    if len(first) == 2 and starts_long_value(first[0]):
         return _long_values(path, lines)
     return (parse_json(where, line) for where, line in _numbered(lines, path, "line") if line.strip())
 
