@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from toolkit.cli.flags import run_command as run_command
     from toolkit.cli.job import Job as Job
     from toolkit.cli.launch import launch as launch
-    from toolkit.data.corpus import load_corpora as load_corpora
     from toolkit.data.examples import Encoded as Encoded
     from toolkit.data.examples import Encoder as Encoder
-    from toolkit.data.examples import load_examples as load_examples
     from toolkit.data.mixture import mix as mix
     from toolkit.data.packing import CausalRows as CausalRows
     from toolkit.data.packing import MaskedRows as MaskedRows
+    from toolkit.data.pipeline import load_corpora as load_corpora
+    from toolkit.data.pipeline import load_examples as load_examples
     from toolkit.data.stream import Stream as Stream
     from toolkit.data.tokens import tokenize as tokenize
     from toolkit.data.tokens import train_bpe as train_bpe

@@ -8,7 +8,8 @@ from torch import nn
 
 from toolkit.accelerator import create_accelerator
 from toolkit.checkpoint.saved_settings import complete_settings
-from toolkit.data.examples import Encoder, load_examples
+from toolkit.data.examples import Encoder
+from toolkit.data.pipeline import load_examples
 from toolkit.distributed.ranks import main_first
 from toolkit.loss import LossFunction
 from toolkit.run.evaluate import score_model

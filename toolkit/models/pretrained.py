@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -311,7 +310,7 @@ def _read_template(source: str) -> tuple[str, list[AddedToken]]:
     """Return the chat template in a file or of a model, and those of the model's added tokens that it uses."""
     path = Path(source).expanduser()
     if path.is_file():
-        return "".join(read_lines(path, None, LONGEST_TEMPLATE_LINE, Counter())), []
+        return "".join(read_lines(path, None, LONGEST_TEMPLATE_LINE)), []
     if path.suffix in (".jinja", ".j2", ".txt"):
         raise ToolkitError(f"--chat-template {source} is no file. Name a Jinja file, or a model that has a template.")
     other = require_tokenizer("--chat-template", source)
