@@ -3,7 +3,7 @@
 The settings of those releases have no `held_out_by`. Their checkpoints number the rules that they followed:
 
 1. Equal inputs fall on one side of the held-out split. A checkpoint with no number followed this rule.
-2. So do inputs that differ in spacing. With LoRA, the embeddings of untrained stop tokens train.
+2. Inputs that differ only in spacing also fall on one side. LoRA trains the embeddings of untrained stop tokens.
 3. Pretraining has `--init`, which is in the settings from then on.
 """
 
@@ -34,10 +34,13 @@ IMPLIED = {
 def migrate_config(config: Values, known: Container[str]) -> Values:
     """Return the entries of a `--config` file in today's terms. A new run that they start gets today's rules."""
     config = dict(config)
-    if {"objective", "shuffle_buffer"} <= config.keys() and "max_skipped" in config and "init" in known:
+    is_of_a_pretraining_run = {"objective", "shuffle_buffer", "max_skipped"} <= config.keys()
+    if is_of_a_pretraining_run and "init" in known:
         config.setdefault("init", "stock")
     verdict = None if "verdict_column" in known else config.pop("verdict_column", None)
-    return config | ({"where": [f"{verdict}=true"]} if verdict else {})
+    if verdict:
+        config["where"] = [f"{verdict}=true"]
+    return config
 
 
 def migrate_run(saved: Values, command: Values, about: Values) -> Values:
@@ -46,13 +49,17 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     `command` comes from the run's checkpoint, and `about` from its `about.json`.
     """
     is_pretraining = "shuffle_buffer" in saved
-    saved = {"init": "stock"} | saved if is_pretraining else saved
+    if is_pretraining:
+        saved = {"init": "stock"} | saved
     if "held_out_by" in saved:
         return saved
-    is_first = command.get("rules", 1) == 1
-    implied: Values = {"held_out_by": "text" if is_first else "words", "trains_stop_tokens": not is_first}
-    implied["folders_have_splits"] = not is_pretraining
-    if "group_size" in saved:
+    rules = command.get("rules", 1)
+    implied: Values = {
+        "held_out_by": "text" if rules == 1 else "words",
+        "trains_stop_tokens": rules != 1,
+        "folders_have_splits": not is_pretraining,
+    }
+    if "group_size" in saved:  # a GRPO run
         implied["last_reply"] = "drop"
     if "image_column" in saved:
         implied["label_folder"] = "outer"
@@ -85,11 +92,14 @@ def migrate_marker(marks: dict[str, Any], marker: Path) -> dict[str, Any]:
     if "format" in marks or not marker.exists():
         return marks | {"format": 2}
 
+    def digest(path: Path) -> str:
+        return file_fingerprint(path) if path.stat().st_mtime <= marker.stat().st_mtime else ""
+
     def listed(folder: Path, names: list[str]) -> list[list[str]]:
-        times = {name: (folder / name).stat().st_mtime for name in names if (folder / name).is_file()}
-        return [[n, file_fingerprint(folder / n) if at <= marker.stat().st_mtime else ""] for n, at in times.items()]
+        return [[name, digest(folder / name)] for name in names if (folder / name).is_file()]
 
     exports = {name: listed(marker.parent, [name]) for name in ("results.json", "predictions.jsonl")}
-    exports["predictions.jsonl"] += [["predictions.csv", marks.pop("table")]] if "table" in marks else []
-    exports = exports | {"model": listed(marker.parent / "model", marks.pop("exported", []))} | marks.get("exports", {})
-    return marks | {"format": 2, "exports": exports}
+    if "table" in marks:
+        exports["predictions.jsonl"].append(["predictions.csv", marks.pop("table")])
+    exports["model"] = listed(marker.parent / "model", marks.pop("exported", []))
+    return marks | {"format": 2, "exports": exports | marks.get("exports", {})}

@@ -1,5 +1,12 @@
 """A saved run describes itself: a setting that the command does not give comes from the run or export in use.
 
+A command takes its settings from one of four origins:
+
+- It resumes the run in its `--output-dir`.
+- It scores or predicts with the finished run in its `--output-dir`.
+- It branches from a checkpoint of another run.
+- Its `--model` is an export.
+
 Nothing heavy is imported, so that a mistake in the flags is reported at once.
 """
 
@@ -7,6 +14,7 @@ import json
 import shlex
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +23,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import EXPORTS, MARKER, checkpoint_paths
 from toolkit.checkpoint.migrate import migrate_run
 from toolkit.settings.fields import as_json, default_of, describe, flag, values_of, with_flags
-from toolkit.settings.presets import PRESETS
+from toolkit.settings.recipe import PRESETS
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -38,6 +46,16 @@ OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder", "
 ALTERNATIVES = [{"steps", "epochs"}, {"messages_column", "prompt_column", "source_column", "text_column"}]
 
 
+@dataclass
+class _Origin:
+    """Describes the run or export that a command takes its settings from."""
+
+    name: Path | str | None
+    saved: Values
+    has_same_files: bool = False  # whether the command reads the data that the run read
+    changes: Values = field(default_factory=dict)  # values that replace even what the command gives
+
+
 def complete_settings(settings: S, *, fixed: Collection[str] = ()) -> S:
     """Return the settings, completed from the run or export that they use. Those named in `fixed` stay as they are."""
     given = settings.given() | {name: getattr(settings, name) for name in fixed}
@@ -51,98 +69,91 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     To score or predict, a finished run's export replaces the model that it began from, unless the caller `has_model`.
     """
     values = {name: default_of(cls, name) for name in describe(cls)} | given
-    folder = Path(values["output_dir"]).expanduser()
-    model = as_json(values.get("model"))
-    trains = not (values.get("eval_only") or values.get("predict"))
-    saved = {} if trains and values["overwrite"] else read_run(folder, if_begun=not trains)
-    source: Path | str = folder
-    changes: Values = {}
-    if saved and not trains and ("model" not in given or _is_of_the_run(model, folder, saved)):
-        saved |= {name: value for name, value in read_export(f"{folder}/model", None).items() if name in OF_THE_MODEL}
-        has_same_files = not values.get("predict") and _names_same_files(given, saved)
-        changes = {"scores_held_out": has_same_files} | ({} if has_model else _use_export(folder, saved, given))
-    elif saved and trains:
-        is_a_look = values.get("preview") or values.get("prepare_only")
-        has_same_files = not is_a_look or _names_same_files(given, saved)  # a resume compares their content
-        saved = saved if has_same_files else {}
-    elif values["from_checkpoint"]:
-        if not trains:
-            raise ToolkitError("--from-checkpoint only starts a run. Leave it out, and give an export as --model.")
-        source = Path(values["from_checkpoint"]).expanduser()
-        saved = read_run(source.parent.parent, source)
-        has_same_files = _names_same_files(given | {"eval_data": saved.get("eval_data")}, saved)
+    if _trains(values):
+        origin = _resumed_run(values, given) or _branched_run(values, given) or _export(values)
     else:
-        source, saved, has_same_files = model, read_export(model, values.get("revision")), False
-        if trains or not saved.keys() <= values.keys():  # the rest would mean something else to another recipe
-            saved = {name: saved[name] for name in saved.keys() & OF_THE_MODEL}
-    skipped = OF_THE_LAUNCH - {"threads"} if saved.get("deterministic") else set(OF_THE_LAUNCH)
-    skipped |= {*given, *changes, *cls.UNUSED}
-    skipped |= set() if has_same_files else OF_THE_FILES
-    if not trains and "*" not in saved.get("ignore_columns", ()):  # the model never saw the columns that it names
-        skipped -= {"ignore_columns"} - given.keys()
-    for alternatives in ALTERNATIVES:
-        if any(given.get(name) is not None for name in alternatives):
-            skipped |= alternatives
-    taken = {name: saved[name] for name in values if name in saved and name not in skipped}
-    changes = {name: value for name, value in changes.items() if name in values and value != as_json(values[name])}
+        origin = _scored_run(values, given, has_model) or _export(values)
+
+    left_out = _left_out(origin, values, given) | set(cls.UNUSED)
+    taken = {name: origin.saved[name] for name in values if name in origin.saved and name not in left_out}
     shown = [name for name in with_flags(cls) if name in taken and taken[name] != as_json(values[name])]
     if shown:
-        say(for_the_reader(f"Settings from {source}: {' '.join(_as_flag(name, taken[name]) for name in shown)}"))
+        say(for_the_reader(f"Settings from {origin.name}: {' '.join(_as_flag(name, taken[name]) for name in shown)}"))
+
+    changes = {name: new for name, new in origin.changes.items() if name in values and new != as_json(values[name])}
     if "model" in changes:
         say(f"Using the run's model, {changes['model']}")
     return taken | changes
 
 
-def read_run(folder: Path, checkpoint: Path | None = None, *, if_begun: bool = False) -> Values:
-    """Return the run's settings in today's terms. They are empty until it has saved weights or, `if_begun`, a log."""
-    command: Values = {}
-    for path in [checkpoint] if checkpoint else checkpoint_paths(folder).values():
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a resume reports any damage
-            command = json.loads((path / "manifest.json").read_bytes())["info"]["command"]
-    is_run = any((folder / "model").glob("*")) or (if_begun and (folder / "metrics.jsonl").exists())
-    if not command and not (is_run and (folder / MARKER).exists()):
-        return {}
-    config = read_object(folder / "config.json") if (folder / MARKER).exists() else {}
-    saved = command.get("identity", {}) | command.get("schedule", {}) | command.get("free", {}) | config
-    return migrate_run(saved, command, read_object(folder / "about.json"))
+def _trains(values: Values) -> bool:
+    return not (values.get("eval_only") or values.get("predict"))
 
 
-def read_export(model: str | None, revision: str | None) -> Values:
-    """Return the settings that an export was trained with. They are empty for any other model."""
-    if not model or (model in PRESETS and not Path(model).exists()):
-        return {}
-    folder = Path(model).expanduser()
-    saved = read_run(folder.resolve().parent) if folder.resolve().name in EXPORTS else {}
-    holders = ("tokenizer_config.json", "preprocessor_config.json")
-    if not folder.exists():
-        import huggingface_hub
-
-        for name in (*holders, "adapter_config.json"):
-            with suppress(Exception):  # loading the model reports whatever is wrong with it
-                folder = Path(huggingface_hub.hf_hub_download(model, name, revision=revision)).parent
-    for name in holders:
-        saved |= read_object(folder / name).get(MEMO, {})
-    if not (folder / "adapter_config.json").exists():
-        saved.pop("quantize", None)  # a merged model has the weights that the 4 bits stood for
-    return _exported(saved)
+def _resumed_run(values: Values, given: Values) -> _Origin | None:
+    """Return the run in `--output-dir`, if the command resumes it."""
+    folder = Path(values["output_dir"]).expanduser()
+    saved = {} if values["overwrite"] else read_run(folder)
+    if not saved:
+        return None
+    only_reads_data = values.get("preview") or values.get("prepare_only")
+    if only_reads_data and not _names_same_files(given, saved):
+        return _Origin(folder, {})
+    # The files may have moved. A resume compares their content later.
+    return _Origin(folder, saved, has_same_files=True)
 
 
-def describe_in_export(tokenizer: Any, settings: Settings) -> None:
-    """Store the settings in the tokenizer or image processor, so that they go wherever the export goes."""
-    getattr(tokenizer, "init_kwargs", vars(tokenizer))[MEMO] = _exported(values_of(settings, "identity", "free"))
+def _branched_run(values: Values, given: Values) -> _Origin | None:
+    """Return the run of `--from-checkpoint`. A branch on the same training data may have other evaluation data."""
+    if not values["from_checkpoint"]:
+        return None
+    checkpoint = Path(values["from_checkpoint"]).expanduser()
+    saved = read_run(checkpoint.parent.parent, checkpoint)
+    return _Origin(checkpoint, saved, _names_same_files(given, saved, ["data"]))
 
 
-def _exported(saved: Values) -> Values:
-    kept = OF_THE_MODEL | OF_THE_SCORES
-    values = {name: value for name, value in saved.items() if name in kept or name.endswith(("_column", "_columns"))}
-    if saved.get("precision") == "fp32":  # half precision is left to the machine
-        values["precision"] = "fp32"
-    if "exact_match" in saved.get("metric", ()):
-        values["metric"] = ["exact_match"]
-    return values
+def _scored_run(values: Values, given: Values, has_model: bool) -> _Origin | None:
+    """Return the run in `--output-dir`, unless the command scores or predicts with an unrelated `--model`."""
+    folder = Path(values["output_dir"]).expanduser()
+    saved = read_run(folder, if_begun=True)
+    if not saved or ("model" in given and not _is_of_the_run(given["model"], folder, saved)):
+        return None
+    saved |= _only(read_export(f"{folder}/model", None), OF_THE_MODEL)
+    has_same_files = not values.get("predict") and _names_same_files(given, saved)
+    changes: Values = {"scores_held_out": has_same_files}
+    if not has_model:
+        changes |= _use_trained_model(folder, saved, given)
+    return _Origin(folder, saved, has_same_files, changes)
 
 
-def _use_export(folder: Path, saved: Values, given: Values) -> Values:
+def _export(values: Values) -> _Origin:
+    """Return `--model` as the origin. It has no settings unless it is an export."""
+    if values["from_checkpoint"]:
+        raise ToolkitError("--from-checkpoint only starts a run. Leave it out, and give an export as --model.")
+    model = as_json(values.get("model"))
+    saved = read_export(model, values.get("revision"))
+    is_of_this_recipe = saved.keys() <= values.keys()
+    if _trains(values) or not is_of_this_recipe:
+        saved = _only(saved, OF_THE_MODEL)
+    return _Origin(model, saved)
+
+
+def _left_out(origin: _Origin, values: Values, given: Values) -> set[str]:
+    """Return the names of the settings that the command does not take from its origin."""
+    names = set(OF_THE_LAUNCH)
+    if origin.saved.get("deterministic"):  # The thread count then decides the bits.
+        names.remove("threads")
+    if not origin.has_same_files:
+        names |= OF_THE_FILES
+    if not _trains(values) and "*" not in origin.saved.get("ignore_columns", ()):
+        names.discard("ignore_columns")  # The model never saw these columns, in any file.
+    for alternatives in ALTERNATIVES:
+        if any(given.get(name) is not None for name in alternatives):
+            names |= alternatives
+    return names | given.keys() | origin.changes.keys()
+
+
+def _use_trained_model(folder: Path, saved: Values, given: Values) -> Values:
     """Return the changes that make a run's own command score its trained model, or predict with it."""
     if not (folder / "results.json").exists() or not any((folder / "model").glob("*")):
         raise ToolkitError(
@@ -151,16 +162,15 @@ def _use_export(folder: Path, saved: Values, given: Values) -> Values:
         )
     values = saved | given
     model = values["model"] if is_export_of(folder, values.get("model")) else str(folder / "model")
-    changes: Values = dict.fromkeys(["revision", "tokenizer", "chat_template", "from_checkpoint"])  # it has all these
+    # These helped to build the model, and the export now holds their results.
+    changes: Values = dict.fromkeys(["revision", "tokenizer", "chat_template", "from_checkpoint"])
     if not (Path(model).expanduser() / "adapter_config.json").exists():
         changes["quantize"] = None
     if values.get("beta") and values.get("reference_model") in (None, saved["model"]):
         changes |= {"reference_model": saved["model"], "revision": saved.get("revision")}
-    return {name: value for name, value in changes.items() if values.get(name) == saved.get(name)} | {"model": model}
-
-
-def is_export_of(folder: Path, model: Any) -> bool:
-    return _paths(model)[0] in _paths([folder / name for name in EXPORTS])
+    # A value that the command gives, and that differs from the run's, is meant for the export.
+    changes = {name: value for name, value in changes.items() if values.get(name) == saved.get(name)}
+    return changes | {"model": model}
 
 
 def _is_of_the_run(model: str, folder: Path, saved: Values) -> bool:
@@ -175,6 +185,65 @@ def _is_of_the_run(model: str, folder: Path, saved: Values) -> bool:
     return is_own
 
 
+def is_export_of(folder: Path, model: Any) -> bool:
+    return _paths(model)[0] in _paths([folder / name for name in EXPORTS])
+
+
+def read_run(folder: Path, checkpoint: Path | None = None, *, if_begun: bool = False) -> Values:
+    """Return a run's settings in today's terms, or none if the folder holds no run.
+
+    A run counts once it has a checkpoint or an export. With `if_begun`, a log is enough.
+    """
+    command: Values = {}
+    for path in [checkpoint] if checkpoint else checkpoint_paths(folder).values():
+        with suppress(OSError, ValueError, KeyError, TypeError):  # A resume reports any damage.
+            command = json.loads((path / "manifest.json").read_bytes())["info"]["command"]
+    is_ours = (folder / MARKER).exists()
+    has_outputs = any((folder / "model").glob("*")) or (if_begun and (folder / "metrics.jsonl").exists())
+    if not command and not (is_ours and has_outputs):
+        return {}
+    saved = command.get("identity", {}) | command.get("schedule", {}) | command.get("free", {})
+    if is_ours:
+        saved |= read_object(folder / "config.json")
+    return migrate_run(saved, command, read_object(folder / "about.json"))
+
+
+def read_export(model: str | None, revision: str | None) -> Values:
+    """Return the settings that an export was trained with. They are empty for any other model."""
+    if not model or (model in PRESETS and not Path(model).exists()):
+        return {}
+    folder = Path(model).expanduser()
+    saved = read_run(folder.resolve().parent) if folder.resolve().name in EXPORTS else {}
+    holders = ("tokenizer_config.json", "preprocessor_config.json")
+    if not folder.exists():
+        import huggingface_hub
+
+        for name in (*holders, "adapter_config.json"):
+            with suppress(Exception):  # Loading the model reports whatever is wrong with it.
+                folder = Path(huggingface_hub.hf_hub_download(model, name, revision=revision)).parent
+    for name in holders:
+        saved |= read_object(folder / name).get(MEMO, {})
+    if not (folder / "adapter_config.json").exists():
+        saved.pop("quantize", None)  # A merged model already holds the dequantised weights.
+    return _exported(saved)
+
+
+def describe_in_export(tokenizer: Any, settings: Settings) -> None:
+    """Store the settings in the tokenizer or image processor, so that they go wherever the export goes."""
+    getattr(tokenizer, "init_kwargs", vars(tokenizer))[MEMO] = _exported(values_of(settings, "identity", "free"))
+
+
+def _exported(saved: Values) -> Values:
+    """Return the settings that an export keeps."""
+    kept = OF_THE_MODEL | OF_THE_SCORES
+    values = {name: value for name, value in saved.items() if name in kept or name.endswith(("_column", "_columns"))}
+    if saved.get("precision") == "fp32":  # The kind of half precision is left to the machine.
+        values["precision"] = "fp32"
+    if "exact_match" in saved.get("metric", ()):
+        values["metric"] = ["exact_match"]
+    return values
+
+
 def read_object(path: Path) -> Values:
     """Return a JSON file's entries, or none if there is no file."""
     try:
@@ -186,8 +255,12 @@ def read_object(path: Path) -> Values:
     return values if isinstance(values, dict) else {}
 
 
-def _names_same_files(given: Values, saved: Values) -> bool:
-    return all(name not in given or _paths(given[name]) == _paths(saved.get(name)) for name in ("data", "eval_data"))
+def _only(values: Values, names: Collection[str]) -> Values:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _names_same_files(given: Values, saved: Values, settings: Collection[str] = ("data", "eval_data")) -> bool:
+    return all(_paths(given[name]) == _paths(saved.get(name)) for name in settings if name in given)
 
 
 def _paths(names: Any) -> list[Path]:

@@ -16,8 +16,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.reporting.chart import COLOURS, Curve, chart, legend
 from toolkit.reporting.metrics_log import is_number, is_score
 from toolkit.reporting.saved_run import EARLIER_NAMES, SavedRun
-from toolkit.settings.direction import is_higher_better
 from toolkit.settings.fields import flag
+from toolkit.settings.run import is_higher_better
 
 FILE = "report.html"
 SIGNATURE = b'<meta name="generator" content="accelerate-toolkit">'

@@ -17,7 +17,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import LOCK, checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.metrics_log import Curves, each_line, each_row, format_scores, is_number
-from toolkit.settings.direction import is_higher_better
+from toolkit.settings.run import is_higher_better
 
 if TYPE_CHECKING:
     import pandas

@@ -1,1 +1,1 @@
-"""Settings, as dataclasses. Nothing heavy is imported, so `--help` answers at once."""
+"""Settings are dataclasses. They import nothing heavy, so `--help` answers at once."""

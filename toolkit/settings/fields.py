@@ -1,7 +1,8 @@
-"""Settings are dataclasses. Each field is a flag, and says what changing it on resume means."""
+"""How a dataclass field becomes a setting: its flag, its type, its limits, and what a change on resume means."""
 
 import inspect
 import math
+import operator
 import os
 import types
 import typing
@@ -12,19 +13,21 @@ from typing import Any, Literal
 from toolkit.base.errors import ToolkitError
 
 Kind = Literal["identity", "schedule", "free", "action"]
-Interval = int | Literal["epoch"]  # so many steps, or each pass over the data
+Interval = int | Literal["epoch"]  # a number of steps, or one pass over the data
+LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
-def setting(
-    default: Any, help: str = "", *, kind: Kind | None = None, at_least: float | None = None, has_flag: bool = True
-) -> Any:
-    """A field of a `Settings` class. What is left out here is inherited from the field that it overrides.
+def setting(default: Any, help: str = "", *, kind: Kind | None = None, has_flag: bool = True, **limits: float) -> Any:
+    """Return a field of a `Settings` class. What is left out here is inherited from the field that it overrides.
 
-    On resume, an "identity" setting must not change, a "schedule" one changes with --allow-change, and a "free"
-    one (the default) just changes. An "action" applies to one launch and is not saved.
+    On resume, an "identity" setting must not change, a "schedule" setting changes only with --allow-change, and a
+    "free" setting (the default) may always change. An "action" applies to one launch and is not saved.
     A setting without a flag is a fact that a run stores about itself, such as the rule for its held-out part.
+    The `limits` on a number are `at_least`, `above`, `at_most` and `below`.
     """
-    given = {"help": help or None, "kind": kind, "at_least": at_least, "has_flag": has_flag and None}
+    for name in limits.keys() - LIMITS.keys():
+        raise TypeError(f"setting() got an unexpected keyword argument {name!r}")
+    given = {"help": help or None, "kind": kind, "has_flag": None if has_flag else False, **limits}
     metadata = {key: value for key, value in given.items() if value is not None}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
@@ -36,7 +39,7 @@ def flag(name: str) -> str:
 
 
 class InMemory(str):
-    """Data that was given as a Python object, `rows`. As a string it is a description, for messages and config.json."""
+    """Holds data that was given as a Python object. As a string, it describes the data in messages and config.json."""
 
     ENDING = ", given from Python>"
     rows: Any
@@ -59,9 +62,10 @@ class InMemory(str):
 
 
 def describe(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Each field's type, and what `setting` said of it here or in a base class."""
+    """Return each field's type, with the options that `setting` gave it in this class or in a base class."""
     hints = typing.get_type_hints(cls)
-    hints |= {name: Interval for name in ("eval_every", "save_every") if hints.get(name) is int}  # as overridden
+    # A recipe that declares `eval_every: int = 100` still accepts "epoch".
+    hints |= {name: Interval for name in ("eval_every", "save_every") if hints.get(name) is int}
     about: dict[str, dict[str, Any]] = {item.name: {"kind": "free", "help": ""} for item in fields(cls)}
     for base in reversed(cls.__mro__):
         _require_fields(base, about)
@@ -77,13 +81,13 @@ def default_of(cls: Any, name: str) -> Any:
 
 
 def with_flags(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """The part of `describe(cls)` that the command line offers."""
+    """Return the part of `describe(cls)` that the command line offers."""
     unused = getattr(cls, "UNUSED", ())
     return {name: item for name, item in describe(cls).items() if item[1].get("has_flag", True) and name not in unused}
 
 
 def _require_fields(cls: type, inherited: Container[str]) -> None:
-    """Python would keep the base class's default in silence."""
+    """Refuse a new default that is not a dataclass field, because Python would silently keep the old default."""
     annotated = [name for name, hint in inspect.get_annotations(cls).items() if "ClassVar" not in str(hint)]
     if annotated and "__dataclass_fields__" not in vars(cls) and is_dataclass(cls):
         raise ToolkitError(
@@ -95,9 +99,9 @@ def _require_fields(cls: type, inherited: Container[str]) -> None:
 
 
 def values_of(settings: Any, *kinds: Kind) -> dict[str, Any]:
-    """The settings of the given kinds, as JSON would hold them."""
-    chosen = {n: getattr(settings, n) for n, (_, about) in describe(type(settings)).items() if about["kind"] in kinds}
-    return {name: as_json(value) for name, value in chosen.items()}
+    """Return the settings of the given kinds, as JSON would hold them."""
+    names = [name for name, (_, about) in describe(type(settings)).items() if about["kind"] in kinds]
+    return {name: as_json(getattr(settings, name)) for name in names}
 
 
 def as_json(value: Any) -> Any:
@@ -107,6 +111,7 @@ def as_json(value: Any) -> Any:
 
 
 def without_none(hint: Any) -> Any:
+    """Return `T` for the type `T | None`, and `Any` for a union of several types."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         kept = [option for option in typing.get_args(hint) if option is not type(None)]
         return kept[0] if len(kept) == 1 else Any
@@ -114,7 +119,7 @@ def without_none(hint: Any) -> Any:
 
 
 def convert(value: Any, hint: Any, name: str) -> Any:
-    """Bring a value from a flag, a config file or Python to the field's type."""
+    """Convert a value from a flag, a config file or Python to the field's type."""
     wanted = without_none(hint)
     origin = typing.get_origin(wanted)
     parts = typing.get_args(wanted)
@@ -155,4 +160,14 @@ def _number(value: Any, wanted: type, name: str, words: str) -> float:
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (wanted is int and not number.is_integer()):
         raise ToolkitError(f"{flag(name)} must be a {words}, not {value!r}.")
-    return int(value) if wanted is int and str(value).isdigit() else wanted(number)  # digits: exact past 2**53
+    if wanted is int and str(value).isdigit():
+        return int(value)  # A float would round a seed above 2**53.
+    return wanted(number)
+
+
+def check_limits(value: Any, about: Mapping[str, Any], name: str) -> None:
+    """Refuse a number, or any number in a list, that is outside the limits of its setting."""
+    for number in value if isinstance(value, list | tuple) else [value]:
+        for limit, holds in LIMITS.items():
+            if limit in about and isinstance(number, int | float) and not holds(number, about[limit]):
+                raise ToolkitError(f"{flag(name)} must be {limit.replace('_', ' ')} {about[limit]}, not {number}.")

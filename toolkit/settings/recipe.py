@@ -1,4 +1,4 @@
-"""The flags for models and data, which every recipe has."""
+"""The settings that recipes share: the model and its presets, the data, and fine-tuning."""
 
 import os
 from collections.abc import Mapping
@@ -7,57 +7,79 @@ from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
-from toolkit.settings.fields import InMemory, setting
-from toolkit.settings.presets import PRESETS
+from toolkit.settings.fields import InMemory, flag, setting
 from toolkit.settings.run import Settings
 
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|"}
 
 
+@dataclass(frozen=True)
+class Preset:
+    """Names an architecture to pretrain, with the training settings that suit it."""
+
+    layers: int
+    width: int
+    head_size: int
+    vocab_size: int
+    max_length: int
+    batch_size: int
+    learning_rate: float  # for --init stock
+    steps: int | None = None  # None means one epoch
+
+
+PRESETS = {
+    "tiny": Preset(4, 128, 32, 4096, 256, 8, 5e-3, steps=350),
+    "15m": Preset(6, 384, 64, 8192, 512, 32, 3e-3),
+    "50m": Preset(12, 512, 64, 16384, 1024, 64, 2e-3),
+    "125m": Preset(13, 768, 64, 32768, 1024, 256, 1.5e-3),
+    "350m": Preset(24, 1024, 64, 32768, 2048, 256, 1e-3),
+    "1b": Preset(18, 2048, 128, 32768, 2048, 512, 6e-4),
+}
+
+
+def find_preset(name: str) -> Preset | None:
+    """Return the preset of that name, unless a model's folder has the same name."""
+    has_config = any(os.path.exists(os.path.join(name, file)) for file in ("config.json", "adapter_config.json"))
+    return None if has_config and not os.path.exists(os.path.join(name, MARKER)) else PRESETS.get(name)
+
+
 @dataclass(kw_only=True)
 class RecipeSettings(Settings):
-    """The flags for models and data, which mean the same in every recipe."""
+    """Adds the settings for models and data, which mean the same in every recipe."""
 
-    model: str = setting("", "Hub id or folder.", kind="identity")
-    revision: str | None = setting(None, "The model's branch, tag or commit on the Hub.", kind="identity")
-    tokenizer: str | None = setting(None, "Hub id or folder. Default: the model's.")
-    dropout: float | None = setting(None, "Overrides every dropout rate of the model.", kind="identity", at_least=0)
+    model: str = setting("", "Hub id or folder of the model.", kind="identity")
+    revision: str | None = setting(None, "Branch, tag or commit of the model on the Hub.", kind="identity")
+    tokenizer: str | None = setting(None, "Hub id or folder of the tokenizer. Default: the model's tokenizer.")
+    dropout: float | None = setting(
+        None, "Replace every dropout rate of the model.", kind="identity", at_least=0, below=1
+    )
     attention: str | None = setting(None, "Attention implementation, such as sdpa or eager.")
-    data: list[str] = setting([], "Files, folders, globs or Hub data sets.")
-    weights: list[float] = setting([], "Mix the sources of --data in these proportions, not by their sizes.")
-    eval_data: list[str] = setting([], "Sets to score, each apart. Default: a held-out part of --data.")
-    text_column: str | None = setting(None, "The column of text, or several to join: a,b. Default: detected.")
+    data: list[str] = setting([], "Training data: files, folders, globs or Hub data sets.")
+    weights: list[float] = setting(
+        [], "Proportions in which to mix the sources of --data. Default: their sizes.", above=0
+    )
+    eval_data: list[str] = setting([], "Evaluation sets, each scored separately. Default: a held-out part of --data.")
+    text_column: str | None = setting(None, "Text column, or several to join as a,b. Default: detected.")
     where: list[str] = setting([], "Read only the rows in which COLUMN=VALUE.")
-    ignore_columns: list[str] = setting([], "Columns to leave unused, by name or pattern; '*' for all the unused ones.")
-    allow_overlap: bool = setting(
-        False, "Also train on the inputs that the evaluation data has, to overfit on purpose."
-    )
-    held_out_by: Literal["text", "words", "tokens"] = setting(
-        "tokens",
-        "What two inputs must share to fall on one side of the held-out split.",
-        kind="identity",
-        has_flag=False,
-    )
-    scores_held_out: bool = setting(
-        False, "Whether --eval-only scores the held-out part of a run's own data.", kind="action", has_flag=False
-    )
-    folders_have_splits: bool = setting(
-        True, "Whether a folder's file names tell what to train on.", kind="identity", has_flag=False
-    )
-    splits_as_exported: bool = setting(
-        True, "Whether text is split as AutoTokenizer will split it for the export.", kind="identity", has_flag=False
-    )
-    keeps_towers: bool = setting(True, "Whether a multimodal model is loaded whole.", kind="identity", has_flag=False)
+    ignore_columns: list[str] = setting([], "Names or patterns of columns to ignore. '*' ignores every unused column.")
+    allow_overlap: bool = setting(False, "Also train on inputs that are in the evaluation data, to overfit on purpose.")
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
-    delimiter: str | None = setting(None, "What separates a table's columns, such as ; or tab. Default: detected.")
+    delimiter: str | None = setting(None, "Column delimiter of a table, such as ; or tab. Default: detected.")
     header: bool | None = setting(None, "Whether a table's first row names its columns. Default: detected.")
-    quoting: bool | None = setting(
-        None, "Whether quote marks enclose a table's fields, or are text. Default: detected."
-    )
-    cache_dir: str | None = setting(None, "Where prepared data is kept. Default: toolkit/ under HF_HOME.")
-    max_length: int | None = setting(None, "Tokens per example.", kind="identity", at_least=4)
+    quoting: bool | None = setting(None, "Whether quotes enclose a table's fields. Default: detected.")
+    cache_dir: str | None = setting(None, "Folder for prepared data. Default: toolkit/ under HF_HOME.")
+    max_length: int | None = setting(None, "Maximum tokens per example.", kind="identity", at_least=4)
     prepare_only: bool = setting(False, "Fill the data cache and exit.", kind="action")
-    eval_only: bool = setting(False, "Score --model with its weights, and train nothing.", kind="action")
+    eval_only: bool = setting(False, "Score --model without training it.", kind="action")
+
+    # These have no flags. They are set from the saved run that a command uses.
+    held_out_by: Literal["text", "words", "tokens"] = setting(
+        "tokens", "What keeps two inputs on one side of the held-out split.", kind="identity", has_flag=False
+    )
+    scores_held_out: bool = setting(False, "Score only the run's held-out part.", kind="action", has_flag=False)
+    folders_have_splits: bool = setting(True, "Read splits from the names of files.", kind="identity", has_flag=False)
+    splits_as_exported: bool = setting(True, "Split text as AutoTokenizer will.", kind="identity", has_flag=False)
+    keeps_towers: bool = setting(True, "Load all parts of a multimodal model.", kind="identity", has_flag=False)
 
     def __post_init__(self) -> None:
         self.data = data_sources(self.data)
@@ -73,24 +95,81 @@ class RecipeSettings(Settings):
         is_a_run = os.path.exists(os.path.join(os.path.expanduser(self.model), MARKER))
         if self.model and is_a_run and self.model not in PRESETS:
             raise ToolkitError(f"--model {self.model} is a run's folder. Its export is {self.model}/model.")
-        if any(weight <= 0 for weight in self.weights):
-            raise ToolkitError("--weights must all be above 0. To drop a source, take it out of --data.")
-        if self.dropout is not None and self.dropout >= 1:
-            raise ToolkitError(f"--dropout must be below 1, not {self.dropout}.")
+
+
+@dataclass(kw_only=True)
+class FinetuneSettings(RecipeSettings):
+    """Adds the settings that every fine-tuning recipe has."""
+
+    learning_rate: float = setting(None, "Peak learning rate. Default: set by the recipe, and higher with LoRA.")
+    lora_rank: int | None = setting(None, "Train a LoRA adapter of this rank.", kind="identity", at_least=1)
+    lora_alpha: float | None = setting(None, "LoRA's alpha. Default: twice the rank.", kind="identity", above=0)
+    lora_targets: list[str] = setting([], "Layers to adapt. Default: all linear layers.", kind="identity")
+    lora_dropout: float | None = setting(
+        None, "Dropout rate of the adapter's input. Default: 0.", kind="identity", at_least=0, below=1
+    )
+    merge_adapter: bool = setting(False, "Export the merged model as well as the adapter.")
+    adapter_only: bool = setting(False, "Export only the adapter, even if peft is then needed to load it.")
+    merge_dtype: Literal["fp32", "bf16", "fp16", "base"] = setting(
+        "fp32", "Type of the merged weights. base is the type of --model. 16 bits may round a small update away."
+    )
+    add_tokens: list[str] = setting([], "Tokens to add to the tokenizer and the model.", kind="identity")
+    special_tokens: bool = setting(False, "Mark --add-tokens as special, so that decoding skips them.", kind="identity")
+    trains_stop_tokens: bool = setting(True, "With LoRA, also train new stop tokens.", kind="identity", has_flag=False)
+    freeze: list[str] = setting([], "Names or patterns of parts to freeze, such as 'layer.[0-2]'.", kind="identity")
+    metric: list[str] = setting(
+        [], "Extra scores, each file.py:function or an `evaluate` module as NAME:config,option=value."
+    )
+    predict: list[str] = setting([], "Write the predictions of --model for this data, without training.")
+    predict_format: Literal["jsonl", "csv"] = setting(
+        "jsonl", "Format of the predictions. csv is written beside jsonl."
+    )
+    preview: bool = setting(False, "Show examples as the model will see them, and exit.", kind="action")
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the `learning_rate` and `epochs` to use if the user gives none. A recipe overrides this."""
+        return {"learning_rate": 5e-4 if self.lora_rank else 5e-5, "epochs": 1}
+
+    def __post_init__(self) -> None:
+        for name, value in self.defaults().items():
+            if getattr(self, name) is None and not (name == "epochs" and self.steps is not None):
+                setattr(self, name, value)
+        self.predict = data_sources(self.predict)
+        super().__post_init__()
+        if self.predict and self.push_to_hub:
+            raise ToolkitError("--predict exports nothing to upload. Leave out --push-to-hub.")
+        self.eval_only |= bool(self.predict)
+        self.lora_targets = _split(self.lora_targets)
+        self.freeze = _split(self.freeze)
+        for name in ("lora_alpha", "lora_targets", "lora_dropout"):
+            if getattr(self, name) not in (None, []) and not self.lora_rank:
+                raise ToolkitError(f"{flag(name)} does nothing without --lora-rank. Add --lora-rank.")
+        if self.adapter_only and self.merge_adapter:
+            raise ToolkitError(
+                "--adapter-only and --merge-adapter conflict. Add --no-merge-adapter or --no-adapter-only."
+            )
 
 
 def data_sources(value: Any) -> Any:
-    """Wraps each data set, DataFrame or list of records, and leaves names to `convert`."""
-
-    def is_record(item: Any) -> bool:
-        first = next(iter(item), None) if isinstance(item, list | tuple) else None
-        is_turn = isinstance(first, Mapping) and ("role" in first or "from" in first)
-        return type(item).__name__ != "DatasetDict" and (isinstance(item, Mapping) or is_turn or isinstance(first, int))
-
-    if isinstance(value, list | tuple) and not (value and is_record(value[0])):
-        return [InMemory.of(item) if _holds_rows(item) else item for item in value]
-    return InMemory.of(value) if _holds_rows(value) else value
+    """Wrap each data set, DataFrame or list of records in `InMemory`. Names of files stay as they are."""
+    if isinstance(value, list | tuple) and not (value and _is_record(value[0])):
+        return [_wrapped(source) for source in value]
+    return _wrapped(value)
 
 
-def _holds_rows(value: Any) -> bool:
-    return not isinstance(value, str | bytes) and (hasattr(value, "__iter__") or hasattr(value, "__len__"))
+def _wrapped(source: Any) -> Any:
+    holds_rows = not isinstance(source, str | bytes) and (hasattr(source, "__iter__") or hasattr(source, "__len__"))
+    return InMemory.of(source) if holds_rows else source
+
+
+def _is_record(item: Any) -> bool:
+    """Return whether `item` is one row of data: a dict, a conversation or a list of token ids."""
+    if isinstance(item, Mapping):
+        return type(item).__name__ != "DatasetDict"
+    first = item[0] if isinstance(item, list | tuple) and item else None
+    is_message = isinstance(first, Mapping) and ("role" in first or "from" in first)
+    return is_message or isinstance(first, int)
+
+
+def _split(values: list[str]) -> list[str]:
+    return [name.strip() for names in values for name in names.split(",") if name.strip()]

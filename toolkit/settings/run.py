@@ -1,91 +1,126 @@
-"""The settings of a `Run`."""
+"""The settings of a `Run`, and the functions that interpret their values."""
 
 import re
 from dataclasses import MISSING, dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from toolkit.base.errors import ToolkitError, require_local
-from toolkit.settings.fields import Interval, as_json, convert, default_of, describe, flag, setting
+from toolkit.settings.fields import Interval, as_json, check_limits, convert, default_of, describe, flag, setting
 
+AFTER_TRAINING = {"output_dir", "eval_limit", "best_metric", "higher_is_better", "export", "keep_last", "keep_every"}
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 SWITCHES: dict[str, str | bool] = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+# Words in the name of a score that tell whether more or less of it is better.
+LOSSES = "loss|perplexity|bits_per_byte|error|mse|mae|wer|cer"
+LOWER_IS_BETTER = (
+    f"{LOSSES}|losses|ppl|bpb|bpc|cross_entropy|crossentropy|nll|kl|divergence|distance|errors|rmse|rmsle|mape|smape|"
+    "brier|ece|ter|fid"
+)
+HIGHER_IS_BETTER = (
+    "accuracy|acc|f1|precision|recall|mcc|pearson|spearman|correlation|r2|auc|bleu|sacrebleu|chrf|meteor|rouge1|"
+    "rouge2|rougel|rougelsum|exact_match|reward|mrr|ndcg|iou"
+)
 
 
 @dataclass(kw_only=True)
 class Settings:
-    """Everything that a `Run` needs to know. Subclass it to add a recipe's own."""
+    """Holds everything that a `Run` needs to know. A recipe subclasses it to add its own settings."""
 
-    UNUSED: ClassVar[tuple[str, ...]] = ()  # inherited settings that this recipe has no use for, and so refuses
+    UNUSED: ClassVar[tuple[str, ...]] = ()  # inherited settings that this recipe does not use, and so refuses
 
-    output_dir: str = setting("runs/default", "The run folder. Running the same command again resumes.")
-    seed: int = setting(0, "Seeds the order of examples, masking and dropout.", kind="identity", at_least=0)
+    output_dir: str = setting("runs/default", "Run folder. Running the same command again resumes the run.")
+    seed: int = setting(0, "Seed for the example order, masking and dropout.", kind="identity", at_least=0)
     batch_size: int = setting(32, "Examples per update, over all processes.", kind="identity", at_least=1)
-    micro_batch_size: int | None = setting(None, "Most examples per forward pass. Default: automatic.", at_least=1)
+    micro_batch_size: int | None = setting(None, "Maximum examples per forward pass. Default: automatic.", at_least=1)
     steps: int | None = setting(None, "Length of the run in updates.", kind="schedule", at_least=1)
-    epochs: float | None = setting(None, "Length of the run in passes over the data.", kind="schedule", at_least=0)
+    epochs: float | None = setting(None, "Length of the run in epochs.", kind="schedule", above=0)
 
     optimizer: Literal["adamw", "adamw8bit", "muon"] = setting(
-        "adamw", "adamw8bit keeps its moments in 8 bits. Muon leaves non-matrices to AdamW.", kind="identity"
+        "adamw",
+        "Optimizer. adamw8bit stores its moments in 8 bits. muon trains matrices, and uses AdamW for the rest.",
+        kind="identity",
     )
-    learning_rate: float = setting(1e-4, "The peak learning rate.", kind="schedule", at_least=0)
+    learning_rate: float = setting(1e-4, "Peak learning rate.", kind="schedule", at_least=0)
     schedule: Literal["wsd", "cosine", "linear", "constant"] = setting(
-        "linear", "What follows the warm-up. wsd holds the peak, then decays.", kind="schedule"
+        "linear", "Schedule after the warm-up. wsd holds the peak rate and then decays.", kind="schedule"
     )
-    decay_share: float = setting(0.2, "The share of the run over which wsd decays.", kind="schedule", at_least=0)
+    decay_share: float = setting(0.2, "Share of the run over which wsd decays.", kind="schedule", at_least=0, at_most=1)
     embedding_lr_ratio: float = setting(
-        1.0, "The embeddings' rate, over the other weights'. They decay no faster for it.", kind="identity"
+        1.0,
+        "Multiplier for the embeddings' learning rate. It does not increase their weight decay.",
+        kind="identity",
+        above=0,
     )
-    warmup: float = setting(0.05, "Warm-up in steps or, below 1, as a share of the run.", kind="schedule", at_least=0)
-    min_lr_ratio: float = setting(0.0, "Where the decay ends, as a share of the peak.", kind="schedule", at_least=0)
-    weight_decay: float = setting(0.01, "Decoupled decay. Spares norms and biases.", at_least=0)
-    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's two betas.")
-    muon_momentum: float = setting(0.95, "The momentum of Muon.", at_least=0)
-    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for never.", at_least=0)
+    warmup: float = setting(0.05, "Warm-up steps or, below 1, a share of the run.", kind="schedule", at_least=0)
+    min_lr_ratio: float = setting(
+        0.0, "Final learning rate, as a share of the peak.", kind="schedule", at_least=0, at_most=1
+    )
+    weight_decay: float = setting(0.01, "Decoupled weight decay. Norms and biases are not decayed.", at_least=0)
+    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's two betas.", at_least=0, below=1)
+    muon_momentum: float = setting(0.95, "Muon's momentum.", at_least=0, below=1)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.", at_least=0)
     max_skipped: int = setting(5, "Stop after this many non-finite steps in a row.", at_least=1)
     whole_batch: bool = setting(
-        True, "Compare examples, and balance experts, over the whole batch. Without, by micro-batch, in one pass."
+        True, "Compute in-batch losses and expert balancing over the whole batch, not per micro-batch."
     )
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "Precision of the forward pass.")
     shard: bool = setting(False, "Split the weights, gradients and optimizer state over the processes (FSDP2).")
     shard_group_size: int | None = setting(
-        None, "Shard within groups of so many processes, such as a machine's, and replicate across them.", at_least=2
+        None, "Shard within groups of this many processes, and replicate across the groups.", at_least=2
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
-    fast_paths: bool = setting(True, "Fuse the loss, skip padding and so on. Without, the model runs the plain way.")
-    compile: bool | None = setting(None, "Use torch.compile. Default: if the run is long enough to repay it.")
+    fast_paths: bool = setting(True, "Use the fast paths, such as the fused loss and skipping padding.")
+    compile: bool | None = setting(None, "Use torch.compile. Default: on if the run is long enough to gain from it.")
     tf32: bool = setting(False, "On NVIDIA GPUs, speed up fp32 products by rounding their inputs to 11 bits.")
-    deterministic: bool = setting(False, "Give the same bits on any number of processes, and on every resume.")
+    deterministic: bool = setting(
+        False, "Give bit-identical results on any number of processes, and after every resume."
+    )
     hub_kernels: bool = setting(False, "Let transformers fetch kernels for the model's layers from the Hub.")
     threads: int | None = setting(
-        None, "CPU threads per process. Default: its share of the cores; 1 if --deterministic.", at_least=1
+        None, "CPU threads per process. Default: an equal share of the cores, or 1 with --deterministic.", at_least=1
     )
-    workers: int = setting(0, "Processes that load and collate batches, per training process.", at_least=0)
+    workers: int = setting(0, "Data loader workers per training process.", at_least=0)
 
     log_every: int = setting(10, "Steps between rows of metrics.jsonl.", at_least=1)
-    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb.")
+    log_with: list[str] = setting([], "Accelerate trackers to log to, such as tensorboard or wandb.")
     profile: bool = setting(False, "Write a trace of three steps, and print where their time went.", kind="action")
-    eval_every: Interval = setting(500, "Steps between evaluations, or epoch; 0 for only at the end.", at_least=0)
-    eval_limit: int | None = setting(None, "Most examples of each set in a mid-run evaluation.", at_least=1)
-    final_eval_limit: int | None = setting(None, "The same for the last, in a quick trial.", kind="action", at_least=1)
-    best_metric: str = setting("eval_loss", "The score that picks the best checkpoint.")
-    higher_is_better: bool | None = setting(None, "Direction of --best-metric. Default: judged by its name.")
-    patience: int | None = setting(None, "Stop after this many evaluations without a new best.", at_least=1)
-    export: Literal["best", "last"] | None = setting(None, "Weights to export. Default: best with --patience.")
+    eval_every: Interval = setting(
+        500, "Steps between evaluations, or 'epoch'. 0 evaluates only at the end.", at_least=0
+    )
+    eval_limit: int | None = setting(None, "Maximum examples per set in a mid-run evaluation.", at_least=1)
+    final_eval_limit: int | None = setting(
+        None, "Maximum examples per set in the final evaluation.", kind="action", at_least=1
+    )
+    best_metric: str = setting("eval_loss", "Score that picks the best checkpoint.")
+    higher_is_better: bool | None = setting(
+        None, "Whether a higher --best-metric is better. Default: inferred from its name."
+    )
+    patience: int | None = setting(None, "Stop after this many evaluations without a new best score.", at_least=1)
+    export: Literal["best", "last"] | None = setting(
+        None, "Weights to export. Default: best with --patience, and otherwise last."
+    )
     push_to_hub: str | bool = setting(
-        False, "Upload the export to this repository, or to one named as the run folder.", kind="action"
+        False, "Upload the export to this Hub repository. With no name, the run folder's name is used.", kind="action"
     )
 
-    save_every: Interval = setting(500, "Steps between checkpoints, or epoch; 0 for only at the end.", at_least=0)
-    save_minutes: float = setting(15.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
-    time_limit: str | None = setting(None, "Save and exit before the process is this old, as in 90m, 2h or 1:30:00.")
-    background_saves: bool = setting(True, "Write checkpoints while training goes on, from a copy in memory.")
-    keep_last: int = setting(2, "Newest checkpoints to keep, beside the best and the last before a decay.", at_least=1)
+    save_every: Interval = setting(500, "Steps between checkpoints, or 'epoch'. 0 saves only at the end.", at_least=0)
+    save_minutes: float = setting(
+        15.0, "Also save after this many minutes without a checkpoint. 0 turns this off.", at_least=0
+    )
+    time_limit: str | None = setting(None, "Save and exit within this time, such as 90m, 2h or 1:30:00.")
+    background_saves: bool = setting(True, "Write checkpoints from a copy in memory while training continues.")
+    keep_last: int = setting(
+        2,
+        "Number of recent checkpoints to keep. The best one, and the last one before a wsd decay, are also kept.",
+        at_least=1,
+    )
     keep_every: int | None = setting(None, "Also keep a checkpoint at each multiple of this step.", at_least=1)
     from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")
     stop_after: int | None = setting(None, "Save and exit after this step.", kind="action", at_least=1)
-    allow_change: bool = setting(False, "Resume although the length or learning rate changed.", kind="action")
-    overwrite: bool = setting(False, "Start again, removing what the toolkit wrote in the folder.", kind="action")
+    allow_change: bool = setting(False, "Resume even if the length or learning rate has changed.", kind="action")
+    overwrite: bool = setting(False, "Delete the run in the folder, and start again.", kind="action")
 
     # The values that the user did not give. It is a field so that `dataclasses.replace` carries it along.
     _defaults: dict[str, Any] | None = field(default=None, repr=False, compare=False)
@@ -104,34 +139,22 @@ class Settings:
     def __post_init__(self) -> None:
         for name, (hint, about) in describe(type(self)).items():
             value = convert(getattr(self, name), hint, name)
-            if isinstance(value, int | float) and "at_least" in about and value < about["at_least"]:
-                raise ToolkitError(f"{flag(name)} must be at least {about['at_least']}, not {value}.")
+            check_limits(value, about, name)
             setattr(self, name, value)
             if name in self.UNUSED and value != default_of(type(self), name):
-                raise ToolkitError(f"This recipe has no use for {flag(name)}. Leave it out.")
+                raise ToolkitError(f"This recipe does not use {flag(name)}. Leave it out.")
         passed = vars(self).pop("_passed", ())
         if self._defaults is None:
             left = [name for name in describe(type(self)) if name not in passed]
             self._defaults = {name: as_json(getattr(self, name)) for name in left}
-        if self.muon_momentum >= 1:
-            raise ToolkitError(f"--muon-momentum must be below 1, not {self.muon_momentum}.")
-        if self.decay_share > 1:
-            raise ToolkitError(f"--decay-share must be at most 1, not {self.decay_share}.")
-        if self.embedding_lr_ratio <= 0:
-            raise ToolkitError(f"--embedding-lr-ratio must be above 0, not {self.embedding_lr_ratio}.")
         if self.steps is not None and self.epochs is not None:
             raise ToolkitError("Give --steps or --epochs, not both.")
-        if self.epochs == 0:
-            raise ToolkitError("--epochs must be more than 0.")
         if self.warmup > 1 and not self.warmup.is_integer():
             raise ToolkitError(f"--warmup is a whole number of steps or a share below 1, not {self.warmup}.")
-        if self.min_lr_ratio > 1:
-            raise ToolkitError(f"--min-lr-ratio is a share of the peak, at most 1, not {self.min_lr_ratio}.")
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise ToolkitError(f"--betas must each be at least 0 and below 1, not {self.betas}.")
         if self.time_limit is not None:
             seconds_in(self.time_limit)
-        self.push_to_hub = SWITCHES.get(str(self.push_to_hub).lower(), self.push_to_hub)  # not a repository "False"
+        # `--push-to-hub false` must not create a repository named "false".
+        self.push_to_hub = SWITCHES.get(str(self.push_to_hub).lower(), self.push_to_hub)
         if not isinstance(self.push_to_hub, str | bool | None):
             raise ToolkitError(f"--push-to-hub takes a repository's name, or true, not {self.push_to_hub!r}.")
         if not self.output_dir:
@@ -142,20 +165,12 @@ class Settings:
 
 def is_about_training(name: str) -> bool:
     """Return whether a setting says how the steps are taken, as opposed to how their result is scored or exported."""
-    after_training = (
-        "output_dir",
-        "eval_limit",
-        "best_metric",
-        "higher_is_better",
-        "export",
-        "keep_last",
-        "keep_every",
-    )
-    return (name in describe(Settings) and name not in after_training) or name in ("attention", "generation_batch_size")
+    is_common = name in describe(Settings)
+    return (is_common and name not in AFTER_TRAINING) or name in ("attention", "generation_batch_size")
 
 
 def seconds_in(duration: str) -> float:
-    """A bare number is refused: it means minutes to SLURM, and seconds to most others."""
+    """Parse a --time-limit. A bare number is refused: it means minutes to SLURM, and seconds to most other tools."""
     text = duration.lower().replace(" ", "")
     seconds = 0.0
     clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text)
@@ -166,3 +181,25 @@ def seconds_in(duration: str) -> float:
     if not seconds:
         raise ToolkitError(f"--time-limit must be a time such as 90m, 1h30m or 1:30:00, not {duration!r}.")
     return seconds
+
+
+def is_higher_better(metric: str, chosen: bool | None) -> bool:
+    """Return the direction that the user has `chosen` for a score, or else the direction that its name suggests."""
+    return not _has_word(metric, LOWER_IS_BETTER) if chosen is None else chosen
+
+
+def is_direction_known(metric: str) -> bool:
+    """Return whether a score's name suggests exactly one direction."""
+    return _has_word(metric, LOWER_IS_BETTER) != _has_word(metric, HIGHER_IS_BETTER)
+
+
+def direction_key(metric: str, chosen: bool | None) -> bool | None:
+    """Return the direction as a checkpoint stores it. There, None means that lower is better only for `LOSSES`."""
+    if chosen is None and _has_word(metric, LOWER_IS_BETTER) and not _has_word(metric, LOSSES):
+        return False
+    return chosen
+
+
+def _has_word(metric: str, words: str) -> bool:
+    spaced = re.sub(r"[^a-z0-9]", "_", f"_{metric.lower()}_")
+    return re.search(f"_({words})_", spaced) is not None
