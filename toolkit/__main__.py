@@ -1,4 +1,4 @@
-"""`python -m toolkit`, which is the `toolkit` command."""
+"""Runs the `toolkit` command as `python -m toolkit`."""
 
 from toolkit.cli.main import main
 

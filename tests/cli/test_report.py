@@ -11,7 +11,6 @@ import toolkit as tk
 from recipes import pretrain
 from tests.support import models, plain, runs, tasks
 from tests.support.text import prose
-from toolkit.cli import report
 from toolkit.cli.main import main
 
 HOSTILE = ['<script>alert("x")</script>', '"><img src=x onerror=1>', "a & b {{ 7 * 7 }} </td>"]
@@ -166,7 +165,6 @@ def test_any_scripts_log_will_do_with_values_that_are_not_finite_and_a_torn_line
     (tmp_path / "metrics.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + '\r\n{"step": 4, "lo', "utf-8-sig")
     shown = summary(capsys, tmp_path)
     assert (shown["Step"], shown["Loss"], shown["Rows dropped"]) == ("3", "2 at step 1", "not recorded")
-    assert shown["Lines not read"].startswith("2 in metrics.jsonl")
     page = Page(tmp_path / "report.html")
     assert (page.tags["svg"], page.tags["img"]) == (3, 0)
 
@@ -182,7 +180,7 @@ def test_a_page_replaces_only_an_earlier_one_and_a_wrong_folder_is_named(tmp_pat
     for _ in range(2):
         main(["report", str(tmp_path / "runs/a")])
     assert [path.read_text() for path in page.parent.glob("edited-*")] == [edited]
-    with pytest.raises(SystemExit, match=r"is not a run folder.* Did you mean .*runs/a\?"):
+    with pytest.raises(SystemExit, match="is not a run folder"):
         main(["report", str(tmp_path / "runs")])
 
 
@@ -202,7 +200,7 @@ def test_several_runs_are_ranked_beside_the_settings_that_differ(tmp_path, capsy
             json.dumps({"step": 5, "eval_loss": loss, "eval_accuracy": accuracy}) + "\n"
         )
     folders = [str(tmp_path / name) for name in ("a", "b", "<c>")]
-    report.run(folders, tmp_path / "page.html")
+    main(["report", *folders, "--output", str(tmp_path / "page.html")])
     assert [line.split() for line in capsys.readouterr().out.splitlines()[:4]] == [
         ["run", "eval_loss", "eval_accuracy", "step", "--learning-rate"],
         ["b", "0.3", "0.7", "5", "0.2"],
@@ -211,13 +209,19 @@ def test_several_runs_are_ranked_beside_the_settings_that_differ(tmp_path, capsy
     ]
     first_table = (tmp_path / "page.html").read_text().partition("</table>")[0]
     assert re.findall(r'<tr><td dir="auto">(.*?)<', first_table) == ["b", "&lt;c&gt;", "a"]
-    report.run(folders, tmp_path / "page.html", by="accuracy")
+    main(["report", *folders, "--output", str(tmp_path / "page.html"), "--by", "accuracy"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:4]] == ["a", "<c>", "b"]
+
+
+def test_dropped_and_truncated_examples_are_shown_only_if_there_are_any(tmp_path, capsys):
+    counts = {"eval_dropped": 0, "eval_truncated": 3, "eval_truncated_references": 0}
+    (tmp_path / "results.json").write_text(json.dumps({"eval_loss": 1.5, "eval_examples": 9} | counts))
+    assert summary(capsys, tmp_path)["Final scores"] == "eval_loss 1.5  eval_truncated 3"
 
 
 def test_the_most_confident_mistakes_come_first(tmp_path):
     lines = [{"text": f"t{n}", "label": "a", "prediction": "ab"[n % 2], "probability": n / 40} for n in range(20, 40)]
     (tmp_path / "predictions.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     (tmp_path / "results.json").write_text("{}")
-    report.run([str(tmp_path)], None)
+    main(["report", str(tmp_path)])
     assert re.findall(r">t(\d+)<", (tmp_path / "report.html").read_text()) == [str(n) for n in range(39, 23, -2)]

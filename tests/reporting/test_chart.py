@@ -4,8 +4,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from toolkit.reporting.chart import Curve, chart
-from toolkit.reporting.metrics_log import Curves
+from toolkit.reporting.chart import Curve, Curves, chart
 
 
 @pytest.mark.parametrize("seed", range(6))

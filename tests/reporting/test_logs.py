@@ -10,7 +10,7 @@ from tests.support.runs import TRAIN, VALID, settings, train
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(tmp_path, processes):
-    """R15. Saved at step 4, killed at 6 in the middle of a line, resumed to 8."""
+    """The run saves at step 4, is killed at step 6 in the middle of a line, and resumes to step 8."""
     options, broken = {"steps": 8, "dropout": 0.2, "log_with": ["tensorboard"]}, tmp_path / "broken"
     launch(processes, train, tmp_path / "unbroken", **options)
     outcomes(processes, train, broken, kill_at=6, **options)

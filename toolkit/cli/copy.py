@@ -1,6 +1,6 @@
 """Make an editable copy of a recipe.
 
-It never overwrites a file.
+An existing file is never overwritten.
 """
 
 import argparse
@@ -15,14 +15,16 @@ from toolkit.base.errors import ToolkitError
 
 
 def recipes() -> dict[str, Path]:
-    """The shipped ones, by name."""
+    """Return the shipped recipes by name."""
     folder = Path(str(resources.files("toolkit.recipes")))
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help=f"One of {', '.join(recipes())}.")
-    parser.add_argument("path", metavar="PATH", nargs="?", default=".", help="A file or a folder. Default: this one.")
+    parser.add_argument(
+        "path", metavar="PATH", nargs="?", default=".", help="File or folder. Default: the current folder."
+    )
 
 
 def run(recipe: str, path: str) -> None:
@@ -30,7 +32,8 @@ def run(recipe: str, path: str) -> None:
     if source is None:
         raise ToolkitError(f"There is no recipe {recipe!r}. Choose from {', '.join(recipes())}.")
     copy = Path(os.path.expanduser(path))
-    copy = copy / source.name if copy.is_dir() or path.endswith(("/", os.sep)) else copy
+    if copy.is_dir() or path.endswith(("/", os.sep)):
+        copy /= source.name
     hides = copy.suffix == ".py" and copy.stem.isidentifier() and importlib.util.find_spec(copy.stem) is not None
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,8 @@ def run(recipe: str, path: str) -> None:
         raise ToolkitError(f"{error.filename} exists, and was left as it is. Give another PATH.") from error
     except OSError as error:
         raise ToolkitError(f"Could not write {copy}: {error.strerror}.") from error
-    name = shlex.quote(f"./{copy}" if str(copy).startswith("-") else str(copy))
-    say(f"Wrote {copy}. Edit it, and then, with its flags:\n\n    toolkit check {name}\n    accelerate launch {name}")
+    name = shlex.quote(str(copy))
+    say(f"Wrote {copy}. Edit it, and then run these commands with its flags:\n")
+    say(f"    toolkit check {name}\n    accelerate launch {name}")
     if hides:
         note(f"Python has a module named {copy.stem}, which this file would hide from the libraries. Rename it.")

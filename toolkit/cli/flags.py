@@ -1,4 +1,4 @@
-"""Settings from flags and a `--config` file. Nothing heavy is imported, so mistakes are reported at once.
+"""Reads settings from flags and a `--config` file. Nothing heavy is imported, so mistakes are reported at once.
 
 tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compile` for a switch that may be unset, and
 `--push-to-hub` without a name, and takes `--data a b` or `--data a --data b`, but not both.
@@ -27,10 +27,7 @@ from toolkit.settings.fields import default_of, describe, flag, with_flags, with
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
-LAUNCHERS = ("--num-processes", "--multi-gpu", "--num-machines", "--config-file", "--cpu")
-ADVICE = dict.fromkeys(LAUNCHERS, " That is the launcher's: put it before the script.")
-ADVICE |= {"--lr": " Did you mean --learning-rate?"}
-MOST_VALUES = 1_000_000  # with its aliases written out
+MAX_CONFIG_VALUES = 1_000_000  # A few lines of YAML aliases can expand to billions of values.
 
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
@@ -41,7 +38,7 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
         main(settings)
     except ToolkitError as error:
         if not is_main_process():
-            time.sleep(5)  # if the main process has the same error, it speaks, and the launcher ends this one
+            time.sleep(5)  # If the main process has the same error, it prints it and the launcher ends this process.
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         if is_main_process():
@@ -55,29 +52,9 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
 
 def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, description: str | None = None) -> S:
     """Read the flags. What they leave out comes from `--config FILE`, then any saved run, then the defaults."""
-    words = [_dashed(word) for word in (sys.argv[1:] if arguments is None else arguments)]
-    parsed, unknown = _parser(cls, description).parse_known_args(words)
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        advice = ADVICE.get(name) or suggestion(name, map(flag, with_flags(cls)))
-        raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
-    hints = {name: hint for name, (hint, _) in describe(cls).items()}
-    flags = {name: _none_if_said(value, hints.get(name)) for name, value in vars(parsed).items()}
-    values = {}
-    if "config" in flags:
-        path = Path(flags.pop("config")).expanduser()
-        values = read_config(path, cls)
-        is_for_its_model = "model" not in flags or is_export_of(path.parent, flags["model"])
-        scores = flags.get("eval_only") or flags.get("predict")
-        if scores and is_for_its_model and path.name == "config.json" and read_run(path.parent, if_begun=True):
-            values = {"output_dir": str(path.parent)}  # it stands for the trained run, wherever the results go
-            values |= saved_values(cls, flags | values)
-        elif "output_dir" not in flags:
-            values |= own_folder(path, values | flags)
-    for source in (values, flags):  # a length given one way replaces a length inherited the other way
-        if source.get("steps") is not None or source.get("epochs") is not None:
-            source.update({"steps": None, "epochs": None} | source)
-    given = values | flags
+    flags = _read_flags(cls, sys.argv[1:] if arguments is None else arguments, description)
+    config = _config_values(cls, Path(flags.pop("config")).expanduser(), flags) if "config" in flags else {}
+    given = _with_one_length(config) | _with_one_length(flags)
     given |= saved_values(cls, given)
     for name in describe(cls):
         if default_of(cls, name) is MISSING and name not in given:
@@ -85,14 +62,30 @@ def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, descrip
     return cls(**given)
 
 
-def _none_if_said(value: Any, hint: Any) -> Any:
-    """The word none unsets an optional setting, which a flag could not otherwise take back from a saved run."""
-    is_optional = type(None) in typing.get_args(hint) and "none" not in typing.get_args(without_none(hint))
-    return None if is_optional and value == "none" else value
+def _with_one_length(values: dict[str, Any]) -> dict[str, Any]:
+    """Make a length in steps replace an inherited length in epochs, and the other way round."""
+    if values.get("steps") is None and values.get("epochs") is None:
+        return values
+    return {"steps": None, "epochs": None} | values
+
+
+def _read_flags(cls: type[Settings], words: Sequence[str], description: str | None) -> dict[str, Any]:
+    parsed, unknown = _parser(cls, description).parse_known_args([_dashed(word) for word in words])
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        advice = _suggestion(name, map(flag, with_flags(cls))) or " The launcher's own flags go before the script."
+        raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
+    flags = vars(parsed)
+    # The word "none" unsets an optional setting, which a flag could not otherwise take back from a saved run.
+    for name, (hint, _) in describe(cls).items():
+        is_optional = type(None) in typing.get_args(hint) and "none" not in typing.get_args(without_none(hint))
+        if is_optional and flags.get(name) == "none":
+            flags[name] = None
+    return flags
 
 
 class Parser(argparse.ArgumentParser):
-    """A mistake is a `ToolkitError`, like any other."""
+    """Raises a `ToolkitError` where argparse would print its usage and exit."""
 
     def error(self, message: str) -> NoReturn:
         raise ToolkitError(f"{message}. See --help.")
@@ -135,22 +128,34 @@ def _dashed(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def own_folder(path: Path, values: dict[str, Any]) -> dict[str, str]:
-    """A run's `config.json` means the run beside it, also in a folder that has been moved or copied."""
+def _config_values(cls: type[Settings], path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in a `--config` file. A run's own `config.json` stands for the run beside it."""
+    values = _read_config(path, cls)
+    folder = path.parent
+    if path.name != "config.json":
+        return values
+
+    # To score or predict, that means the run's trained model, wherever the results go.
+    uses_own_model = "model" not in flags or is_export_of(folder, flags["model"])
+    if (flags.get("eval_only") or flags.get("predict")) and uses_own_model and read_run(folder, if_begun=True):
+        own = {"output_dir": str(folder)}
+        return own | saved_values(cls, flags | own)
+
+    # The run's folder may have been moved or copied since it wrote its `output_dir`.
     named = values.get("output_dir")
-    if path.name != "config.json" or not (path.parent / MARKER).exists() or not isinstance(named, str):
-        return {}
-    if Path(named).expanduser().resolve() == path.parent.resolve():
-        return {}
-    if values.get("overwrite"):
-        raise ToolkitError(f"{path} names the folder {named}, not its own. Say which to overwrite with --output-dir.")
-    note(f"{path} names the folder {named}, but its own is used (--output-dir overrides that).")
-    return {"output_dir": str(path.parent)}
+    has_moved = isinstance(named, str) and Path(named).expanduser().resolve() != folder.resolve()
+    if has_moved and (folder / MARKER).exists() and "output_dir" not in flags:
+        problem = f"{path} names the folder {named}, not its own"
+        if (values | flags).get("overwrite"):
+            raise ToolkitError(f"{problem}. Say which to overwrite with --output-dir.")
+        note(f"{problem}. The run in {folder} is used. Pass --output-dir to use another.")
+        values["output_dir"] = str(folder)
+    return values
 
 
-def read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
+def _read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()  # both parsers work out byte-order marks and UTF-16 from bytes
+        raw = path.read_bytes()  # Given bytes, both parsers handle byte-order marks and UTF-16.
         entries = _json_entries(raw) if path.suffix.lower() == ".json" else _yaml_entries(raw)
     except OSError as error:
         raise ToolkitError(f"Could not read --config {path}: {error.strerror}.") from error
@@ -171,11 +176,12 @@ def read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
     values = migrate_config(values, known)
     for name in values:
         if name not in known:
-            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{suggestion(name, known)}")
+            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, known)}")
     return values
 
 
 def _json_entries(raw: bytes) -> list[tuple[str, Any]] | None:
+    """Return a JSON object's entries, including any key that it repeats."""
     values = json.loads(raw)
     if not isinstance(values, dict):
         return None
@@ -183,13 +189,13 @@ def _json_entries(raw: bytes) -> list[tuple[str, Any]] | None:
 
 
 def _yaml_entries(raw: bytes) -> list[tuple[str, Any]] | None:
-    """Numbers and dates stay as they were typed, as a flag's do: YAML would read 1.10 as 1.1, and 010 as 8."""
+    """Return a YAML mapping's entries. Numbers and dates stay text, since YAML reads 1.10 as 1.1 and 010 as 8."""
     loader = yaml.SafeLoader(raw)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         return None if root else []
-    if _size(root, {}) > MOST_VALUES:
-        raise ValueError(f"its aliases come to over {MOST_VALUES:,} values. Write the settings out.")
+    if _size(root, {}) > MAX_CONFIG_VALUES:
+        raise ValueError(f"its aliases come to over {MAX_CONFIG_VALUES:,} values. Write the settings out.")
     for _, value in root.value:
         for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             if node.tag.endswith((":int", ":float", ":timestamp")):
@@ -198,6 +204,7 @@ def _yaml_entries(raw: bytes) -> list[tuple[str, Any]] | None:
 
 
 def _size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    """Count a node's values with its aliases written out."""
     if isinstance(node, yaml.ScalarNode):
         return 1
     if node not in known:
@@ -206,5 +213,5 @@ def _size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
     return known[node]
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def _suggestion(name: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), n=1))

@@ -7,8 +7,7 @@ from importlib import metadata
 
 from toolkit.base.console import printable
 from toolkit.base.errors import ToolkitError
-from toolkit.cli import copy, report
-from toolkit.cli.check import command as check
+from toolkit.cli import check, copy, report
 from toolkit.cli.flags import Parser
 
 
@@ -19,18 +18,15 @@ def main(words: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, module in {"copy": copy, "check": check, "report": report}.items():
         about = module.__doc__ or ""
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name, help=about.splitlines()[0], description=about, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        module.add_arguments(own)
-        own.set_defaults(run=module.run)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
     try:
-        parsed, unknown = parser.parse_known_args(words)
-        given = vars(parsed)
-        if unknown:
-            advice = "A script's flags go after the script." if "script" in given else "See --help."
-            raise ToolkitError(f"Unknown argument {unknown[0]}. {advice}")
-        given.pop("run", parser.print_help)(**given)
+        given = vars(parser.parse_args(words))
+        command = given.pop("run", parser.print_help)
+        command(**given)
     except ToolkitError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except KeyboardInterrupt:

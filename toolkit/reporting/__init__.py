@@ -1,1 +1,1 @@
-"""Showing, logging and comparing what runs produce. Nothing here affects a result."""
+"""This package logs and shows what runs produce. Nothing here affects a result."""

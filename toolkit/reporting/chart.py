@@ -1,25 +1,53 @@
-"""Line charts as SVG. One takes milliseconds, so a notebook can redraw it while a run trains."""
+"""Draws curves as SVG line charts. A chart takes milliseconds, so a notebook can redraw it while a run trains."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import groupby
 
-from toolkit.reporting.metrics_log import Point
+from toolkit.reporting.log import Row, is_number
 
-COLOURS = ("#2389d0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # safe for most eyes
+Point = tuple[int, float]
+
+COLOURS = ("#2389d0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#888888")  # colour-blind safe
 WIDTH = 480
 HEIGHT = 260
+# These are the edges of the plot.
 LEFT = 64
 RIGHT = WIDTH - 24
 TOP = 10
-BOTTOM = HEIGHT - 36  # the edges of the plot
+BOTTOM = HEIGHT - 36
 WIDE_RANGE = 50  # the ratio of largest to smallest, from which a scale may be logarithmic
+MAX_POINTS = 800  # in a drawn curve, which is about two for each pixel
+
+
+class Curves(dict[str, dict[int, float]]):
+    """Holds each logged number by its name and step. Curves are thinned as they grow, so their memory is bounded."""
+
+    def add(self, row: Row) -> None:
+        for name, value in row.items():
+            if is_number(value):
+                self.setdefault(name, {})[row["step"]] = value
+                if len(self[name]) > 10 * MAX_POINTS:
+                    self[name] = dict(self.points(name))
+
+    def points(self, name: str) -> list[Point]:
+        """Return a curve to draw. A long curve keeps its ends and the extremes of each range, so that spikes stay."""
+        points = sorted(self.get(name, {}).items())
+        if len(points) <= MAX_POINTS:
+            return points
+        width = 2 * (points[-1][0] - points[0][0]) / MAX_POINTS
+        kept = {points[0], points[-1]}
+        for _, group in groupby(points, lambda point: point[0] // width):
+            by_value = sorted(group, key=lambda point: point[1])
+            kept |= {by_value[0], by_value[-1]}
+        return sorted(kept)
 
 
 @dataclass
 class Curve:
-    """`points` are finite, and in order of step. A `marked` curve has a dot on each, and `resumes` are drawn in."""
+    """Describes one line. A `marked` curve has a dot on each point, and each of its `resumes` is a dashed line."""
 
     label: str
     points: Sequence[Point]
@@ -29,14 +57,15 @@ class Curve:
 
 
 def chart(title: str, curves: Sequence[Curve], steps: Sequence[int], *, may_be_log: bool = False) -> str:
-    """An `<svg>` element that spans `steps`. Labels are escaped, and the axes take the surrounding text's colour."""
+    """Return an `<svg>` element that spans `steps`. Labels are escaped, and the axes take the colour of the text."""
     values = [value for curve in curves for _, value in curve.points] or [0.0]
     first = min(steps)
     last = max(steps)
     x = _Axis(first if last / 10 < first < last else 0, max(last, 1), LEFT, RIGHT, whole=True)
     y = _Axis.around(min(values), max(values), may_be_log)
 
-    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, "step" + " (values on a log scale)" * y.is_log, "middle")]
+    caption = "step (values on a log scale)" if y.is_log else "step"
+    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, caption, "middle")]
     for tick in y.ticks():
         parts.append(f'<path d="M{LEFT} {y(tick)}H{RIGHT}" stroke="currentColor" opacity=".14"/>')
         parts.append(_text(LEFT - 6, y(tick) + 4, _number(tick), "end"))
@@ -50,7 +79,7 @@ def chart(title: str, curves: Sequence[Curve], steps: Sequence[int], *, may_be_l
 
 
 def legend(curves: Sequence[Curve]) -> str:
-    """HTML that names each curve, and gives its last value."""
+    """Return HTML that names each curve, and gives its last value."""
     return " ".join(
         f'<span style="margin-right:1em"><span style="color:{curve.colour}">{"●" if curve.marked else "━"}</span>'
         f"&nbsp;{escape(curve.label)}&nbsp;<b>{_number(curve.points[-1][1], 5)}</b></span>"
@@ -76,7 +105,8 @@ class _Axis:
         high = min(high, 1e300)
         if may_be_log and low > 1e-300 and high > WIDE_RANGE * low:
             return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
-        margin = 0.05 * (high - low if high - low > 1e-5 * abs(high) + 1e-300 else abs(high) or 1)
+        is_flat = high - low <= 1e-5 * abs(high) + 1e-300
+        margin = 0.05 * ((abs(high) or 1) if is_flat else high - low)
         return _Axis(max(low - margin, 0) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)
 
     def __call__(self, value: float) -> float:
@@ -102,7 +132,8 @@ def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
     line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
     style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".9"'
     parts = [f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-linejoin="round" {style}/>']
-    for step, value in points if len(points) == 1 or (curve.marked and len(points) <= 100) else ():
+    has_dots = len(points) == 1 or (curve.marked and len(points) <= 100)
+    for step, value in points if has_dots else ():
         tip = f"<title>{label}, step {step:,}: {value:.5g}</title>"
         parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
     for step in curve.resumes:

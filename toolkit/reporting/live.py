@@ -1,4 +1,4 @@
-"""A progress bar over a loss curve, redrawn in a notebook's cell while the run trains."""
+"""Redraws a progress bar and a loss curve in a notebook's cell while the run trains."""
 
 import os
 import time
@@ -10,12 +10,11 @@ from tqdm import tqdm
 
 from toolkit.base import atomic
 from toolkit.base.console import in_notebook
-from toolkit.reporting.chart import COLOURS, Curve, chart, legend
-from toolkit.reporting.metrics_log import Curves
+from toolkit.reporting.chart import COLOURS, Curve, Curves, chart, legend
 
 PANELS = "TOOLKIT_PANELS"  # names the folder in which a launched process leaves panels, for the notebook to show
 SECONDS_BETWEEN_DRAWINGS = 0.5
-DRAWING_SHARE = 0.01  # of the run's time, at most
+DRAWING_SHARE = 0.01  # the largest share of the run's time that drawing may take
 
 
 def can_show_panels() -> bool:
@@ -23,7 +22,7 @@ def can_show_panels() -> bool:
 
 
 class Panel:
-    """A place in the cell's output whose HTML can be replaced."""
+    """Holds a place in the cell's output whose HTML can be replaced."""
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -56,7 +55,7 @@ class LiveCurve:
         self._draw()
 
     def advance(self, amount: int = 1, status: str = "", *, always: bool = False) -> None:
-        self.done = self.done + amount
+        self.done += amount
         self._status = status
         if always or time.monotonic() >= self._due:
             self._draw()
@@ -71,7 +70,7 @@ class LiveCurve:
         if taken and not closing:
             clock += f", ETA {tqdm.format_interval((began - self._started) / taken * (self.total - self.done))}"
         curves = [
-            Curve("loss", self.curves.points("loss"), COLOURS[0], resumes=[self._first] * bool(self._first)),
+            Curve("loss", self.curves.points("loss"), COLOURS[0], resumes=[self._first] if self._first else []),
             Curve("eval_loss", self.curves.points("eval_loss"), COLOURS[1], marked=True),
         ]
         steps = [self._first, self.total, *self.curves.get("step", ())]

@@ -1,7 +1,7 @@
-"""Sends each step, evaluation and sample to the console or notebook, the run folder and the trackers."""
+"""Sends what a run does to the console or notebook, the run folder and the trackers."""
 
+import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,81 +10,56 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import nn
 
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.progress_bar import ProgressBar
-from toolkit.base.run_files import PROFILES
+from toolkit.base.wrappers import unwrap
+from toolkit.data.mixture import Mixture, is_streamed
+from toolkit.data.order import steps_per_epoch
 from toolkit.gradients import Update
 from toolkit.loss import Scores
-from toolkit.models.flops import Flops, product_rate, synchronised_time
+from toolkit.models.flops import Flops, product_rate
 from toolkit.precision import DTYPES
-from toolkit.reporting import page
 from toolkit.reporting.live import LiveCurve, can_show_panels
-from toolkit.reporting.metrics_log import MetricsLog, Row, format_scores
-from toolkit.reporting.saved_run import Journal, SavedRun
-from toolkit.reporting.trackers import PATIENCE_SECONDS, Tracker, require_trackers, tell_of_failure
+from toolkit.reporting.log import Journal, MetricsLog, Row, format_scores
+from toolkit.reporting.profile import Profile
+from toolkit.reporting.report import REPORT, SavedRun, write_page
+from toolkit.reporting.trackers import Trackers
 from toolkit.settings.run import Settings
-
-SKIPPED = 2  # steps before --profile records
-RECORDED = 3
-OPERATORS = 8
-SPLIT, TRACE = PROFILES
-
-
-def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
-    """Write `about.json` and, if `with_page`, the report. A failure does not end the run."""
-    try:
-        journal.write(run_folder)
-        if with_page:
-            run = SavedRun(run_folder)
-            run.is_running = False  # the lock may still be ours
-            page.write_page([run], run_folder / page.FILE)
-    except Exception as error:
-        note(f"the run's report is not up to date: {error}")
-
-
-def show_samples(samples: Iterable[str | Mapping[str, Any]]) -> list[dict[str, str]]:
-    """Print the samples, and return them as the journal keeps them."""
-    samples = [samples] if isinstance(samples, str | Mapping) else samples
-    given = [sample if isinstance(sample, Mapping) else {"sample": sample} for sample in samples]
-    kept = [{str(name): str(text) for name, text in parts.items()} for parts in given]
-    for parts in kept:
-        say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in parts.items()))
-    return kept
 
 
 class Reporter:
+    """Reports a run's steps, evaluations and samples. Every process calls it, and only the main process writes."""
+
     def __init__(
         self, accelerator: Accelerator, settings: Settings, run_folder: Path, total_steps: int, flops: Flops
     ) -> None:
-        require_trackers(settings.log_with)
+        is_main = accelerator.is_main_process
         self.accelerator = accelerator
         self.settings = settings
         self.total_steps = total_steps
-        self._folder = run_folder
         self.log = MetricsLog(run_folder / "metrics.jsonl")
+        self.profile = Profile(accelerator.device, run_folder if settings.profile and is_main else None)
         self.is_training = False
         self._has_trained = False
-        self.profile = Profile(
-            accelerator.device, run_folder if settings.profile and accelerator.is_main_process else None
-        )
+        self._folder = run_folder
         self._journal = Journal()
+        self._trackers = Trackers(accelerator, settings, run_folder)
         self._bar: ProgressBar | LiveCurve | None = None
-        self._trackers: list[Tracker] = []
-        self._given_up: list[Any] = []  # of the trackers that the user started on the accelerator
-        self._restart_clock()
+        self._halved_to: int | None = None  # a new micro-batch size that the next row has to record
+        self._noted_skips = {"no targets"}  # `backward` notes this reason itself.
         self._flops = flops
-        self._peak = 0.0
-        if accelerator.is_main_process and (accelerator.device.type != "cpu" or settings.profile):
-            self._peak = accelerator.num_processes * product_rate(accelerator.device, DTYPES[settings.precision])
-        self._halved: Row = {}
-        self._told: set[str] = {"no targets"}  # `backward` reports that one itself
+        self._peak_flops = 0.0
+        if is_main and (accelerator.device.type != "cpu" or settings.profile):
+            self._peak_flops = accelerator.num_processes * product_rate(accelerator.device, DTYPES[settings.precision])
+        self._restart_clock()
 
     def open(self, step: int, lines: dict[str, str], events: dict[str, dict[str, int]]) -> None:
-        """On the main process: forget what came after `step`, and record what this launch says of the run.
+        """Forget what was recorded after `step`, and record this launch. Only the main process calls this.
 
-        With no `lines`, as where nothing is left to train, the earlier launch's stay.
+        If there are no `lines`, as when nothing is left to train, the earlier launch's lines stay.
         """
         self.log.cut_after(step)
         earlier = Journal.read(self._folder)
@@ -94,7 +69,8 @@ class Reporter:
 
     @contextmanager
     def training(self, steps_done: int, *, finished: bool) -> Iterator[None]:
-        self._start_trackers(steps_done)
+        """Wrap the training loop in a progress bar and trackers, and write the report when it ends."""
+        self._trackers.start(steps_done)
         if not finished:
             self._journal.starts.append(steps_done)
             self._report(with_page=False)
@@ -110,7 +86,7 @@ class Reporter:
             self.is_training = False
             self._has_trained = True
             self.close_bar()
-            self._finish_trackers()
+            self._trackers.finish()
             self._report(with_page=True)
 
     def close_bar(self) -> None:
@@ -120,46 +96,52 @@ class Reporter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time spent inside does not count against the throughput."""
+        """Leave the time spent in this block out of the throughput."""
         started = time.perf_counter()
         yield
         self._since += time.perf_counter() - started
 
     def step(self, step: int, scores: Scores, update: Update, learning_rate: float, tokens: int) -> None:
-        """A row holds its own step's loss, not a running mean, so it does not depend on where the run resumed."""
+        """Report a step. A row holds the step's own loss, because a running mean would depend on resumes."""
         self._tokens += tokens
         self._work += self._flops(tokens, scores.count)
-        now = time.perf_counter()
-        speed = self._tokens / (now - self._since)
-        at_an_end = step in (1, self.total_steps)
-        if at_an_end or step % self.settings.log_every == 0 or update.skipped or self._halved:
+        seconds = time.perf_counter() - self._since
+        speed = self._tokens / seconds
+        is_first_or_last = step in (1, self.total_steps)
+        if is_first_or_last or step % self.settings.log_every == 0 or update.skipped or self._halved_to:
             row: Row = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
             row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)}
-            row |= {"mfu": round(self._work / (now - self._since) / self._peak, 4)} if self._peak else {}
-            row = row | scores.terms | self._halved
-            self._halved = {}
-            self._write(row | ({"skipped": update.skipped} if update.skipped else {}))
+            if self._peak_flops:
+                row["mfu"] = round(self._work / seconds / self._peak_flops, 4)
+            row |= scores.terms
+            if self._halved_to:
+                row["micro_batch_size"] = self._halved_to
+            if update.skipped:
+                row["skipped"] = update.skipped
+            self._write(row)
+            self._halved_to = None
             self._restart_clock()
-        if update.skipped and update.skipped not in self._told:
-            self._told.add(update.skipped)
+        if update.skipped and update.skipped not in self._noted_skips:
+            self._noted_skips.add(update.skipped)
             note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")
         self._plot({"step": step, "loss": scores.loss})
         if self._bar is not None:
             reward = f"  reward {scores.terms['reward']:.4f}" if "reward" in scores.terms else ""
             status = f"loss {scores.loss:.4f}{reward}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s"
-            self._bar.advance(1, status, always=at_an_end)
+            self._bar.advance(1, status, always=is_first_or_last)
 
     def halved(self, step: int, size: int) -> None:
-        self._halved = {"micro_batch_size": size}
+        """Report that a step ran out of memory, and goes on with a smaller micro-batch `size`."""
+        self._halved_to = size
         note(f"step {step:,} ran out of memory, so the micro-batch size is now {size}. That changes the dropout draws.")
 
     def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
-        """Trackers that this starts before the loop stay open for it. After the loop, nothing else would end them."""
-        self._start_trackers(step)
+        """Report an evaluation, which may come before, during or after the loop."""
+        self._trackers.start(step)
         self._write({"step": step, **scores})
         self._plot({"step": step, **scores})
-        if self._has_trained and not self.is_training:
-            self._finish_trackers()
+        if self._has_trained and not self.is_training:  # The end of the loop will not do these again.
+            self._trackers.finish()
             self._report(with_page=True)
         say(f"step {step:,}  {format_scores(scores)}")
 
@@ -168,13 +150,15 @@ class Reporter:
         self._report(with_page=not self.is_training)
 
     def stream_events(self, events: dict[str, dict[str, int]]) -> None:
-        """What streams have dropped or altered so far, which grows as they are read."""
+        """Record what the streams have dropped or altered so far."""
         if events:
             self._journal.events |= events
             self._report(with_page=False)
 
     def _restart_clock(self) -> None:
-        self._tokens, self._work, self._since = 0, 0.0, time.perf_counter()
+        self._tokens = 0
+        self._work = 0.0
+        self._since = time.perf_counter()
 
     def _plot(self, row: Row) -> None:
         if isinstance(self._bar, LiveCurve):
@@ -184,107 +168,118 @@ class Reporter:
         if self.accelerator.is_main_process:
             write_report(self._folder, self._journal, with_page=with_page)
 
-    def _start_trackers(self, steps_done: int) -> None:
-        if self.accelerator.is_main_process and not self._trackers:
-            names = dict.fromkeys(self.settings.log_with)
-            self._trackers = [Tracker(name, self.settings, self._folder, steps_done) for name in names]
-
-    def _finish_trackers(self) -> None:
-        while self._trackers:
-            self._trackers.pop().finish()
-
     def _write(self, row: Row) -> None:
         if self.accelerator.is_main_process:
             try:
                 self.log.add(row)
             except OSError as error:
                 raise ToolkitError(f"Could not write {self.log.path}: {error}. The checkpoints are intact.") from error
-            values = {name: value for name, value in row.items() if name != "step"}
-            values |= {"skipped": 1} if "skipped" in row else {}
-            # The user's own trackers stay on this thread, because MLflow's active run belongs to a thread.
-            for tracker in [*self._trackers, *(own for own in self.accelerator.trackers if own not in self._given_up)]:
-                started = time.monotonic()
-                try:
-                    tracker.log(values, step=row["step"])
-                except Exception as error:  # each tracker has its own kinds
-                    tell_of_failure(tracker.name, f"could not log ({type(error).__name__})")
-                    self._given_up += [tracker] * (time.monotonic() - started > PATIENCE_SECONDS / 10)
+            self._trackers.log(row)
 
 
-class Profile:
-    """Records a launch's third to fifth step, or its last ones if it has fewer. Without a folder, it does nothing."""
+def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
+    """Write `about.json` and, if `with_page`, the report. A failure does not end the run."""
+    try:
+        journal.write(run_folder)
+        if with_page:
+            run = SavedRun(run_folder)
+            run.is_running = False  # This process may still hold the lock.
+            write_page([run], run_folder / REPORT)
+    except Exception as error:
+        note(f"the run's report is not up to date: {error}")
 
-    def __init__(self, device: torch.device, folder: Path | None) -> None:
-        self.device = device
-        self.folder = folder
-        self._steps = range(0)
-        self._started = 0.0
-        self._recorder: Any = None
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._done: list[int] = []
 
-    @contextmanager
-    def over(self, steps: range) -> Iterator[None]:
-        """Around the loop, which is to take `steps`."""
-        self._steps = steps[: SKIPPED + RECORDED][-RECORDED:] if self.folder else range(0)
-        try:
-            yield
-        finally:
-            if self._steps and self._recorder is None:
-                note(f"the loop ended before step {self._steps[0]:,}, so there is no profile.")
-            self._finish()
+def show_samples(samples: Iterable[str | Mapping[str, Any]]) -> list[dict[str, str]]:
+    """Print the samples, and return them as the journal keeps them."""
+    kept = []
+    for sample in [samples] if isinstance(samples, str | Mapping) else samples:
+        parts = sample if isinstance(sample, Mapping) else {"sample": sample}
+        kept.append({str(name): str(text) for name, text in parts.items()})
+        say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in kept[-1].items()))
+    return kept
 
-    def before(self, step: int) -> None:
-        if step not in self._steps:
-            self._finish()
-            return
-        if self._recorder is None:
-            self._recorder = torch.profiler.profile(acc_events=True)
-            self._recorder.start()
-            self._started = synchronised_time(self.device)
-        self._done.append(step)
 
-    @contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        if self._recorder is None:
-            yield
-            return
-        started = synchronised_time(self.device)
-        with torch.profiler.record_function(name):
-            yield
-        self._seconds[name] += synchronised_time(self.device) - started
+def announce(
+    accelerator: Accelerator,
+    settings: Settings,
+    model: nn.Module,
+    optimizers: list[torch.optim.Optimizer],
+    data: Any,
+    typical_length: float,
+    steps: int,
+    data_from: int,
+    reuse: int,
+    groups: int,
+) -> dict[str, str]:
+    """Print a run's device, model, data and batch, and return those lines by their labels.
 
-    def _finish(self) -> None:
-        if self._recorder is None or self.folder is None:
-            return
-        whole = synchronised_time(self.device) - self._started
-        recorder = self._recorder
-        recorder.stop()
-        text = self._split(whole, recorder.key_averages())
-        self._steps = range(0)
-        self._recorder = None
-        self._seconds = defaultdict(float)
-        self._done = []
-        try:
-            (self.folder / SPLIT).write_text(text + "\n", encoding="utf-8")
-            recorder.export_chrome_trace(str(self.folder / TRACE))
-        except (OSError, RuntimeError) as error:
-            raise ToolkitError(f"Could not write the profile to {self.folder}: {error}") from error
-        say(f"{text}\nThe trace is {self.folder / TRACE}")
+    The run began on this data after step `data_from`, and takes `reuse` steps on each batch. If it keeps groups of
+    examples whole, `groups` is their number, and otherwise 0.
+    """
+    is_endless = isinstance(data, Mixture) or is_streamed(data)
+    epoch_size = math.inf if is_endless else groups or len(data)
+    batch_size = int(min(settings.batch_size, epoch_size))
+    micro_batch_size = 1 if groups else min(settings.micro_batch_size or 1, batch_size)
+    cut = "whole groups" if groups else f"in micro-batches of up to {micro_batch_size:,}"
+    batch = f"{batch_size:,} {cut}, for {steps:,} steps"
+    if not is_endless:
+        epochs = (steps - data_from) / reuse / steps_per_epoch(int(epoch_size), batch_size)
+        batch += f" ({epochs:.3g} epochs after step {data_from:,})" if data_from else f" ({epochs:.3g} epochs)"
 
-    def _split(self, whole: float, events: Any) -> str:
-        spent = self._seconds
-        count = len(self._done)
-        parts = {name: spent[name] for name in ("data", "forward")}
-        parts |= {"backward and gradient sync": spent["passes"] - spent["forward"], "update": spent["update"]}
-        parts["the rest of the loop"] = whole - sum(parts.values())
-        own = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
-        operators = {event.key: getattr(event, own) / 1e6 for event in events if event.key not in spent}
-        slowest = sorted(operators.items(), key=lambda item: -item[1])[:OPERATORS]
+    lines = {
+        "Device": _describe_device(accelerator, settings),
+        "Model": f"{describe_model(model)}, {' and '.join(type(optimizer).__name__ for optimizer in optimizers)}",
+        "Data": _describe_data(data, typical_length, (steps - data_from) // reuse * batch_size),
+        "Batch": batch,
+    }
+    for label, text in lines.items():
+        for line in text.splitlines():
+            say(f"{label:8}{line}")
 
-        def line(name: str, seconds: float) -> str:
-            return f"  {1000 * seconds / count:9,.1f} ms  {seconds / whole:4.0%}  {name[:80]}"
+    if settings.tf32 and accelerator.device.type != "cuda":
+        note("--tf32 is for NVIDIA GPUs, and has no effect here.")
+    processes = accelerator.num_processes
+    busy = math.ceil(batch_size / micro_batch_size)
+    if busy < processes:
+        share = batch_size // processes
+        remedy = f"Lower --micro-batch-size to {share}" if share else "Raise --batch-size"
+        note(f"only {busy} of the {processes} processes have work in each step. {remedy} to use them all.")
+    return lines
 
-        title = f"Steps {self._done[0]:,} to {self._done[-1]:,} took {1000 * whole / count:,.1f} ms each:"
-        lines = [title, *(line(*part) for part in parts.items()), "The slowest operators:"]
-        return "\n".join(lines + [line(*operator) for operator in slowest])
+
+def _describe_device(accelerator: Accelerator, settings: Settings) -> str:
+    device = accelerator.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    processes = _count(accelerator.num_processes, "process", "processes")
+    if device.type == "cpu":
+        processes += f" of {_count(torch.get_num_threads(), 'thread', 'threads')}"
+    options = [word for word, is_on in {"sharded": settings.shard, "compiled": settings.compile}.items() if is_on]
+    return ", ".join([name, processes, settings.precision, *options])
+
+
+def describe_model(model: nn.Module) -> str:
+    total = sum(weight.numel() for weight in model.parameters())
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = f" ({trainable:,} trainable)" if trainable != total else ""
+    return f"{type(unwrap(model)).__name__}, {total:,} parameters{frozen}"
+
+
+def _describe_data(data: Any, typical_length: float = 1, examples_read: int = 0) -> str:
+    """Describe the size of the data. A mixture has one line for each source."""
+    if isinstance(data, Mixture):
+        taken = data.taken(examples_read)
+        lines = []
+        for name, part in data.sources.items():
+            epochs = "" if is_streamed(part) else f", {taken[name] / len(part):.3g} epochs"
+            lines.append(f"{name}: {float(data.shares[name]):.1%} of the examples, from {_describe_data(part)}{epochs}")
+        return "\n".join(lines)
+    if is_streamed(data):
+        return "a stream"
+    examples = _count(len(data), "example", "examples")
+    if isinstance(getattr(data, "token_count", None), int):
+        return f"{examples}, {data.token_count:,} tokens" if data.token_count > len(data) else examples
+    return f"{examples}, about {round(typical_length * len(data)):,} tokens" if typical_length > 1 else examples
+
+
+def _count(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"

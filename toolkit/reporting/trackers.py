@@ -1,4 +1,4 @@
-"""Accelerate's trackers. A run folder has one run in each, which every launch continues.
+"""Sends rows to Accelerate's trackers. A run folder has one run in each tracker, which every launch continues.
 
 A tracker that fails or hangs loses its own rows, and nothing else.
 """
@@ -6,40 +6,75 @@ A tracker that fails or hangs loses its own rows, and nothing else.
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, get_available_trackers
 
 from toolkit.base import atomic
 from toolkit.base.console import note_once
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.checkpoint.saved_settings import read_object
+from toolkit.reporting.log import Row
 from toolkit.settings.fields import values_of
 from toolkit.settings.run import Settings
 
 FOLDER = "trackers"
-RUNS = "runs.json"  # by tracker, what finds the folder's run again
+RUNS = "runs.json"  # holds the id of the folder's run in each tracker
 PATIENCE_SECONDS = 15
-MOST_QUEUED_ROWS = 10_000
+MAX_QUEUED_ROWS = 10_000
 
 
-def require_trackers(names: list[str]) -> None:
-    """Accelerate passes over a tracker that is not installed; a run would then log nowhere."""
-    for name in names:
-        if name not in LOGGER_TYPE_TO_CLASS:
-            raise ToolkitError(f"--log-with {name} is unknown. Choose from {', '.join(LOGGER_TYPE_TO_CLASS)}.")
-        if name not in map(str, get_available_trackers()):
-            raise ToolkitError(f"--log-with {name} needs a package that is not installed: pip install {name}")
+class Trackers:
+    """Logs to the trackers of `--log-with`, and to those that the user has started on the accelerator."""
+
+    def __init__(self, accelerator: Accelerator, settings: Settings, run_folder: Path) -> None:
+        for name in settings.log_with:  # Accelerate would skip a missing tracker, and the run would log nowhere.
+            if name not in LOGGER_TYPE_TO_CLASS:
+                raise ToolkitError(f"--log-with {name} is unknown. Choose from {', '.join(LOGGER_TYPE_TO_CLASS)}.")
+            if name not in map(str, get_available_trackers()):
+                raise ToolkitError(f"--log-with {name} needs a package that is not installed: pip install {name}")
+        self._accelerator = accelerator
+        self._settings = settings
+        self._folder = run_folder
+        self._started: list[_ThreadedTracker] = []
+        self._given_up: list[GeneralTracker] = []
+
+    def start(self, steps_done: int) -> None:
+        """Start the trackers of `--log-with`, unless they are running."""
+        if self._accelerator.is_main_process and not self._started:
+            names = dict.fromkeys(self._settings.log_with)
+            self._started = [_ThreadedTracker(name, self._settings, self._folder, steps_done) for name in names]
+
+    def log(self, row: Row) -> None:
+        values = {name: value for name, value in row.items() if name != "step"}
+        if "skipped" in values:
+            values["skipped"] = 1  # Trackers plot numbers, not reasons.
+        # The user's own trackers stay on this thread, because MLflow's active run belongs to a thread.
+        own = [tracker for tracker in self._accelerator.trackers if tracker not in self._given_up]
+        for tracker in [*self._started, *own]:
+            began = time.monotonic()
+            try:
+                tracker.log(values, step=row["step"])
+            except Exception as error:  # Each tracker raises its own kinds of error.
+                _note_failure(tracker.name, f"could not log ({type(error).__name__})")
+                if time.monotonic() - began > PATIENCE_SECONDS / 10:  # Failing slowly would delay every step.
+                    self._given_up.append(tracker)
+
+    def finish(self) -> None:
+        while self._started:
+            self._started.pop().finish()
 
 
-def tell_of_failure(name: str, cause: str) -> None:
+def _note_failure(name: str, cause: str) -> None:
     note_once(f"the {name} tracker {cause}. Training goes on, and metrics.jsonl has every row.")
 
 
-class Tracker:
+class _ThreadedTracker:
     """Runs one tracker on its own thread, since a client whose server is down may retry for minutes.
 
     The caller waits for each call, until one fails or is too slow. After that, the caller waits only for `finish`.
@@ -54,7 +89,7 @@ class Tracker:
         self._submit("start", partial(self._start, settings, run_folder, steps_done))
 
     def log(self, values: dict[str, Any], step: int) -> None:
-        if self._calls.qsize() < MOST_QUEUED_ROWS:
+        if self._calls.qsize() < MAX_QUEUED_ROWS:
             self._submit("log", lambda: self._tracker and self._tracker.log(values, step=step))
 
     def finish(self) -> None:
@@ -65,7 +100,7 @@ class Tracker:
         self._calls.put((action, call, done))
         if (self._keeps_up or action == "finish") and not done.wait(PATIENCE_SECONDS):
             self._keeps_up = False
-            tell_of_failure(self.name, f"did not answer within {PATIENCE_SECONDS} seconds")
+            _note_failure(self.name, f"did not answer within {PATIENCE_SECONDS} seconds")
 
     def _work(self) -> None:
         action = ""
@@ -73,9 +108,9 @@ class Tracker:
             action, call, done = self._calls.get()
             try:
                 call()
-            except (Exception, SystemExit) as error:  # each tracker has its own kinds
+            except (Exception, SystemExit) as error:
                 if self._keeps_up:
-                    tell_of_failure(self.name, f"could not {action} ({first_line(error)})")
+                    _note_failure(self.name, f"could not {action} ({first_line(error)})")
                 self._keeps_up = False
             done.set()
 
@@ -118,7 +153,7 @@ def _start_mlflow(title: str, config: dict[str, Any], run: dict[str, str]) -> Ge
     except mlflow.MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        run.clear()  # this is another store, so a new run begins
+        run.clear()  # This is another store, so a new run begins.
     options = {"run_id": run["id"]} if run else {"run_name": title}
     tracker = LOGGER_TYPE_TO_CLASS["mlflow"](run.get("experiment", title), **options)
     tracker.start()
@@ -135,6 +170,6 @@ def _start_other(name: str, title: str, folder: Path, config: dict[str, Any], st
     options = {"purge_step": steps_done + 1} if name == "tensorboard" else {}
     tracker = kind(title, *place, **options)
     tracker.start()
-    if not (steps_done and name == "tensorboard"):  # where each config would show as a run of its own
+    if not (steps_done and name == "tensorboard"):  # TensorBoard shows each stored config as a separate run.
         tracker.store_init_configuration(config)
     return tracker

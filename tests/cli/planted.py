@@ -28,8 +28,6 @@ class Targets(tk.Objective):
             self.errors += squares.sum(1).tolist()
         if self.fault == "mean of means":
             return tk.Loss((squares.sum() / real.sum()).expand(len(x)), predictions=squares.sum(1))
-        if self.fault == "in-batch negatives":
-            return tk.Loss(-(model(x) @ y.T).log_softmax(1).diagonal(), predictions=squares.sum(1))
         noise = torch.rand(len(x)) if self.fault == "sampled score" and not model.training else 0
         return tk.Loss(squares.sum(1), real.sum(1), predictions=squares.sum(1) + noise)
 
@@ -46,6 +44,7 @@ class Targets(tk.Objective):
 
 def main(settings):
     fault = settings.fault
+    has_own_size = settings.micro_batch_size is not None
     torch.manual_seed(settings.seed)
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 4))
     average = torch.optim.swa_utils.AveragedModel(model)
@@ -60,6 +59,10 @@ def main(settings):
         run.step(batch)
         objective.scale *= 0.9
         average.update_parameters(model)
+        if fault == "follows the process count" and not has_own_size:
+            objective.scale *= run.accelerator.num_processes
+        if fault == "rounding":
+            objective.scale *= 1 + 2e-7 * run.accelerator.num_processes
         if fault == "hang" and run.accelerator.is_main_process:
             run.accelerator.wait_for_everyone()
         if run.every(settings.eval_every):

@@ -15,8 +15,6 @@ parser.add_argument("--micro_batch_size", type=int, default=2)
 parser.add_argument("--save_every", type=int, default=100)
 parser.add_argument("--fault", default="")
 flags = parser.parse_args()
-if 4 % flags.micro_batch_size:
-    raise SystemExit("the micro-batch size has to divide 4")
 
 accelerator, folder = Accelerator(), flags.output_dir
 folder.mkdir(exist_ok=True)
@@ -40,6 +38,6 @@ for step in range(len(rows) + 1, flags.steps + 1):
         if step % flags.save_every == 0:
             (folder / "draft").write_text(json.dumps([weight, rows]))
             (folder / "draft").replace(folder / "state.json")
-    if step == 5 and not (folder / "waited").exists() and folder.parent.name == "resumed":
+    if step == 5 and not (folder / "waited").exists() and folder.parent.name == "killed":
         (folder / "waited").touch()
         time.sleep(60)  # so that the kill falls between two saves, however busy the machine is

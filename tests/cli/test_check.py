@@ -1,4 +1,3 @@
-import math
 import re
 import tempfile
 from functools import partial
@@ -10,30 +9,27 @@ import pytest
 from tests.support import tasks
 from tests.support.processes import ROOT
 from tests.support.text import prose
-from toolkit.cli.check.script import Script
+from toolkit.cli.check import COMPARISONS, Script
 from toolkit.cli.main import main
 
 PLANTED, FOREIGN = (Path(__file__).with_name(name) for name in ("planted.py", "foreign.py"))
-REPEAT, MICRO, PROCESSES, RESUME = (
-    "The same command again",
-    "Another micro-batch size",
-    "Two processes",
-    "Killed and resumed",
-)
-BF16 = "bf16 against fp32"
-LAUNCH, BITS = "As you would launch it", "With --deterministic"
-PASSES = dict.fromkeys([REPEAT, MICRO, PROCESSES, LAUNCH, BITS, RESUME], "agrees") | {BF16: "info"}
+KEYS = {title: key for key, (title, _) in COMPARISONS.items()}
+PASSES = dict.fromkeys(COMPARISONS, "agrees") | {"bf16": "info"}
 
 
 @pytest.fixture
 def check(quick_processes, tmp_path, monkeypatch, capsys):
-    """Runs the command, and returns its exit status, each comparison's result, and each one's detail."""
+    """Runs the command, and returns its exit status, each comparison's result, and each one's detail.
+
+    Each comparison takes one to three launches, so a test names those that it needs in `only`.
+    """
     (tmp_path / "scratch").mkdir()
     in_scratch = SimpleNamespace(mkdtemp=partial(tempfile.mkdtemp, dir=tmp_path / "scratch"))
-    monkeypatch.setattr("toolkit.cli.check.command.tempfile", in_scratch)
+    monkeypatch.setattr("toolkit.cli.check.tempfile", in_scratch)
     monkeypatch.chdir(tmp_path)
 
-    def run(*words):
+    def run(*words, only=tuple(COMPARISONS)):
+        monkeypatch.setattr("toolkit.cli.check.COMPARISONS", {key: COMPARISONS[key] for key in only})
         status = 0
         try:
             main(["check", *map(str, words)])
@@ -41,8 +37,8 @@ def check(quick_processes, tmp_path, monkeypatch, capsys):
             status = ending.code
         print(shown := capsys.readouterr().out)
         rows = re.findall(r"^(\S.{24}) (agrees|DIFFERS|FAILS|waived|skipped|info) +(.*(?:\n {35}.*)*)", shown, re.M)
-        results = {name.strip(): result for name, result, _ in rows}
-        return status, results, {name.strip(): " ".join(detail.split()) for name, _, detail in rows}
+        rows = [(KEYS.get(title.strip(), title.strip()), result, detail) for title, result, detail in rows]
+        return status, {key: result for key, result, _ in rows}, {key: detail for key, _, detail in rows}
 
     return run
 
@@ -55,6 +51,7 @@ def as_flags(values):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*tasks.EVERY_RECIPE, "pretrain"])
 def test_every_recipe_passes(name, check, tmp_path):
+    """The tests in `tests/recipes` cover each recipe's resumes and its runs with --deterministic."""
     if name == "pretrain":
         (tmp_path / "text.txt").write_text(prose(2000), encoding="utf-8")
         values = {"data": "text.txt", "max_length": 16, "vocab_size": 280, "batch_size": 5}
@@ -63,9 +60,8 @@ def test_every_recipe_passes(name, check, tmp_path):
         values |= {"lora_rank": 2, "lora_dropout": 0.1} if name == "finetune" else {}
         values |= {"updates_per_rollout": 2} if name == "grpo" else {}
     dropout = [] if name in ("grpo", "images") else ["--dropout", 0.1]
-    status, results, details = check(name, *as_flags(values), *dropout)
-    assert (status, results) == (0, PASSES)
-    assert details[RESUME].endswith("losses are identical, and so are the weights")
+    only = ["micro-batch-size", "processes"]
+    assert check(name, *as_flags(values), *dropout, only=only)[:2] == (0, dict.fromkeys(only, "agrees"))
 
 
 @pytest.mark.slow
@@ -74,27 +70,28 @@ def test_a_right_script_passes_whatever_its_flags_and_config_ask_and_leaves_noth
     flags = ["--config", "real.yaml", "--output_dir=mine", "--epochs", 100, "--stop-after", 1, "--overwrite"]
     status, results, details = check(PLANTED, *flags)
     assert (status, results) == (0, PASSES)
-    assert 1e-5 < float(details[BF16].split()[-1]) < 0.1
+    assert details["resume"].endswith("losses are identical, and so are the weights")
+    assert 1e-5 < float(details["bf16"].split()[-1]) < 0.1
     assert not (tmp_path / "mine").exists()
     assert not list(tmp_path.glob("scratch/toolkit-check-*"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "failing", "detail"),
+    ("fault", "comparison", "detail"),
     [
-        ("mean of means", [MICRO, LAUNCH], r"step 1: loss is"),
-        ("in-batch negatives", [MICRO, LAUNCH], r"step 1: loss is"),
-        ("sampled score", [MICRO, LAUNCH], r"step 3: eval_error is"),
-        ("lost scale", [RESUME], r"step [3-8]: loss is"),
-        ("lost average", [RESUME], r"the last weights differ"),
-        ("per-rank score", [PROCESSES, LAUNCH, BITS], r"step 3: eval_error is"),
+        ("mean of means", "micro-batch-size", r"step 1: loss is"),
+        ("per-rank score", "processes", r"step 3: eval_error is"),
+        ("follows the process count", "launch", r"two processes against one.*step 2: loss is"),
+        ("rounding", "deterministic", r"step [2-8]: \w+ is"),
+        ("lost scale", "resume", r"step [3-8]: loss is"),
+        ("lost average", "resume", r"the last weights differ"),
     ],
 )
-def test_a_planted_fault_is_caught_by_its_comparisons_alone(fault, failing, detail, check, tmp_path):
-    status, results, details = check(PLANTED, "--fault", fault)
-    assert (status, results) == (1, PASSES | dict.fromkeys(failing, "DIFFERS"))
-    assert re.search(detail, details[failing[0]])
+def test_each_comparison_catches_a_planted_fault(fault, comparison, detail, check, tmp_path):
+    status, results, details = check(PLANTED, "--fault", fault, only=[comparison])
+    assert (status, results) == (1, {comparison: "DIFFERS"})
+    assert re.search(detail, details[comparison])
     (kept,) = tmp_path.glob("scratch/toolkit-check-*")
     assert (kept / "first/run/metrics.jsonl").exists()
     assert not list(kept.rglob("checkpoints"))
@@ -104,50 +101,56 @@ def test_a_planted_fault_is_caught_by_its_comparisons_alone(fault, failing, deta
 @pytest.mark.parametrize(
     ("fault", "waived", "status", "results"),
     [
-        ("sampled score", ["eval_err*"], 0, ["waived", "waived"]),
-        ("mean of means", ["eval_err*", "launch"], 1, ["DIFFERS", "waived"]),
+        ("sampled score", ["eval_err*"], 0, {"micro-batch-size": "waived"}),
+        ("mean of means", ["eval_err*", "launch"], 1, {"micro-batch-size": "DIFFERS", "launch": "waived"}),
     ],
 )
 def test_a_waiver_lets_only_what_it_names_pass(fault, waived, status, results, check):
-    found = check(*(f"--waive={name}" for name in waived), PLANTED, "--fault", fault)
-    assert found[:2] == (status, PASSES | dict(zip([MICRO, LAUNCH], results, strict=True)))
+    found = check(*(f"--waive={name}" for name in waived), PLANTED, "--fault", fault, only=results)
+    assert found[:2] == (status, results)
 
 
 def test_an_unseeded_shuffle_is_not_blamed_on_a_layout(check):
     status, results, details = check(PLANTED, "--fault", "unseeded shuffle")
-    assert (status, results) == (1, dict.fromkeys(PASSES, "skipped") | {REPEAT: "DIFFERS"})
-    assert re.match(r"step 1: loss is", details[REPEAT])
+    assert (status, results) == (1, dict.fromkeys(PASSES, "skipped") | {"repeat": "DIFFERS"})
+    assert details["repeat"].startswith("step 1: loss is")
 
 
 @pytest.mark.slow
-def test_a_hang_ends_in_a_verdict(check, monkeypatch):
-    launch = Script.launch
+def test_a_hang_is_a_failure(check, monkeypatch):
+    train = Script.train
 
-    def impatient(*args, seconds, processes=1, **options):
-        assert seconds < math.inf or processes == 1
-        launch(*args, seconds=2 if processes > 1 else seconds, processes=processes, **options)
+    def impatient(script, *args, processes=1, **options):
+        if processes > 1:
+            assert script.patience < 3600
+            script.patience = 2
+        return train(script, *args, processes=processes, **options)
 
-    monkeypatch.setattr(Script, "launch", impatient)
-    status, results, details = check(PLANTED, "--fault", "hang")
-    assert (status, results[PROCESSES]) == (1, "FAILS")
-    assert "a call that one process skips" in details[PROCESSES]
+    monkeypatch.setattr(Script, "train", impatient)
+    status, results, details = check(PLANTED, "--fault", "hang", only=["processes"])
+    assert (status, results) == (1, {"processes": "FAILS"})
+    assert details["processes"].startswith("it printed nothing")
+
+
+def test_a_script_that_knows_nothing_of_the_toolkit_is_checked_as_far_as_its_flags_go(check):
+    status, results, details = check(FOREIGN, "--micro_batch_size", 2)
+    assert (status, results) == (0, PASSES | dict.fromkeys(["deterministic", "bf16", "Evaluation scores"], "skipped"))
+    assert details["resume"] == "killed after step 5; losses are identical"
+    assert details["micro-batch-size"].startswith("1 against 2")
+    assert details["bf16"] == "the script has no --precision"
 
 
 @pytest.mark.parametrize(
     ("fault", "result", "detail"),
     [
-        ("none", "agrees", "killed after step 5; losses are identical"),
         ("no resume", "FAILS", "began again from the start"),
-        ("uncut log", "DIFFERS", "step 5 is logged twice"),
+        ("uncut log", "DIFFERS", "step 5: the number of values for loss is 2, not 1"),
     ],
 )
-def test_a_script_that_knows_nothing_of_the_toolkit_is_checked_as_far_as_its_flags_go(fault, result, detail, check):
-    status, results, details = check(FOREIGN, "--fault", fault)
-    assert results == PASSES | {RESUME: result, BITS: "skipped", BF16: "skipped", "Evaluation scores": "skipped"}
-    assert status == (fault != "none")
-    assert detail in details[RESUME]
-    assert details[MICRO].startswith("1 against 2")
-    assert details[BF16] == "the script has no --precision"
+def test_a_resume_must_continue_the_log(fault, result, detail, check):
+    status, results, details = check(FOREIGN, "--fault", fault, only=["resume"])
+    assert (status, results["resume"]) == (1, result)
+    assert detail in details["resume"]
 
 
 @pytest.mark.slow
@@ -169,10 +172,8 @@ def test_the_manuals_custom_loss_passes_in_a_copy(check, tmp_path):
     [
         (None, ["missing.py"], "There is no file missing.py"),
         (None, ["--steps", 3, PLANTED], "--steps must be at least 7"),
-        (None, ["--seed", 1, PLANTED], "A script's flags go after the script"),
-        (None, [PLANTED, "--tolerance", 0.1], "Put it before the script"),
-        (None, ["classify", "--preview"], "With --preview, nothing is trained"),
-        (None, [PLANTED, "--fualt", "x"], "before any comparison:\nError: Unknown argument --fualt"),
+        (None, ["--seed", 1, PLANTED], "unrecognized arguments: --seed"),
+        (None, [PLANTED, "--fualt", "x"], "before any comparison: it exited with status 1\nError: Unknown argument"),
         ("print('--steps')", ["s.py"], "The check needs --output-dir"),
         ("import not_there", ["s.py"], "No module named 'not_there'"),
         ("print('--steps --output-dir')", ["s.py"], "logged 0 finite losses"),

@@ -1,1 +1,0 @@
-"""`toolkit check`, which knows a script only by its flags and files."""
