@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import toolkit as tk
+from toolkit.cli.check import compare_runs
 from toolkit.distributed.processes import free_port
-from toolkit.reporting.compare import compare_runs
-from toolkit.reporting.metrics_log import read_rows
+from toolkit.reporting.log import read_rows
 
 CONTEXT = multiprocessing.get_context("forkserver")  # which imports torch once, not at every start
 LOADED = ["toolkit.run.run", "toolkit.models.loading", "transformers.models.qwen3.modeling_qwen3"]

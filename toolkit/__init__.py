@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from toolkit.models.pretrained import Pretrained as Pretrained
     from toolkit.precision import full_precision as full_precision
     from toolkit.precision import upcast_weights as upcast_weights
-    from toolkit.reporting.saved_run import history as history
+    from toolkit.reporting.report import history as history
     from toolkit.resumption import Progress as Progress
     from toolkit.resumption import resume as resume
     from toolkit.run.evaluate import score_model as score_model
@@ -52,10 +52,10 @@ if TYPE_CHECKING:
     from toolkit.run.predict import predict as predict
     from toolkit.run.run import Run as Run
     from toolkit.settings.fields import setting as setting
-    from toolkit.settings.finetuning import FinetuneSettings as FinetuneSettings
-    from toolkit.settings.presets import PRESETS as PRESETS
-    from toolkit.settings.presets import find_preset as find_preset
+    from toolkit.settings.recipe import PRESETS as PRESETS
+    from toolkit.settings.recipe import FinetuneSettings as FinetuneSettings
     from toolkit.settings.recipe import RecipeSettings as RecipeSettings
+    from toolkit.settings.recipe import find_preset as find_preset
     from toolkit.settings.run import Settings as Settings
     from toolkit.settings.tasks import ClassifySettings as ClassifySettings
     from toolkit.settings.tasks import DistillSettings as DistillSettings

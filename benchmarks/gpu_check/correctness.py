@@ -18,8 +18,8 @@ import transformers
 from torch import Tensor
 
 import toolkit as tk
+from toolkit.cli.check import compare_runs
 from toolkit.precision import DTYPES
-from toolkit.reporting.compare import compare_runs
 
 VOCABULARY = 512
 ROW = 48

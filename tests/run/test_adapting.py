@@ -13,7 +13,7 @@ from torch import nn
 import toolkit as tk
 from tests.support import cuda, models, plain, runs
 from tests.tasks.test_decoders import tiny
-from toolkit.settings.direction import is_higher_better
+from toolkit.settings.run import is_higher_better
 
 ROWS = [row | {"label": row["id"] % 2} for row in models.rows(5, lengths=[9, 2, 17, 5, 12])]
 ONE_STEP = {"steps": 1, "batch_size": 5, "micro_batch_size": 5, "learning_rate": 0}

@@ -10,7 +10,7 @@ from tests.support import models, plain
 from tests.support.processes import launch, outcomes
 from tests.support.runs import TRAIN, checkpoints, settings, train
 from toolkit.distributed import launcher
-from toolkit.reporting.metrics_log import read_rows
+from toolkit.reporting.log import read_rows
 
 
 def exhaust(*_):

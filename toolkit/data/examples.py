@@ -27,7 +27,7 @@ from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
 from toolkit.data.tables import Plain, Table, load_tables
 from toolkit.data.tokens import enough_of, splitting_rules
 from toolkit.settings.fields import values_of
-from toolkit.settings.finetuning import FinetuneSettings
+from toolkit.settings.recipe import FinetuneSettings
 from toolkit.settings.run import Settings
 
 Tell = Callable[[str], None]  # It counts one record as dropped or cut, under the words to tell the user.

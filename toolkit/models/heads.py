@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.settings.finetuning import Task
+from toolkit.settings.tasks import Task
 
 PROBLEM_TYPES: dict[Task, str] = {
     "single_label": "single_label_classification",

@@ -35,9 +35,7 @@ from toolkit.models.blocks import has_own_head
 from toolkit.models.lora import CONFIG_FOLDER, RENAMED, merge_adapter
 from toolkit.models.presets import ZERO_INIT_FAMILIES, preset_config, started_at_zero
 from toolkit.settings.fields import flag
-from toolkit.settings.finetuning import FinetuneSettings
-from toolkit.settings.presets import PRESETS, find_preset
-from toolkit.settings.recipe import RecipeSettings
+from toolkit.settings.recipe import PRESETS, FinetuneSettings, RecipeSettings, find_preset
 
 Head = Literal["causal", "masked", "seq2seq", "classification", "tagging", "encoder", "images"]
 CLASS_SUFFIXES = {

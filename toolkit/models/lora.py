@@ -25,7 +25,7 @@ from toolkit.base.private import HAS_ADAPTER
 from toolkit.base.seeds import seeded
 from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits
 from toolkit.precision import DTYPES, precision_of
-from toolkit.settings.finetuning import FinetuneSettings
+from toolkit.settings.recipe import FinetuneSettings
 
 CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
 PLAIN_INITS = (True, False, "gaussian")  # other values of peft's init_lora_weights may change the base

@@ -9,7 +9,7 @@ from typing import Any
 
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.settings.fields import convert, describe
-from toolkit.settings.presets import Preset, find_preset
+from toolkit.settings.recipe import Preset, find_preset
 
 ZERO_INIT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # their blocks are like a preset's
 DEFAULTS_BY_INIT: dict[str, dict[str, Any]] = {

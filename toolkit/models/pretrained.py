@@ -36,7 +36,8 @@ from toolkit.models.loading import (
 from toolkit.models.placement import asks_to_shard, build_once
 from toolkit.precision import DTYPES, precision_of
 from toolkit.settings.fields import flag
-from toolkit.settings.finetuning import FinetuneSettings, Task
+from toolkit.settings.recipe import FinetuneSettings
+from toolkit.settings.tasks import Task
 
 PEFT_TASKS = {
     "causal": "CAUSAL_LM",

@@ -20,10 +20,8 @@ from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
-from toolkit.reporting.metrics_log import format_scores
-from toolkit.reporting.reporter import show_samples, write_report
-from toolkit.reporting.saved_run import Journal, data_events
-from toolkit.reporting.summary import describe_model
+from toolkit.reporting.log import Journal, data_events, format_scores
+from toolkit.reporting.reporter import describe_model, show_samples, write_report
 from toolkit.run.batches import Batcher, EvaluationWindows, evaluation_chunks, explained, require_examples
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
@@ -31,8 +29,7 @@ from toolkit.run.prepare import Prepared, accelerator_for, deterministic_kernels
 from toolkit.run.resume import Best, agreed_fingerprint, data_fingerprint
 from toolkit.run.sizing import create_batcher
 from toolkit.run.whole_batch import WholeBatch
-from toolkit.settings.direction import direction_key, is_direction_known, is_higher_better
-from toolkit.settings.run import Settings
+from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better
 from toolkit.window import Window
 
 ACCURACIES = ("accuracy", "exact_match", "reward_accuracy", "reward_exact_match")

@@ -27,8 +27,8 @@ from toolkit.models import lora
 from toolkit.models.blocks import base_of, uncompiled
 from toolkit.models.fsdp import whole_on_main
 from toolkit.precision import DTYPES
-from toolkit.reporting.metrics_log import shown_scores
-from toolkit.reporting.saved_run import SavedRun
+from toolkit.reporting.log import shown_scores
+from toolkit.reporting.report import SavedRun
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output

@@ -23,8 +23,9 @@ from toolkit.base.run_files import EXPORTS, FILES, PROFILES, checkpoint_paths, l
 from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, own_files, users_files
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.distributed.ranks import on_main
-from toolkit.reporting import page, trackers
-from toolkit.reporting.metrics_log import each_row, is_training_row
+from toolkit.reporting import trackers
+from toolkit.reporting.log import each_row, is_training_row
+from toolkit.reporting.report import REPORT, keep_if_edited
 from toolkit.run.outputs import Marker, Output
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
@@ -192,8 +193,8 @@ class RunFolder:
         _remove_checkpoints(self.path)
         for name in (*EXPORTS, "results.json", "predictions.jsonl"):
             Output(self.path, name).clear()
-        page.keep_if_edited(self.path / page.FILE)
-        for name in ("metrics.jsonl", "config.json", "about.json", page.FILE, *PROFILES):
+        keep_if_edited(self.path / REPORT)
+        for name in ("metrics.jsonl", "config.json", "about.json", REPORT, *PROFILES):
             (self.path / name).unlink(missing_ok=True)
         for name in ("events.out.tfevents.*", "hparams.yml"):
             for path in (self.path / trackers.FOLDER).rglob(name):

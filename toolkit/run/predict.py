@@ -28,7 +28,7 @@ from toolkit.run.objective import Objective
 from toolkit.run.outputs import Output
 from toolkit.run.prepare import accelerator_for, deterministic_kernels, place
 from toolkit.run.probes import check_predictions
-from toolkit.settings.finetuning import FinetuneSettings
+from toolkit.settings.recipe import FinetuneSettings
 
 LINES = "predictions.jsonl"
 TABLE = "predictions.csv"

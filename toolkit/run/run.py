@@ -29,10 +29,9 @@ from toolkit.gradients import Update, backward, update
 from toolkit.loss import Loss, LossFunction, Scores
 from toolkit.models.compile import Compiled
 from toolkit.models.flops import Flops
-from toolkit.reporting.metrics_log import format_scores
-from toolkit.reporting.reporter import Reporter
-from toolkit.reporting.saved_run import data_events, history
-from toolkit.reporting.summary import announce
+from toolkit.reporting.log import data_events, format_scores
+from toolkit.reporting.report import history
+from toolkit.reporting.reporter import Reporter, announce
 from toolkit.run.batches import (
     USE_LESS_MEMORY,
     Feed,
@@ -63,8 +62,7 @@ from toolkit.run.signals import UNFINISHED, Preemption
 from toolkit.run.sizing import create_batcher, halved_size
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.fields import Interval
-from toolkit.settings.finetuning import FinetuneSettings
-from toolkit.settings.recipe import RecipeSettings
+from toolkit.settings.recipe import FinetuneSettings, RecipeSettings
 from toolkit.settings.run import Settings
 from toolkit.window import Window, on_device
 

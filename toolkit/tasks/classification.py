@@ -24,8 +24,7 @@ from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
-from toolkit.settings.finetuning import Task
-from toolkit.settings.tasks import ClassifySettings, ClassSettings
+from toolkit.settings.tasks import ClassifySettings, ClassSettings, Task
 from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
 from toolkit.tasks.labels import (
     BOOLEANS,

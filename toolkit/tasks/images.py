@@ -30,8 +30,8 @@ from toolkit.data.tables import Table
 from toolkit.models import heads, lora
 from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
-from toolkit.settings.finetuning import FinetuneSettings, Task
-from toolkit.settings.tasks import ImageSettings
+from toolkit.settings.recipe import FinetuneSettings
+from toolkit.settings.tasks import ImageSettings, Task
 from toolkit.tasks.classification import Classification, ClassificationLoss, LabelEncoder, default_loss
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}

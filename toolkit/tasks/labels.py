@@ -17,8 +17,7 @@ import regex
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import Row, as_text, listed
-from toolkit.settings.finetuning import LabelSettings, Task
-from toolkit.settings.tasks import ClassSettings
+from toolkit.settings.tasks import ClassSettings, LabelSettings, Task
 
 Cell = str | float | tuple[str, ...]  # A label as the data has it: a text, a number, or the names in a list.
 

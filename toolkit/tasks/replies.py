@@ -19,7 +19,6 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.fsdp import gathered
 from toolkit.models.lm_loss import Scored
 from toolkit.models.loading import usable_positions
-from toolkit.reporting.saved_run import EARLIER_NAMES
 from toolkit.settings.tasks import ReplySettings
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.chat.conversations import is_conversation, prompt_of
@@ -168,7 +167,7 @@ class Replies(CausalLM):
         if self.scorer.extra:
             line |= {"generated_reply": prediction["text"]} | self.scorer.describe(prediction["text"], reply)
         line |= {"loss": total / count, "tokens": count, "token_accuracy": right / count}
-        return line | {old: line[new] for old, new in EARLIER_NAMES.items() if new in line}
+        return line
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self.generate(model, [example["input_ids"] for example in examples])
