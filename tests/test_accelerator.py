@@ -23,20 +23,18 @@ def launched(folder, **options):
     (folder / "report.py").write_text(REPORT)
     finished = accelerate_launch(folder / "report.py", folder, **options)
     assert finished.returncode == 0, finished.stderr
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]"))], finished.stderr
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]"))]
 
 
 @pytest.mark.slow
 def test_launched_cpu_processes_form_a_group_and_share_the_cores(tmp_path):
-    ranks, _ = launched(tmp_path, processes=2, flags=["--mixed_precision", "bf16"])
+    ranks = launched(tmp_path, processes=2, flags=["--mixed_precision", "bf16"])
     assert ranks == [[2, max(1, launcher.usable_cores() // 2), "bf16"]] * 2
 
 
 @pytest.mark.slow
-def test_a_lone_process_takes_all_cores_and_tells_when_more_were_asked_for(tmp_path):
-    ranks, stderr = launched(tmp_path, flags=["--cpu", "--num_processes", "2"])
-    assert [rank[:2] for rank in ranks] == [[1, launcher.usable_cores()]]
-    assert "asked for 2 processes but started one" in stderr
+def test_a_lone_process_takes_all_cores(tmp_path):
+    assert [rank[:2] for rank in launched(tmp_path, flags=["--cpu"])] == [[1, launcher.usable_cores()]]
 
 
 def write_rank(folder):

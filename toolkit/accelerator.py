@@ -8,18 +8,17 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 
 from toolkit.base import private
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.distributed.launcher import default_threads, device_type, processes_asked_for, require_supported_engine
+from toolkit.distributed.launcher import default_threads, device_type, require_supported_engine
 from toolkit.precision import choose_precision
 
-# In half precision, a CPU keeps a kernel for each of the last 1,024 shapes. Where lengths vary, those lie scattered
-# over the heap, which then grows by gigabytes. The two caches read their sizes at the first product.
+# In half precision, a CPU caches a kernel for each of the last 1,024 shapes. When lengths vary, these kernels fragment
+# the heap, which grows by gigabytes. The two caches read their sizes at the first matrix product.
 FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def create_accelerator(precision: str = "auto", *, threads: int | None = None, **options: Any) -> Accelerator:
-    """An ordinary `Accelerator`, with `options` passed on to it.
+    """Return an ordinary `Accelerator`, created with `options`.
 
     - `precision` is "auto", "fp32", "bf16" or "fp16", and may differ from an earlier call's.
     - Several CPU processes form one group, and each uses `threads`, by default its share of the cores.
@@ -38,22 +37,16 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
             os.environ.setdefault(name, size)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         _repair_rank_variables()
-    # Precision lives in a process-wide dict. With a new one, earlier Accelerators keep theirs. The process group stays.
+    # Accelerate keeps the precision in a process-wide dict. Replacing the dict lets earlier Accelerators keep theirs.
     private.set_accelerator_state({})
     options.setdefault("step_scheduler_with_optimizer", False)
     options |= {"cpu": kind == "cpu", "mixed_precision": "no" if chosen == "fp32" else chosen}
-    with patch_environment(accelerate_use_fsdp="false"):  # a Run shards by itself: on a CPU, the plugin would not
+    with patch_environment(accelerate_use_fsdp="false"):  # The toolkit shards by itself, also on a CPU.
         accelerator = Accelerator(**options)
 
     leave_out_cudnn_attention()
     if threads is not None or accelerator.device.type == "cpu":
         torch.set_num_threads(threads or default_threads(accelerator.num_processes))
-    asked = processes_asked_for() if accelerator.num_processes == 1 else 1
-    if asked > 1:
-        note(
-            f"the launcher was asked for {asked} processes but started one. To get {asked}, on CPUs too, use "
-            f"`accelerate launch --multi_gpu --num_processes {asked}`, without --cpu."
-        )
     return accelerator
 
 
@@ -68,12 +61,12 @@ def leave_out_cudnn_attention() -> None:
 
 
 def make_current(accelerator: Accelerator) -> None:
-    """Accelerate autocasts to the precision of the newest Accelerator, whichever one is asked to."""
+    """Make Accelerate autocast to this Accelerator's precision. It otherwise uses the newest Accelerator's."""
     private.set_accelerator_state(vars(accelerator.state))
 
 
 def _repair_rank_variables() -> None:
-    """`debug_launcher` forms a group but leaves every process believing that it is rank 0."""
+    """Set the rank variables from the process group. `debug_launcher` gives every process rank 0."""
     rank = str(torch.distributed.get_rank())
     if os.environ.get("RANK") != rank:
         os.environ.update(RANK=rank, LOCAL_RANK=rank)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
-from toolkit.base.wrappers import evaluation_mode, in_own_pass
+from toolkit.base.wrappers import call_loss, evaluation_mode
 from toolkit.distributed.ranks import DIFFERENT_DATA, Call, roll_call
 from toolkit.loaders import Cursor, LoaderShard
 from toolkit.loss import LossFunction, Scores, Totals, as_loss
@@ -29,11 +29,11 @@ def evaluate(
     *,
     presplit: bool = False,
 ) -> Scores:
-    """The mean loss and terms over every example of `loader`, and the predictions in input order.
+    """Return the mean loss and terms over every example of `loader`, and the predictions in input order.
 
-    Call it on every process; each gets the same result. The loader may be prepared or not, indexed or a stream,
-    and its random sampling and `drop_last` are set aside. Each batch draws the same noise in every evaluation.
-    The model's mode and the random generators are left as found.
+    Call it on every process, and each gets the same result. The loader may be prepared or not, indexed or a stream. Its
+    random sampling and `drop_last` are ignored. Each batch draws the same noise in every evaluation. The model's mode
+    and the random generators are restored afterwards.
     """
     roll_call(accelerator, Call.EVALUATE)
     shard = LoaderShard(accelerator, loader, None, accelerator.num_processes, every_row=True, presplit=presplit)
@@ -48,10 +48,10 @@ def gather_totals(
     windows: DataLoader[Window],
     loss_fn_for: Callable[[Window], LossFunction],
 ) -> tuple[Totals, Any]:
-    """Run this rank's windows, and gather the totals and predictions of all ranks."""
+    """Run this process's windows, and gather the totals and predictions of all processes."""
     require_prepared_precision(accelerator, model.modules())
-    # gather_for_metrics trims to the remainder of whichever prepared loader is innermost, even a training loader.
-    # Inside this one, which is sharded already and has no remainder, it trims nothing.
+    # `gather_for_metrics` trims its result to the remainder of the innermost prepared loader, even a training loader.
+    # This loader is already sharded and has no remainder, so nothing is trimmed inside it.
     loader = prepare_data_loader(windows, num_processes=1, process_index=0, dispatch_batches=False)
     local_totals = Totals()
     local_predictions = []
@@ -61,14 +61,14 @@ def gather_totals(
             loss_fn = loss_fn_for(window)
             for batch, info in zip(window, window.info, strict=True):
                 with seeded(info.seed, accelerator.device):
-                    loss = as_loss(in_own_pass(model, loss_fn, batch), batch, info)
+                    loss = as_loss(call_loss(loss_fn, model, batch), batch, info)
                 local_totals.add(loss._replace(penalty=None), info.real_rows)
                 if loss.predictions is not None and not info.is_filler:
                     rows = len(loss.sums)
                     places: Any = info.positions or [(number, accelerator.process_index, row) for row in range(rows)]
                     local_predictions.append((places, _columns(loss.predictions, rows)))
             if loader.end_of_dataloader:
-                local = local_totals.on_cpu(), local_predictions, window.digest  # waits for the predictions too
+                local = local_totals.on_cpu(), local_predictions, window.digest  # This awaits the predictions too.
                 gathered = accelerator.gather_for_metrics([local], use_gather_object=True)
     if gathered is None:
         raise ToolkitError("The evaluation data is empty.")
@@ -82,7 +82,7 @@ def gather_totals(
 
 
 def _columns(predictions: Any, rows: int) -> dict[str | None, Any]:
-    """One batch's predictions by name (None for a bare sequence), on their way to the CPU."""
+    """Start copying one batch's predictions to the CPU, and return them by name. A bare sequence is named None."""
     columns = dict(predictions) if isinstance(predictions, Mapping) else {None: predictions}
     for name, column in columns.items():
         sized = hasattr(column, "__len__") and getattr(column, "ndim", 1) > 0 and not isinstance(column, str)
@@ -93,6 +93,7 @@ def _columns(predictions: Any, rows: int) -> dict[str | None, Any]:
 
 
 def _in_order(batches: list[tuple[Any, dict[str | None, Any]]]) -> Any:
+    """Join the predictions of all batches, sorted by their rows' places in the data."""
     if not batches:
         return None
     ordered = {}

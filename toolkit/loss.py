@@ -29,7 +29,7 @@ class Loss(NamedTuple):
     counts: each example's number of targets, or its weight. By default 1.
     terms: other things to report, by name. A tensor is divided by `counts`, a (sums, counts) pair by its own.
     predictions: one item per example (a tensor's rows, ragged tensors, strings), or a dict of such sequences.
-    penalty: a scalar that is no sum over examples, such as an MoE balancing loss. It is trained on with the
+    penalty: a scalar that is not a sum over examples, such as an MoE balancing loss. It is trained on with the
         weight of its batch's count, reported as the term "penalty", and left out of the reported loss.
     """
 
@@ -41,7 +41,7 @@ class Loss(NamedTuple):
 
     @staticmethod
     def from_mean(mean: Tensor, count: Tensor | float, *, predictions: Any = None) -> "Loss":
-        """From a model's own loss, which is a mean over `count` things in this batch: its examples, or its targets."""
+        """Convert a model's own loss, which is a mean over the batch's `count` examples or targets."""
         if not isinstance(mean, Tensor) or mean.ndim:
             raise ToolkitError(
                 f"from_mean takes a scalar tensor, not {_describe(mean)}. Is the model given its labels?"
@@ -52,12 +52,12 @@ class Loss(NamedTuple):
         if count.ndim:
             raise ToolkitError(f"from_mean takes one count for the batch, not {_describe(count)}. Sum it.")
         mean = mean.to(torch.promote_types(mean.dtype, torch.float32))
-        total = (mean * count).where(count > 0, 0)  # a mean over nothing is NaN
+        total = (mean * count).where(count > 0, 0)  # A mean over nothing is NaN.
         return _BatchLoss(total, count, predictions=predictions)
 
 
 class _BatchLoss(Loss):
-    """Its sum and count are scalars, of a whole batch."""
+    """A loss whose sum and count are scalars that cover a whole batch."""
 
 
 LossFunction = Callable[[Any, Any], Loss | Tensor | tuple[Tensor, Tensor]]
@@ -65,7 +65,7 @@ LossFunction = Callable[[Any, Any], Loss | Tensor | tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over every process's examples, the same on each process. A mean over nothing is NaN."""
+    """The means over all processes' examples, which are the same on each process. A mean over nothing is NaN."""
 
     loss: float
     count: float
@@ -78,7 +78,7 @@ class Scores:
 
 
 class Totals:
-    """Each batch's [sum, count], by name. They stay on the device, so adding a batch waits for nothing."""
+    """Each batch's [sum, count], by name. The values stay on the device, so the host does not wait to add a batch."""
 
     def __init__(self) -> None:
         self.pairs: dict[str, list[Tensor]] = {}
@@ -88,7 +88,7 @@ class Totals:
         return torch.stack(self.pairs["loss"])[:, 1].sum()
 
     def add(self, loss: Loss, rows: int | None) -> Tensor:
-        """Add the first `rows` examples (None: all), and return their differentiable sum, penalty included."""
+        """Add the first `rows` examples, or all if None. Return their differentiable sum, including any penalty."""
         assert loss.counts is not None
         sums = loss.sums[:rows]
         counts = loss.counts[:rows]
@@ -110,7 +110,7 @@ class Totals:
             self.pairs.setdefault(name, []).extend(batches)
 
     def reduce(self, accelerator: Accelerator, *, ordered: bool = False) -> None:
-        """Take in the totals of all processes. If `ordered`, all have as many batches, and none are added up yet."""
+        """Include the totals of all processes. If `ordered`, each batch's values are kept apart."""
         names = sorted(self.pairs)
         if ordered:
             by_batch = torch.stack([torch.stack(self.pairs[name]) for name in names], dim=1)
@@ -120,12 +120,12 @@ class Totals:
         self.pairs = {name: list(combined[:, place]) for place, name in enumerate(names)}
 
     def on_cpu(self) -> dict[str, Tensor]:
-        """[batches, 2] by name. The host waits once."""
+        """Return a tensor of shape [batches, 2] for each name. The host waits for the device once."""
         joined = torch.stack([pair for batches in self.pairs.values() for pair in batches]).cpu()
         return dict(zip(self.pairs, joined.split([*map(len, self.pairs.values())]), strict=True))
 
     def scores(self, predictions: Any = None) -> Scores:
-        # Sorted, so that it does not matter which process had which batch.
+        # The values are sorted, so that the sum does not depend on which process had which batch.
         pairs = {name: [sum(sorted(part)) for part in batches.T.tolist()] for name, batches in self.on_cpu().items()}
         examples = round(pairs.pop("examples")[0])
         means = {name: total / count if count else math.nan for name, (total, count) in pairs.items()}
@@ -133,7 +133,7 @@ class Totals:
 
 
 def as_loss(returned: Any, batch: Any, info: BatchInfo) -> Loss:
-    """Check what a loss function returned for `batch`, and bring it to a value for each example, in at least fp32."""
+    """Check what a loss function returned for `batch`, and convert it to one value per example, in at least fp32."""
     if isinstance(returned, _BatchLoss):
         return _checked(_in_first_row(returned, batch, info))
     if isinstance(returned, Tensor):
@@ -150,7 +150,7 @@ def as_loss(returned: Any, batch: Any, info: BatchInfo) -> Loss:
 
 
 def _in_first_row(loss: _BatchLoss, batch: Any, info: BatchInfo) -> Loss:
-    """The other rows hold zeros, so that the examples are still counted."""
+    """Put a whole batch's sum and count in the first row. The other rows hold zeros, and count as examples."""
     assert loss.counts is not None
     rows = info.rows or next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
     if 0 < (info.real_rows or 0) < rows:
@@ -189,7 +189,7 @@ def _checked(loss: Loss) -> Loss:
 
 
 def _with_source_terms(loss: Loss, sources: Mapping[str, Sequence[bool]]) -> Loss:
-    """With a term `loss_<name>` over the rows of each source of a mixture."""
+    """Add a term `loss_<name>` over the rows of each source of a mixture."""
     terms = dict(loss.terms or {})
     for name, rows in sources.items():
         if loss.counts is None or len(rows) != len(loss.sums):
@@ -204,4 +204,4 @@ def _with_source_terms(loss: Loss, sources: Mapping[str, Sequence[bool]]) -> Los
 def _describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
-    return f"a tensor of shape {list(value.shape)}" if value.ndim else "a scalar, whose weight is unknown"
+    return f"a tensor of shape {list(value.shape)}" if value.ndim else "a scalar"

@@ -1,7 +1,7 @@
-"""Which precision the forward pass uses, and what stays in fp32.
+"""The precision of the forward pass, and the parts that stay in fp32.
 
-`accelerator.prepare` builds autocast into the model's `forward`. This chooses its dtype, refuses a model that lacks
-it, keeps the trainable weights in fp32, and switches it off where it does harm.
+`accelerator.prepare` builds autocast into a model's `forward`. This module chooses the dtype, keeps the trainable
+weights in fp32, and turns autocast off where it does harm.
 """
 
 import functools
@@ -26,7 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def has_native_bf16(device_type: str) -> bool:
-    """Whether bf16 runs in hardware. Emulated, it is slower than fp32."""
+    """Return whether the hardware computes in bf16. Emulated bf16 is slower than fp32."""
     if device_type == "cpu":
         features = torch.cpu.get_capabilities()
         return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
@@ -63,7 +63,7 @@ def choose_precision(requested: str, device_type: str) -> str:
 
 
 def precision_of(accelerator: Accelerator) -> Literal["fp32", "bf16", "fp16"]:
-    """The precision that forward passes really use."""
+    """Return the precision that forward passes really use."""
     return accelerator.mixed_precision if accelerator.native_amp else "fp32"
 
 
@@ -133,7 +133,7 @@ class _FullPrecision(ExitStack):
 
 
 def require_fp32_weights(model: nn.Module, weights: list[nn.Parameter]) -> None:
-    """`weights` are the model's."""
+    """Refuse the model if any of its trainable `weights` is in half precision."""
     for weight in weights:
         if weight.requires_grad and weight.dtype in HALF:
             name = next(name for name, other in model.named_parameters() if other is weight)
@@ -144,7 +144,7 @@ def require_fp32_weights(model: nn.Module, weights: list[nn.Parameter]) -> None:
 
 
 def require_prepared_precision(accelerator: Accelerator, modules: Iterable[nn.Module]) -> None:
-    """`prepare` builds autocast into a model's `forward` for good, whatever later Accelerators ask for."""
+    """Refuse a model that was prepared for another precision, since `prepare` cannot be undone."""
     autocasts = any(map(private.has_autocast, modules))
     if accelerator.native_amp and not autocasts:
         raise ToolkitError(

@@ -1,4 +1,4 @@
-"""A window: the batches that one process runs for one optimizer update."""
+"""A window is the list of batches that one process runs for one optimizer update."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -19,10 +19,10 @@ from toolkit.distributed.ranks import on_main
 class BatchInfo(NamedTuple):
     """How one batch of a window counts.
 
-    real_rows: how many leading rows count. None is all of them; 0 marks a filler, which keeps the ranks in step.
+    real_rows: the number of leading rows that count, or None for all. A filler has 0, and only keeps processes in step.
     rows: the number of examples, if known.
-    seed: what its forward and backward pass draw from; None leaves the generators alone.
-    positions: where its rows stand in the evaluation set; None if batches come in order.
+    seed: the seed of its forward and backward pass. None leaves the generators alone.
+    positions: the places of its rows in the evaluation set, or None if the batches come in order.
     sources: for each source of a mixture, which rows are from it.
     """
 
@@ -48,15 +48,15 @@ class Window(list[Any]):
     ) -> None:
         super().__init__(batches)
         self.info = list(info)
-        self.tokens = tokens  # of all processes, without padding
-        self.digest = digest  # of the indices that every process must have drawn
-        self.uses = 0  # calls of `backward`, each of which draws other noise
-        self.seed = 0  # the same on all processes
-        self.is_repeat = False  # whether the step before had the same examples
-        self.cursors: dict[str, Any] = {}  # where each stream stands after it
+        self.tokens = tokens  # The number of tokens on all processes, without padding.
+        self.digest = digest  # A digest of the indices, which must be equal on all processes.
+        self.uses = 0  # The number of calls of `backward`, each of which draws other noise.
+        self.seed = 0  # A seed that is the same on all processes.
+        self.is_repeat = False  # Whether the previous step had the same examples.
+        self.cursors: dict[str, Any] = {}  # Each stream's position after this window.
 
     def reseeded(self, number: int) -> "Window":
-        """Return a new window of the same batches, with other draws for each `number` above 0."""
+        """Return a new window of the same batches, with other seeds for each `number` above 0."""
         window = Window(self, self.info, digest=self.digest)
         window.seed = derive_seed(self.seed, number) if number else self.seed
         for place, info in enumerate(self.info):
@@ -94,9 +94,11 @@ def as_window(accelerator: Accelerator, batches: Sequence[Any]) -> Window:
     if not isinstance(batches, list) or not batches:
         raise ToolkitError("backward takes a list of batches. For a single one, pass [batch].")
     if not isinstance(batches, Window):
-        rank, processes = accelerator.process_index, accelerator.num_processes
-        info = [info for _, info in deal(range(len(batches) * processes), draw_seed(accelerator), rank, processes)]
-        return Window(batches, [*info[:-1], info[-1]._replace(real_rows=_real_rows_now(accelerator))])
+        numbers = range(len(batches) * accelerator.num_processes)
+        passes = deal(numbers, draw_seed(accelerator), accelerator.process_index, accelerator.num_processes)
+        window = Window(batches, [info for _, info in passes])
+        window.info[-1] = window.info[-1]._replace(real_rows=_real_rows_now(accelerator))
+        return window
     if len(batches) != len(batches.info):
         raise ToolkitError("Batches were added to the window or taken from it. Replace them in place only.")
     batches.uses += 1
@@ -104,7 +106,7 @@ def as_window(accelerator: Accelerator, batches: Sequence[Any]) -> Window:
 
 
 def _real_rows_now(accelerator: Accelerator) -> int | None:
-    """How many rows of a prepared loader's present batch are no repeats. None is all."""
+    """Return how many rows of a prepared loader's current batch are not repeats, or None if none is repeated."""
     state = accelerator.gradient_state
     rank = accelerator.process_index
     processes = accelerator.num_processes
@@ -125,6 +127,8 @@ def _real_rows_now(accelerator: Accelerator) -> int | None:
 
 
 class WindowStream(IterableDataset[Window]):
+    """An iterable that a `DataLoader` accepts as its data set or its sampler."""
+
     def __init__(self, windows: Iterable[Any]) -> None:
         self.windows = windows
 
@@ -133,10 +137,10 @@ class WindowStream(IterableDataset[Window]):
 
 
 def window_loader(source: Any, **options: Any) -> DataLoader[Window]:
-    """A loader over a data set whose items are whole windows.
+    """Return a loader over a data set whose items are whole windows.
 
     It batches by one because `skip_first_batches` needs a batch size. It has its own generator because starting a
-    loader otherwise draws from the global one, which would shift a resumed run's dropout.
+    loader otherwise draws from the global generator, which would shift a resumed run's dropout.
     """
     return DataLoader(source, batch_size=1, collate_fn=itemgetter(0), generator=torch.Generator(), **options)
 

@@ -1,1 +1,1 @@
-"""What every other part stands on: errors, messages, seeds, digests and PyTorch's wrappers."""
+"""Small utilities that every other part uses: errors, messages, seeds, digests, files and tensors."""

@@ -1,4 +1,4 @@
-"""Atomic writes: a killed process leaves the old file or folder, or the new one, and never a part."""
+"""Atomic writes. A killed process leaves the old file or folder, or the new one, and never a part of either."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON that any parser reads: NaN and infinity become null."""
+    """Return JSON that any parser reads. NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
@@ -28,7 +28,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def sealed(text: str, remark: str) -> str:
     """Append an HTML comment with a checksum, by which `is_sealed` tells whether the file has been edited."""
-    content = text.encode(errors="replace")  # a file's name may not be Unicode
+    content = text.encode(errors="replace")  # The text may quote a file name that is not Unicode.
     return f"{content.decode()}<!-- {remark} {zlib.crc32(content):08x} -->\n"
 
 
@@ -38,12 +38,12 @@ def is_sealed(path: Path) -> bool:
 
 
 def draft_of(path: Path) -> Path:
-    """Where `path` is written until it is whole. Readers never look there."""
+    """Return the hidden path at which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.draft")
 
 
 def start_draft(folder: Path) -> Path:
-    """An empty draft of `folder`, for `publish`."""
+    """Create an empty draft of `folder`, for `publish`."""
     draft = draft_of(folder)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -51,7 +51,7 @@ def start_draft(folder: Path) -> Path:
 
 
 def publish(folder: Path) -> None:
-    """Flush the draft of `folder` to disk and put it in place. An older `folder` goes only after that."""
+    """Flush the draft of `folder` to disk and put it in place. An older `folder` is deleted only after that."""
     draft = draft_of(folder)
     replaced = folder.with_name(f".{folder.name}.replaced")
     for path in [*draft.rglob("*"), draft]:
@@ -65,7 +65,7 @@ def publish(folder: Path) -> None:
 
 
 def move(file: Path, path: Path) -> None:
-    """Put a finished file in its place."""
+    """Flush a finished file to disk and rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _flush(file)
     file.replace(path)
@@ -78,7 +78,7 @@ def set_aside(path: Path, prefix: str) -> Path:
 
 
 def unlink(file: Path, up_to: Path) -> None:
-    """Delete a file, and the folders below `up_to` that this empties."""
+    """Delete a file, and the folders below `up_to` that become empty."""
     file.unlink(missing_ok=True)
     for folder in file.parents:
         if folder == up_to or folder.is_symlink() or not folder.is_dir() or any(folder.iterdir()):
@@ -95,7 +95,7 @@ def remove(folder: Path) -> None:
 
 
 def recover(parent: Path, pattern: str) -> None:
-    """Tidy what a killed `publish` or `remove` left of the folders in `parent` that match `pattern`."""
+    """Clean up after a killed `publish` or `remove` of the folders in `parent` that match `pattern`."""
     for replaced in parent.glob(f".{pattern}.replaced"):
         folder = parent / replaced.name[1:].removesuffix(".replaced")
         if folder.exists():
@@ -107,7 +107,7 @@ def recover(parent: Path, pattern: str) -> None:
 
 
 def _discard(folder: Path) -> None:
-    """Of a link, only the link goes."""
+    """Delete a folder. If it is a link, delete only the link."""
     if folder.is_symlink():
         folder.unlink()
     else:

@@ -1,4 +1,4 @@
-"""What the user sees: lines and notes, printed once however many processes run."""
+"""Lines and notes for the user, which are printed once however many processes run."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from functools import cache
 
 from tqdm.auto import tqdm
 
-# The user's own text is quoted, and is passed over where it begins with a flag.
+# A flag that follows a quotation mark is the user's own text, and does not match.
 FLAG = re.compile(r"(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?![\w/-])( (?P<number>\d+(\.\d+)?)(?![\w-]))?")
 
 
 def is_main_process() -> bool:
-    """Works before any Accelerator exists, and without importing torch."""
+    """Return whether this is rank 0. It works before an Accelerator exists, and does not import torch."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -22,7 +22,7 @@ def in_notebook() -> bool:
 
 
 def for_the_reader(message: str) -> str:
-    """In a notebook, `--max-length 64` becomes `max_length=64`: there, settings are arguments."""
+    """In a notebook, where settings are arguments, rewrite `--max-length 64` as `max_length=64`."""
 
     def as_argument(flag: re.Match[str]) -> str:
         name = flag["name"].replace("-", "_")
@@ -34,7 +34,7 @@ def for_the_reader(message: str) -> str:
 
 
 def interruption() -> KeyboardInterrupt:
-    """For work that stopped in good order, where a notebook's traceback would look like a failure."""
+    """Return the error for work that stopped cleanly. A notebook shows it without a traceback."""
     error = KeyboardInterrupt()
     if in_notebook():
         vars(error)["_render_traceback_"] = lambda: ["Interrupted."]
@@ -42,23 +42,24 @@ def interruption() -> KeyboardInterrupt:
 
 
 def say(line: str) -> None:
+    """Print a line on the main process, above any progress bar."""
     if is_main_process():
         tqdm.write(printable(line), file=sys.stdout)
         sys.stdout.flush()
 
 
 def note(line: str) -> None:
-    """Tell the user about something dropped, skipped or not honoured."""
+    """Tell the user that something was dropped, skipped or not honoured."""
     if is_main_process():
         tqdm.write(f"Note: {printable(for_the_reader(line))}", file=sys.stderr)
 
 
 @cache
 def note_once(line: str) -> None:
-    """For what may recur at every step. As with Python's warnings, a process says it once."""
+    """Print a note only the first time, for something that may happen at every step."""
     note(line)
 
 
 def printable(text: str) -> str:
-    """A user's or a model's text, with nothing left in it that a terminal would act on."""
+    """Escape the control characters in a user's or a model's text, so that a terminal does not act on them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""The one exception type for mistakes that a user can mend, and reading other libraries' errors."""
+"""The exception for mistakes that a user can fix, and functions that help to word it."""
 
 import difflib
 import importlib.util
@@ -10,26 +10,26 @@ from toolkit.base.console import for_the_reader
 
 
 class ToolkitError(Exception):
-    """Something was refused. The message names the cause and the way out."""
+    """The toolkit refused to do something. The message names the cause and the remedy."""
 
     def __str__(self) -> str:
         return for_the_reader(super().__str__())
 
 
 def require_extra(module: str, package: str, purpose: str) -> None:
-    """Name an optional dependency that is missing."""
+    """Raise an error that says how to install an optional dependency, if it is missing."""
     if importlib.util.find_spec(module) is None:
         raise ToolkitError(f"{purpose} needs {package}. Install it with: pip install {package}")
 
 
 def require_local(what: str, path: str | os.PathLike[str]) -> None:
     """Refuse a URL, which would otherwise become a local folder with a name such as `s3:`."""
-    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # pathlib has made one slash of two
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # pathlib turns "://" into ":/".
         raise ToolkitError(f"{what} {path} is a URL. Give a path on this machine, such as that of a mounted bucket.")
 
 
 def similar_path(name: str) -> str:
-    """A question to add to a message, if mending the parts that do not exist gives a path that does."""
+    """Return " Did you mean ...?" if a path that exists is spelled much like `name`, and otherwise ""."""
     path = Path()
     for part in Path(os.path.expanduser(name)).parts:
         if not os.path.exists(path / part):
@@ -42,13 +42,13 @@ def similar_path(name: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
+    """Return the first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, and on MPS, it is a plain RuntimeError."""
+    """Return whether an error means that memory ran out. On a CPU or MPS, that is a plain RuntimeError."""
     worded = any(words in str(error) for words in ("can't allocate memory", "out of memory", "std::bad_alloc"))
     named = type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
     return named or (isinstance(error, RuntimeError) and worded)

@@ -1,4 +1,4 @@
-"""Digests of content, which ignore where and when it was stored."""
+"""Digests of content. Saved runs hold these digests, so their values must never change."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -13,9 +13,9 @@ from toolkit.base.tensors import local, strided
 
 
 def fingerprint(*values: Any) -> str:
-    """A digest of nested containers, tensors, arrays and plain values, equal in every process.
+    """Return a digest of nested containers, tensors, arrays and plain values that is equal in every process.
 
-    Of a sharded tensor, it covers this rank's rows.
+    For a sharded tensor, the digest covers this process's rows.
     """
     digest = xxhash.xxh3_128()
     _feed(digest, values, depth=0)
@@ -23,8 +23,10 @@ def fingerprint(*values: Any) -> str:
 
 
 def weights_sketch(weights: Iterable[torch.Tensor]) -> str:
-    """Tells two models apart by a sample of each tensor. It is quick at any size, and the same in bf16 and fp32,
-    sharded or not."""
+    """Return a digest of a sample of each tensor, which tells two models apart quickly.
+
+    The digest is the same in bf16 and fp32, and with or without sharding.
+    """
     samples = (strided(weight, weight.numel() // 1024 | 1) for weight in weights)
     return fingerprint([sample.bfloat16() if sample.is_floating_point() else sample for sample in samples])
 
@@ -39,7 +41,7 @@ def _feed(digest: xxhash.xxh3_128, value: Any, depth: int) -> None:
         dense = local(value).detach().cpu().to_dense()
         digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
         digest.update(dense.flatten().contiguous().view(torch.uint8).numpy().data)
-    elif hasattr(value, "__array_interface__"):  # arrays, and images
+    elif hasattr(value, "__array_interface__"):  # Images have this too.
         array = np.asarray(value)
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
@@ -49,12 +51,12 @@ def _feed(digest: xxhash.xxh3_128, value: Any, depth: int) -> None:
         _feed(digest, sorted(map(fingerprint, value)), depth)
     elif isinstance(value, list | tuple):
         digest.update(f"[{len(value)}".encode())
-        if set(map(type, value)) <= {int, float}:  # token ids: one call, not one for each
+        if set(map(type, value)) <= {int, float}:  # Token ids are hashed in one call, for speed.
             digest.update(repr(list(value)).encode())
         else:
             for item in value:
                 _feed(digest, item, depth)
-    elif hasattr(value, "__dict__") and depth < 4:  # the limit ends cycles
+    elif hasattr(value, "__dict__") and depth < 4:  # The limit ends reference cycles.
         _feed(digest, vars(value), depth + 1)
     else:
         text = repr(value)

@@ -15,17 +15,17 @@ __all__ = ["tree_any", "tree_leaves", "tree_map_only"]
 
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
-    """Its own list of "models" (without their wrappers), "optimizers", "schedulers" or "custom_objects"."""
+    """Return the Accelerator's list of "models" (unwrapped), "optimizers", "schedulers" or "custom_objects"."""
     return getattr(accelerator, f"_{kind}")
 
 
 def has_autocast(module: nn.Module) -> bool:
-    """Whether an Accelerator has built autocast into its `forward`."""
+    """Return whether an Accelerator has built autocast into the module's `forward`."""
     return "_original_forward" in vars(module)
 
 
 def set_accelerator_state(state: dict[str, Any]) -> None:
-    """The process-wide dict that holds the precision."""
+    """Replace the process-wide dict in which Accelerate keeps the precision."""
     import_module("accelerate.state").AcceleratorState._shared_state = state
 
 
@@ -37,7 +37,7 @@ SUBMODULES = "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 STATE_DICT_HOOKS = "_state_dict_pre_hooks"
-COMPILED_ORIGINAL = "_orig_mod"  # the submodule inside torch.compile's wrapper
+COMPILED_ORIGINAL = "_orig_mod"  # The submodule inside torch.compile's wrapper.
 foreach_add_ = torch._foreach_add_
 foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
@@ -45,7 +45,7 @@ foreach_mul_ = torch._foreach_mul_
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    """The live dicts of all hooks that see these modules' inputs, outputs or gradients, the global hooks included."""
+    """Return the live dicts of all forward and backward hooks on these modules, including the global hooks."""
     kinds = FORWARD_HOOKS + BACKWARD_HOOKS
     tables = [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
     return tables + [vars(module)[kind] for module in modules for kind in kinds]
@@ -56,7 +56,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def write_count(item: Any) -> int:
-    """How often a tensor has been written to; 0 for anything else."""
+    """Return how often a tensor has been written to, or 0 for anything else."""
     return getattr(item, "_version", 0)
 
 
@@ -65,22 +65,22 @@ def viewed_tensor(tensor: Tensor) -> Tensor | None:
 
 
 def has_stepped(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it has stepped since it was given one of PyTorch's schedulers."""
+    """Return whether the optimizer has stepped since it was given one of PyTorch's schedulers."""
     return getattr(optimizer, "_opt_called", False)
 
 
-# What PyTorch's schedulers change as they go. The rest of their state is their options.
+# PyTorch's schedulers change these entries as they step. The rest of their state is their options.
 SCHEDULER_POSITION = {"last_epoch", "_step_count", "_last_lr", "T_cur", "T_i", "best", "num_bad_epochs"}
 SCHEDULER_POSITION |= {"cooldown_counter", "_is_initial"}
 
 # PyTorch: the compiler
 
 COMPILER_OPTIONS = [
-    ("torch._dynamo.config", "skip_nnmodule_hook_guards", False),  # a block that gets a hook later has to call it
-    ("torch._dynamo.config", "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # or it gives up on those
-    ("torch._functorch.config", "force_non_lazy_backward_lowering", True),  # so that it can fail only now
-    ("torch._functorch.config", "backward_pass_autocast", "off"),  # as it runs; or fp32 regions would be rounded
-    ("torch.fx.experimental._config", "use_duck_shape", False),  # sizes that are equal by chance stay free
+    ("torch._dynamo.config", "skip_nnmodule_hook_guards", False),  # A hook that is added later must still run.
+    ("torch._dynamo.config", "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # Checkpointing needs this.
+    ("torch._functorch.config", "force_non_lazy_backward_lowering", True),  # Failures then show at once.
+    ("torch._functorch.config", "backward_pass_autocast", "off"),  # Otherwise fp32 regions would be rounded.
+    ("torch.fx.experimental._config", "use_duck_shape", False),  # Sizes that are equal by chance may differ later.
 ]
 
 
@@ -96,7 +96,7 @@ def group_timeout(group: Any, device: torch.device) -> Any:
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose forward pass this is called from."""
+    """Return the DDP wrapper whose forward pass is running, if any."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
@@ -105,7 +105,7 @@ def has_final_buckets(ddp: DistributedDataParallel) -> bool:
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
-    """In the order of the last backward pass."""
+    """Regroup DDP's gradient buckets in the order of the last backward pass."""
     ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
 
 
@@ -114,8 +114,8 @@ def reset_reducer(ddp: DistributedDataParallel) -> None:
 
 
 def reduced_weights(ddp: DistributedDataParallel) -> list[Tensor]:
-    """Those that were trainable when it was made. They never change, and are costly to find, so it keeps them."""
-    if "reduced_weights" not in vars(ddp):
+    """Return the weights whose gradients DDP averages: those that were trainable when it was created."""
+    if "reduced_weights" not in vars(ddp):  # They never change, and are costly to find.
         buckets = ddp.reducer._get_zeros_like_grad_buckets()
         vars(ddp)["reduced_weights"] = [weight for bucket in buckets for weight in bucket.parameters()]
     return vars(ddp)["reduced_weights"]
@@ -123,7 +123,7 @@ def reduced_weights(ddp: DistributedDataParallel) -> list[Tensor]:
 
 # PyTorch: FSDP2
 
-LOCAL_TENSOR = "_local_tensor"  # of a DTensor. Unlike to_local(), it has no gradient function
+LOCAL_TENSOR = "_local_tensor"  # A DTensor's rows. Unlike to_local(), this has no gradient function.
 FSDP_MARK = "_is_fsdp_managed_module"
 FSDP_STATE_PREFIX = "__composable_api"
 
@@ -137,17 +137,17 @@ def fsdp_refresh(root: Any) -> None:
 
 
 def fsdp_reset_iteration(root: Any) -> None:
-    if hasattr(root, "reset_iter_state"):  # since torch 2.13
+    if hasattr(root, "reset_iter_state"):  # Torch 2.13 added this.
         root.reset_iter_state()
         return
     state = root._get_fsdp_state()
-    state._root_post_backward_final_callback()  # with no gradients, it only splits the weights and tidies up
+    state._root_post_backward_final_callback()  # With no gradients, this only reshards and cleans up.
     state._state_ctx.iter_forward_root = None
 
 
 def fsdp_reduce_unused_weights(root: Any, blocks: Iterable[Any]) -> None:
-    """Have a weight with no gradient send zeros."""
-    if hasattr(root, "set_reduce_scatter_unused_params"):  # since torch 2.13
+    """Make a weight that has no gradient send zeros."""
+    if hasattr(root, "set_reduce_scatter_unused_params"):  # Torch 2.13 added this.
         root.set_reduce_scatter_unused_params(True)
         return
     for unit in [*blocks, root]:
@@ -169,8 +169,8 @@ def _sending_zeros(group: Any) -> Callable[..., None]:
 
 # transformers and datasets
 
-ATTENTION = "_attn_implementation_internal"  # of a config. Setting this one leaves its sub-configs alone
-SWAPS_KERNELS = "_use_kernels"  # of a model: whether a change of mode picks Hub kernels again
+ATTENTION = "_attn_implementation_internal"  # Setting this on a config leaves its sub-configs alone.
+SWAPS_KERNELS = "_use_kernels"  # Whether a change of a model's mode picks Hub kernels again.
 BLOCK_CLASSES = "_no_split_modules"
 HAS_ADAPTER = "_hf_peft_config_loaded"
 
@@ -184,7 +184,7 @@ def dataset_fingerprint(dataset: Any) -> str:
 
 
 def file_if_any(model: str, name: str, revision: str | None) -> str | None:
-    """The path of a file in a model's folder, or in its repository on the Hub."""
+    """Return the path of a file in a model's folder or Hub repository, or None if there is no such file."""
     from transformers.utils import cached_file
 
     return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)

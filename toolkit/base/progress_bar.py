@@ -1,4 +1,4 @@
-"""The progress of long work, shown by the main process."""
+"""A progress bar for long work, which only the main process shows."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ class ProgressBar:
         self.label = label
         self.total = total
         self.done = done
-        self._first = done
+        self._done_at_start = done
         self._started = time.monotonic()
         self._printed = self._started
         self._bar = None
@@ -40,7 +40,7 @@ class ProgressBar:
             count = f"{self.done:,}"
             eta = ""
             if self.total:
-                left = (now - self._started) / max(self.done - self._first, 1) * (self.total - self.done)
+                left = (now - self._started) / max(self.done - self._done_at_start, 1) * (self.total - self.done)
                 count = f"{count}/{self.total:,}"
                 eta = f"ETA {tqdm.format_interval(left)}"
             say("  ".join(filter(None, [f"{self.label} {count}", status, eta])))

@@ -1,4 +1,7 @@
-"""The names that a run writes in its folder. Anything else there is the user's."""
+"""The contents of a run folder: the names that a run writes, its checkpoints and its lock.
+
+Any other file in the folder is the user's. This module does not import torch, so `toolkit report` starts quickly.
+"""
 
 import re
 from pathlib import Path
@@ -14,11 +17,12 @@ FILES = ("results.json", "predictions.jsonl", "metrics.jsonl", "config.json", "a
 PROFILES = ("profile.txt", "profile.trace.json")
 EXPORTS = ("model", "adapter", "merged")
 FOLDERS = ("checkpoints", "trackers", *EXPORTS)
-KEPT = re.compile(r"(.+-)?(predictions|results|report)(-\d+)?\.(jsonl|csv|json|html)")  # also as `set_aside` names them
+# This also matches the names that `atomic.set_aside` gives.
+KEPT = re.compile(r"(.+-)?(predictions|results|report)(-\d+)?\.(jsonl|csv|json|html)")
 
 
 def without_runs_files(paths: list[Path]) -> list[Path]:
-    """Return the `paths` that no run wrote. If runs wrote them all, they were meant, so return them all."""
+    """Return the `paths` that no run wrote. If runs wrote them all, the user meant them, so return all."""
     folders = {folder for path in paths for folder in path.parents}
     runs = [folder for folder in folders if (folder / MARKER).exists()]
     written = {run / name for run in runs for name in (*FILES, *PROFILES, *FOLDERS)}
@@ -27,12 +31,12 @@ def without_runs_files(paths: list[Path]) -> list[Path]:
 
 
 LOCK = ".toolkit-run.lock"
-LOCK_SECONDS = 6  # a killed job's loader workers may hold it for five more
+LOCK_SECONDS = 6  # A killed job's loader workers may hold the lock for five more seconds.
 HELD_LOCKS: WeakSet[BaseFileLock] = WeakSet()
 
 
 def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
-    """The run's checkpoints by step, oldest first."""
+    """Return the run's checkpoints by step, oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (run_folder / "checkpoints").glob("step-*"))
     return dict(sorted((int(match[1]), run_folder / "checkpoints" / match[0]) for match in matches if match))
 

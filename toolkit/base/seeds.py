@@ -1,4 +1,4 @@
-"""Randomness as a function of a position, so that it needs no history."""
+"""Random seeds that are derived from a position, so that a draw does not depend on the draws before it."""
 
 import hashlib
 import random
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part, and is the same on any machine and library version."""
+    """Return a 63-bit seed that depends on every part, and is the same on any machine and library version."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
@@ -30,7 +30,7 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 class RandomState:
-    """The generators that `seed_all` seeds, as something a checkpoint can hold."""
+    """The generators that `seed_all` seeds, as an object that a checkpoint can hold."""
 
     def __init__(self, device: torch.device = CPU) -> None:
         self.device = device
@@ -63,7 +63,7 @@ class RandomState:
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device = CPU) -> Iterator[None]:
-    """Draw from `seed` inside, and leave the caller's generators as they were. `None` does nothing."""
+    """Seed the generators inside the block, and restore them afterwards. A seed of None does nothing."""
     if seed is None:
         yield
         return

@@ -1,4 +1,10 @@
-"""Reading tensors that are on a GPU or sharded over the processes."""
+"""Working with tensors whose values are not on this host: on a GPU, or sharded over the processes.
+
+Reading a tensor from a GPU stalls the host until all earlier work is done. So a batch's integer tensors, which
+determine lengths and the places of targets, keep their originals on the host.
+
+A sharded tensor's rows are split over the processes. The functions for those accept ordinary tensors too.
+"""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +22,7 @@ HOST_COPY = "_toolkit_host_copy"
 
 
 def batch_to_device(batch: Any, device: torch.device) -> Any:
-    """Its tensors should be pinned, or the host may wait all the same."""
+    """Start copying a batch to the device. Unless its tensors are pinned, the host may still wait."""
     if device.type == "cpu":
         return send_to_device(batch, device)
     originals = leaves(batch)
@@ -28,44 +34,44 @@ def batch_to_device(batch: Any, device: torch.device) -> Any:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """For a small tensor that has just been made on the host."""
+    """Copy a small tensor from the host without waiting for the device."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Its values, to be read. The host waits only if it is not a batch's own tensor, or has been written to since."""
+    """Return a tensor's values for reading. The host does not wait if it is a batch's unchanged integer tensor."""
     original, version = getattr(tensor, HOST_COPY, (None, None))
     return original if original is not None and version == private.write_count(tensor) else tensor.cpu()
 
 
 def leaves(item: Any) -> list[Any]:
-    """What a batch holds, at any depth."""
+    """Return the items in a batch's nested mappings, lists and tuples."""
     if isinstance(item, Mapping):
         item = list(item.values())
     return [leaf for part in item for leaf in leaves(part)] if isinstance(item, list | tuple) else [item]
 
 
 def is_sharded(tensor: Any) -> bool:
-    return type(tensor).__name__ == "DTensor"  # whose module is slow to import
+    return type(tensor).__name__ == "DTensor"  # Its module is slow to import.
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's rows. Writing to them changes the tensor."""
+    """Return this process's rows. Writing to them changes the tensor."""
     return getattr(tensor, LOCAL_TENSOR) if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every rank's rows. All ranks call it."""
+    """Gather the rows of all processes. Every process must call this."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
 def shard_group(tensor: Any) -> dist.ProcessGroup:
-    """The ranks that hold one copy of a split tensor between them."""
+    """Return the group of processes that together hold one copy of a sharded tensor."""
     return tensor.device_mesh.get_group("shard")
 
 
 def own_rows(tensor: Any) -> slice:
-    """Where this rank's rows stand in the whole."""
+    """Return the place of this process's rows in the whole tensor."""
     if not is_sharded(tensor):
         return slice(None)
     group = shard_group(tensor)
@@ -73,16 +79,8 @@ def own_rows(tensor: Any) -> slice:
     return slice(first, first + len(local(tensor)))
 
 
-def copy_on_cpu(tensor: Any) -> Tensor:
-    if not is_sharded(tensor):
-        return tensor.to("cpu", copy=True)
-    copy = tensor.detach()
-    setattr(copy, LOCAL_TENSOR, local(tensor).to("cpu", copy=True))
-    return copy
-
-
 def strided(tensor: Tensor, stride: int) -> Tensor:
-    """`whole(tensor).flatten()[::stride]`, without gathering the rest. All ranks call it."""
+    """Return `whole(tensor).flatten()[::stride]` without gathering the rest. Every process must call this."""
     if not is_sharded(tensor):
         return tensor.detach().flatten()[::stride]
     before = own_rows(tensor).start * tensor.shape[1:].numel()
@@ -94,8 +92,8 @@ def strided(tensor: Tensor, stride: int) -> Tensor:
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
-    """The same on every rank. Ordinary tensors are taken to be equal on all, and count once."""
-    if torch.are_deterministic_algorithms_enabled():  # the same bits, sharded or not
+    """Return the norm of all `tensors` on every process. Those that are not sharded must be equal on all."""
+    if torch.are_deterministic_algorithms_enabled():  # This gives the same bits with or without sharding.
         return torch.nn.utils.get_total_norm([torch.linalg.vector_norm(whole(tensor)) for tensor in tensors])
     norm = torch.nn.utils.get_total_norm([tensor for tensor in tensors if not is_sharded(tensor)])
     split = [tensor for tensor in tensors if is_sharded(tensor)]

@@ -1,4 +1,4 @@
-"""Seeing through DDP, `torch.compile` and Accelerate's wrappers, and changing a model's mode for a while."""
+"""Reaching the objects inside the wrappers of DDP, FSDP, `torch.compile` and Accelerate, and switching their mode."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from toolkit.base.private import COMPILED_ORIGINAL, PARAMETERS, SUBMODULES, SWAP
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The module under any DDP and compile wrappers, which are left as they are."""
+    """Return the module inside any DDP and compile wrappers, without changing the wrappers."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
     original = vars(model)[SUBMODULES].get(COMPILED_ORIGINAL)
@@ -36,7 +36,7 @@ def unwrap_scheduler(scheduler: Any) -> Any:
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()` in another order, and several times as fast, since it builds no names."""
+    """Return `model.modules()` in another order. This builds no names, so it is several times as fast."""
     found = [model]
     for module in found:
         children = vars(module)[SUBMODULES]
@@ -46,7 +46,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def weights_of(modules: list[nn.Module]) -> list[nn.Parameter]:
-    """Those that the modules own directly, each once."""
+    """Return the weights that the modules own directly, each once."""
     by_id = {id(weight): weight for module in modules for weight in vars(module)[PARAMETERS].values()}
     return [weight for weight in by_id.values() if weight is not None]
 
@@ -56,12 +56,13 @@ def optimized_weights(*optimizers: torch.optim.Optimizer) -> list[Any]:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name as it would be had no part of the model been compiled."""
+    """Return the name that a parameter would have if no part of the model were compiled."""
     return name.replace(f"{COMPILED_ORIGINAL}.", "")
 
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in evaluation mode inside the block."""
     with modes_kept(model):
         model.eval()
         torch.clear_autocast_cache()
@@ -73,7 +74,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def modes_kept(model: nn.Module) -> Iterator[None]:
-    """Inside, a change of mode swaps no kernel. Afterwards each submodule is in its own mode again."""
+    """Restore each submodule's training mode on exit. Inside the block, a change of mode swaps no Hub kernel."""
     modes = [(module, module.training) for module in model.modules()]
     swapping = [module for module, _ in modes if vars(module).get(SWAPS_KERNELS)]
     for module in swapping:
@@ -81,7 +82,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in modes:  # parents first. A module's own `train` may do more than set the flag
+        for module, training in modes:  # Parents come first. A module's `train` may do more than set the flag.
             if module.training != training:
                 module.train(training)
         for module in swapping:
@@ -89,21 +90,21 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 
 
 T = TypeVar("T")
-ATTRIBUTE = "_toolkit_shards"
-REPLACED = "_toolkit_replaced"  # of a whole weight, whose place a sharded one has taken
+SHARDS = "_toolkit_shards"  # This attribute of a sharded model holds its FSDP root. See `models/fsdp.py`.
+REPLACED = "_toolkit_replaced"  # This attribute marks a weight that sharding has replaced.
 
 
 def shards_of(model: nn.Module) -> Any:
-    """The root that `model`, or a model inside it, was sharded under."""
+    """Return the `Shards` root of a sharded model, or of a sharded child of `model`, or else None."""
     if not dist.is_available() or not dist.is_initialized():
         return None
     inner = unwrap(model)
     parts = (unwrap(part) for part in (inner, *inner.children()))
-    return next(filter(None, (vars(part).get(ATTRIBUTE) for part in parts)), None)
+    return next(filter(None, (vars(part).get(SHARDS) for part in parts)), None)
 
 
 def in_pass(model: nn.Module, work: Callable[[], T]) -> T:
-    """Run `work`, which calls the model or its parts. If that is sharded, all ranks must do the same work."""
+    """Run `work`, which calls the model or its parts. If the model is sharded, every process must do the same work."""
     shards = shards_of(model)
     if shards is None or shards.is_open:
         return work()
@@ -114,13 +115,13 @@ def in_pass(model: nn.Module, work: Callable[[], T]) -> T:
     return result
 
 
-def in_own_pass(model: nn.Module, loss_fn: Callable[[Any, Any], T], batch: Any) -> T:
-    """Call a loss function. A module that only holds a sharded model opens the pass in its own `forward`."""
-    is_sharded = ATTRIBUTE in vars(unwrap(model))
+def call_loss(loss_fn: Callable[[Any, Any], T], model: nn.Module, batch: Any) -> T:
+    """Return `loss_fn(model, batch)`. For a sharded model, the whole function runs as one forward pass."""
+    is_sharded = SHARDS in vars(unwrap(model))  # A module that only contains a sharded one opens its own pass.
     return in_pass(model, lambda: loss_fn(model, batch)) if is_sharded else loss_fn(model, batch)
 
 
-def settle_all(models: Iterable[nn.Module]) -> None:
-    """Split the weights of any sharded models again, after forward passes that no backward pass has followed."""
+def reshard(models: Iterable[nn.Module]) -> None:
+    """Shard the weights of any sharded models again, after forward passes that had no backward pass."""
     for shards in filter(None, map(shards_of, models)):
         shards.settle()

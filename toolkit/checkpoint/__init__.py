@@ -1,1 +1,1 @@
-"""Checkpoints: `folder` publishes and rotates them, `state` names what is in them, `tensors` stores it."""
+"""Checkpoints. `folder` publishes, checks and rotates them, and `state` writes and reads their contents."""

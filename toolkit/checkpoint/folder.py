@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder, in which each `step-N/` is whole or absent."""
+"""A run's `checkpoints/` folder, in which each `step-N/` is written atomically and has a manifest with checksums."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,12 @@ OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
 
 
 class DamagedManifest(ToolkitError):
-    pass
+    """A checkpoint's manifest is missing or fails its checksum."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint's manifest. `info` is the position and bookkeeping of whoever wrote it, as JSON."""
+    """A checkpoint's manifest. `files` holds checksums by name, and `info` is the position of the run or loop."""
 
     path: Path
     run_id: str
@@ -61,37 +62,39 @@ class Checkpoint:
                     f"{path} is not one of this toolkit's checkpoints. Move it away, or name another folder."
                 ) from error
             raise DamagedManifest(_changed(path / "manifest.json") + ".") from error
-        except OSError as error:  # no permission, say, which is no reason to pass over it
+        except OSError as error:  # A lack of permission, for example, is not damage.
             raise ToolkitError(f"Could not read {path}: {error}.") from error
 
     def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
-        """Load `state` on every rank, from files that have been checked. Another process count gets rank 0's."""
-        is_same = self.processes == accelerator.num_processes
-        separate = [] if is_same else on_main(accelerator, lambda: sorted(separate_states(self.path) - {"random"}))
-        if separate:
-            raise ToolkitError(
-                f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} holds "
-                f"separate state for each process in {separate[0]!r}. Resume on {self.processes} processes."
-            )
-        on_all(accelerator, lambda: state.load(self.path, accelerator.process_index * is_same, optional=optional))
+        """Load `state` on every rank. On another process count, every rank gets the state that rank 0 saved."""
+        rank = accelerator.process_index
+        if self.processes != accelerator.num_processes:
+            rank = 0
+            separate = on_main(accelerator, lambda: separate_states(self.path) - {"random"})
+            if separate:
+                raise ToolkitError(
+                    f"The process count was {self.processes} and is now {accelerator.num_processes}, but {self.path} "
+                    f"holds separate state for each process in {min(separate)!r}. Resume on {self.processes} processes."
+                )
+        on_all(accelerator, lambda: state.load(self.path, rank, optional=optional))
 
     def damage(self, accelerator: Accelerator) -> str | None:
-        """What is wrong, if a file fails its checksum. Each rank checks a share of them, and all get the answer."""
+        """Describe a file that fails its checksum, if there is one. Each rank checks a share of the files."""
 
-        def first_changed(names: list[str]) -> str | None:
-            changed = (
-                n for n in names if not (self.path / n).is_file() or file_fingerprint(self.path / n) != self.files[n]
-            )
-            return next(changed, None)
+        def changed_among(names: list[str]) -> list[str]:
+            present = {name: file_fingerprint(self.path / name) for name in names if (self.path / name).is_file()}
+            return [name for name in names if present.get(name) != self.files[name]]
 
-        name = next(filter(None, on_all(accelerator, lambda: first_changed(_share(accelerator, self.files)))), None)
-        if name and not on_main(accelerator, lambda: first_changed([name])):
-            raise ToolkitError(
-                f"The processes see {self.path / name} differently. Check their file system, and run again."
-            )
-        return name and _changed(self.path / name)
+        changed = list(chain(*on_all(accelerator, lambda: changed_among(_share(accelerator, self.files)))))
+        if not changed:
+            return None
+        file = self.path / changed[0]
+        if not on_main(accelerator, lambda: changed_among(changed[:1])):
+            raise ToolkitError(f"The processes see {file} differently. Check their file system, and run again.")
+        return _changed(file)
 
     def verify(self, accelerator: Accelerator, way_out: str) -> None:
+        """Raise an error that ends with the remedy `way_out` if a file fails its checksum."""
         problem = self.damage(accelerator)
         if problem:
             raise ToolkitError(f"{problem}. {way_out}")
@@ -102,17 +105,17 @@ def _changed(file: Path) -> str:
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    """Of the values as JSON gives them back, so that spacing and line ends do not matter."""
+    """Return a digest of the manifest's values, which does not depend on the file's spacing or line ends."""
     return fingerprint(json.dumps(json.loads(atomic.strict_json(manifest)), sort_keys=True))
 
 
 def is_ours(path: Path) -> bool:
-    """Whether the folder is a checkpoint or what is left of one, as opposed to someone else's files."""
+    """Return whether the folder is a checkpoint or the remains of one, and not someone else's files."""
     return path.is_dir() and (not any(path.iterdir()) or any(any(path.glob(name)) for name in OWN_FILES))
 
 
 def own_files(path: Path) -> list[Path]:
-    """What the toolkit wrote in a checkpoint's folder."""
+    """Return the files that the toolkit wrote in a checkpoint's folder."""
     try:
         return [path / name for name in ("manifest.json", *Checkpoint.read(path).files)]
     except DamagedManifest:
@@ -120,7 +123,7 @@ def own_files(path: Path) -> list[Path]:
 
 
 def users_files(path: Path) -> list[Path]:
-    """What else is there: files, links and whole folders."""
+    """Return the files, links and folders that the user has added to a checkpoint's folder."""
     own = own_files(path)
     folders = {folder for file in own for folder in file.parents if folder.is_relative_to(path) and folder.is_dir()}
     return sorted({entry for folder in folders for entry in folder.iterdir()} - folders - {*own})
@@ -136,10 +139,10 @@ def _copy_users_files(path: Path, draft: Path) -> None:
             shutil.copy2(entry, copy, follow_symlinks=False)
 
 
-def read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
-    """The checkpoints, oldest first, and what is wrong with those whose manifest is damaged.
+def _read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """Return the checkpoints, oldest first, and a message for each one whose manifest is damaged.
 
-    Refuses a folder that mixes runs, since rotation would then delete the wrong ones.
+    A folder that mixes runs is refused, since rotation would delete the wrong checkpoints.
     """
     found = []
     damaged = {}
@@ -157,15 +160,15 @@ def read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]
 
 
 def newest_whole(accelerator: Accelerator, run_folder: Path, way_out: str) -> Checkpoint | None:
-    """The newest checkpoint that passes its checksums; None if the folder has no checkpoints.
+    """Return the newest checkpoint that passes its checksums, or None if the folder has no checkpoints.
 
-    Damaged ones are named and moved aside, but only once a whole one is found: otherwise the next launch would
-    find an empty folder, and start from nothing.
+    Damaged checkpoints are moved aside only once a good one is found. Otherwise the next launch would find an empty
+    folder and start from nothing.
     """
 
     def survey() -> tuple[list[Checkpoint], dict[Path, str]]:
         atomic.recover(run_folder / "checkpoints", "step-*")
-        return read_manifests(run_folder)
+        return _read_manifests(run_folder)
 
     found, damaged = on_main(accelerator, survey)
     if found:
@@ -185,7 +188,7 @@ def newest_whole(accelerator: Accelerator, run_folder: Path, way_out: str) -> Ch
 
 
 class Checkpoints:
-    """Saves one run's checkpoints and rotates them. Every rank makes every call."""
+    """Saves one run's checkpoints and deletes the old ones. Every rank must make every call."""
 
     def __init__(
         self, accelerator: Accelerator, run_folder: Path, run_id: str | None, keep_last: int, keep_every: int | None
@@ -193,13 +196,13 @@ class Checkpoints:
         if keep_last < 1:
             raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
         require_shared(accelerator, run_folder)
-        background_context(accelerator)
+        background_context(accelerator)  # Its group must be created while all ranks are still there.
         self.accelerator = accelerator
         self.run_folder = run_folder
         self.keep_last = keep_last
         self.keep_every = keep_every
         self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
-        self.longest_save = 0.0  # seconds
+        self.longest_save = 0.0  # In seconds.
         self._pending: futures.Future[None] | None = None
 
     def path(self, step: int) -> Path:
@@ -215,75 +218,51 @@ class Checkpoints:
         *,
         background: bool = False,
     ) -> Path:
-        """Write a draft, give it its name only when every rank has finished, and then rotate unless `keep` is None.
+        """Write a checkpoint atomically, and then delete old ones, except for the steps in `keep`.
 
-        In the `background`, it returns once the state has been copied, and `wait` raises any failure.
+        If `keep` is None, nothing is deleted. `add_files(folder)` may write further files on the main process. With
+        `background`, this returns once the state has been copied, and `wait` raises any failure.
         """
         self.wait()
-        accelerator = self.accelerator
-        path = self.path(step)
         started = time.monotonic()
-        draft = atomic.draft_of(path)
+        path = self.path(step)
         info = deepcopy(info)
         if self.keep_every and step % self.keep_every == 0:
-            info["stays"] = True  # whatever a later launch keeps
-
-        def begin() -> None:
-            found, _ = read_manifests(self.run_folder)
-            if found and found[-1].run_id != self.run_id:
-                raise ToolkitError(f"{found[-1].path} comes from another run. Give each run its own folder.")
-            atomic.start_draft(path)
-            if add_files is not None:
-                add_files(draft)
-
-        def listing() -> list[str]:
-            return [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
-
-        def checksums(names: set[str]) -> dict[str, str]:
-            return {name: file_fingerprint(draft / name) for name in _share(accelerator, names)}
-
-        def finish(shares: list[dict[str, str]]) -> None:
-            files = dict(sorted(item for share in shares for item in share.items()))
-            manifest = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step}
-            manifest |= {"processes": accelerator.num_processes, "files": files, "info": info}
-            atomic.write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
-            if path.exists():
-                _copy_users_files(path, draft)
-            atomic.publish(path)
+            info["stays"] = True  # It is kept even if a later launch has another `keep_every`.
+        with self._drafting(path):
+            on_main(self.accelerator, lambda: self._start_draft(path, add_files))
+            snapshot = state.snapshot(self.accelerator, copy=background)
 
         def write() -> None:
             with self._drafting(path):
-                snapshot.write(accelerator, draft)
-                names = set().union(*on_all(accelerator, listing))  # a machine may be slow to see the others' files
-                shares = on_all(accelerator, lambda: checksums(names))
-                on_main(accelerator, lambda: finish(shares))
+                snapshot.write(self.accelerator, atomic.draft_of(path))
+                files = _checksums(self.accelerator, atomic.draft_of(path))
+                on_main(self.accelerator, lambda: self._publish(step, files, info))
             if keep is not None:
-                self._rotate(keep)
+                on_main(self.accelerator, lambda: self._rotate(keep))
             self.longest_save = max(self.longest_save, time.monotonic() - started)
 
-        with self._drafting(path):
-            on_main(accelerator, begin)
-            snapshot = state.snapshot(accelerator, copy=background)
         if background:
-            self._pending = in_background(accelerator, write)
+            self._pending = in_background(self.accelerator, write)
         else:
             write()
         return path
 
     def wait(self) -> None:
-        """Until any save in the background is whole."""
+        """Wait for any save in the background, and raise its error if it failed."""
         if self._pending is not None:
-            futures.wait([self._pending])  # if this is interrupted, the save is still pending
+            futures.wait([self._pending])  # If this is interrupted, the save is still pending.
             pending = self._pending
             self._pending = None
             pending.result()
 
     def failure(self, *, wait: bool = False) -> BaseException | None:
-        """Why a save in the background has failed, if one has. `wait` still raises it."""
+        """Return the error of a failed save in the background, if any. `wait` still raises it."""
         return self._pending.exception() if self._pending is not None and (wait or self._pending.done()) else None
 
     @contextmanager
     def _drafting(self, path: Path) -> Iterator[None]:
+        """Delete the draft of `path` if the block fails."""
         try:
             yield
         except BaseException as error:
@@ -293,27 +272,59 @@ class Checkpoints:
                 raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
             raise
 
+    def _start_draft(self, path: Path, add_files: Callable[[Path], object] | None) -> None:
+        found, _ = _read_manifests(self.run_folder)
+        if found and found[-1].run_id != self.run_id:
+            raise ToolkitError(f"{found[-1].path} comes from another run. Give each run its own folder.")
+        draft = atomic.start_draft(path)
+        if add_files is not None:
+            add_files(draft)
+
+    def _publish(self, step: int, files: dict[str, str], info: dict[str, Any]) -> None:
+        path = self.path(step)
+        draft = atomic.draft_of(path)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "step": step,
+            "processes": self.accelerator.num_processes,
+            "files": files,
+            "info": info,
+        }
+        atomic.write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
+        if path.exists():
+            _copy_users_files(path, draft)
+        atomic.publish(path)
+
     def _rotate(self, keep: Collection[int | None]) -> None:
-        """Delete all but the newest `keep_last`, the multiples of `keep_every`, and the steps in `keep`.
+        """Delete all but the newest `keep_last` checkpoints, the multiples of `keep_every`, and the steps in `keep`.
 
-        A step that the info of one of the newest `needs` stays too, since a run may fall back to that one. So does
-        one that the user has added to, or put a link in the place of.
+        A run may fall back to any of the newest, so the step that each of them `needs` is kept too. So is a checkpoint
+        that the user has added files to, or replaced by a link.
         """
+        found, _ = _read_manifests(self.run_folder)
+        kept = {*keep, *(checkpoint.info.get("needs") for checkpoint in found[-self.keep_last :])}
+        kept |= {checkpoint.step for checkpoint in found if checkpoint.info.get("stays")}
+        for step, path in list(checkpoint_paths(self.run_folder).items())[: -self.keep_last]:
+            if step in kept or (self.keep_every and step % self.keep_every == 0) or path.is_symlink():
+                continue
+            added = users_files(path)
+            if added:
+                note_once(f"{path} is not pruned, since it holds {added[0].name}, which the toolkit did not write.")
+            else:
+                atomic.remove(path)
 
-        def delete() -> None:
-            found, _ = read_manifests(self.run_folder)
-            kept = {*keep, *(checkpoint.info.get("needs") for checkpoint in found[-self.keep_last :])}
-            kept |= {checkpoint.step for checkpoint in found if checkpoint.info.get("stays")}
-            for step, path in list(checkpoint_paths(self.run_folder).items())[: -self.keep_last]:
-                if step in kept or (self.keep_every and step % self.keep_every == 0) or path.is_symlink():
-                    continue
-                added = users_files(path)
-                if added:
-                    note_once(f"{path} is not pruned, since it holds {added[0].name}, which the toolkit did not write.")
-                else:
-                    atomic.remove(path)
 
-        on_main(self.accelerator, delete)
+def _checksums(accelerator: Accelerator, folder: Path) -> dict[str, str]:
+    """Return the checksum of every file in `folder`, by its relative path. Each rank reads a share of the files."""
+
+    def listing() -> list[str]:
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+    names = set(chain(*on_all(accelerator, listing)))  # One machine may be slow to see another's files.
+    own = _share(accelerator, names)
+    shares = on_all(accelerator, lambda: [(name, file_fingerprint(folder / name)) for name in own])
+    return dict(sorted(chain(*shares)))
 
 
 def _share(accelerator: Accelerator, names: Collection[str]) -> list[str]:

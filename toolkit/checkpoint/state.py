@@ -1,9 +1,9 @@
-"""Live objects to and from a checkpoint's files.
+"""Writing live objects to a checkpoint's files, and reading them back without running any code from the files.
 
-Modules and optimizers become tensors keyed by parameter name: `model/lm_head.weight` and
-`optimizer/model/lm_head.weight/exp_avg`. Whatever else has a `state_dict` goes into `state.pt`, and into
-`state-RANK.pt` on a rank whose state differs from the main process's. The frozen base under a peft adapter is left
-out, and known by a digest.
+Modules and optimizers become tensors for `torch.distributed.checkpoint`, keyed by parameter name, such as
+`model/lm_head.weight` and `optimizer/model/lm_head.weight/exp_avg`. The rest goes into `state.pt`, and also into
+`state-RANK.pt` on a rank whose state differs from the main process's. The frozen base under a peft adapter is left out,
+and recognised by a digest.
 """
 
 import io
@@ -26,18 +26,21 @@ from torch.optim import Optimizer
 
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.fingerprint import fingerprint, weights_sketch
-from toolkit.base.tensors import copy_on_cpu, is_sharded
+from toolkit.base.private import LOCAL_TENSOR
+from toolkit.base.tensors import is_sharded, local
 from toolkit.base.wrappers import optimized_weights, plain_name, unwrap, unwrap_optimizer, unwrap_scheduler
 from toolkit.distributed.ranks import on_all, slow_group
 
-BASE = "(frozen base)"
-TRAINABLE = "(trainable)"  # the weights whose `requires_grad` the loop has changed
+BASE = "(frozen base)"  # This key holds the digest of the weights that are left out.
+TRAINABLE = "(trainable)"  # This key holds the `requires_grad` flags that the loop has changed.
 
 
 @dataclass
 class Snapshot:
+    """One rank's part of a checkpoint: its tensors, and the rest if this rank has to write that."""
+
     tensors: dict[str, Tensor]
-    rest: bytes | None
+    rest: bytes | None = None
 
     def write(self, accelerator: Accelerator, folder: Path) -> None:
         rank = accelerator.process_index
@@ -48,7 +51,7 @@ class Snapshot:
 
 
 class State:
-    """Named objects, each with `state_dict` and `load_state_dict`."""
+    """The named objects that a checkpoint holds. Each has `state_dict` and `load_state_dict`."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.modules: dict[str, nn.Module] = {}
@@ -61,7 +64,7 @@ class State:
                 self.optimizers[name] = unwrap_optimizer(item)
             elif hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
                 self.others[name] = unwrap_scheduler(item)
-                serialise({name: item.state_dict()})  # fail now, not at the first save
+                _serialise({name: item.state_dict()})  # This fails now, and not at the first save.
             else:
                 raise ToolkitError(
                     f"{name!r} cannot be saved. Give it state_dict() and load_state_dict(state) methods."
@@ -70,82 +73,83 @@ class State:
         weights = [weight for module in self.modules.values() for weight in module.parameters()]
         self._frozen_at_first = {weight for weight in weights if not weight.requires_grad}
         self._optimized_at_first = set(optimized_weights(*self.optimizers.values()))
-        self._first_names: dict[Tensor, str] = {}
-        self._first_names = self._parameter_names()
-        self._first_groups = {name: group_names(item, self._first_names) for name, item in self.optimizers.items()}
+        self._loose_names: dict[Tensor, str] = {}  # A weight that no module owns keeps its first name.
+        names = self._parameter_names()
+        self._loose_names = {weight: key for weight, key in names.items() if key.startswith("#")}
+        self._first_groups = {name: _group_names(item, names) for name, item in self.optimizers.items()}
 
     def snapshot(self, accelerator: Accelerator, *, copy: bool) -> Snapshot:
-        """This rank's part of a checkpoint. With `copy`, it stays as it is while training goes on."""
+        """Return this rank's part of a checkpoint. With `copy`, it stays as it is while training goes on."""
         tensors, rest = self._collect()
+        is_main = accelerator.is_main_process  # As in DDP, the main process's buffers are the true ones.
+        snapshot = Snapshot({key: tensor for key, tensor in tensors.items() if is_main or is_sharded(tensor)})
 
         def collect_others() -> str:
             rest.update({name: item.state_dict() for name, item in self.others.items()})
             return fingerprint(rest)
 
-        def take() -> Snapshot:
-            main = accelerator.is_main_process  # whose buffers are the true ones, as in DDP
-            kept = {key: copy_on_cpu(t) if copy else t for key, t in tensors.items() if main or is_sharded(t)}
-            return Snapshot(kept, serialise(rest) if main or prints[accelerator.process_index] != prints[0] else None)
+        def finish() -> None:
+            if copy:
+                snapshot.tensors = {key: _copy_on_cpu(tensor) for key, tensor in snapshot.tensors.items()}
+            if is_main or digests[accelerator.process_index] != digests[0]:
+                snapshot.rest = _serialise(rest)
 
-        prints = on_all(accelerator, collect_others)
-        mine: list[Snapshot] = []
-        on_all(accelerator, lambda: mine.append(take()))
-        return mine[0]
+        digests = on_all(accelerator, collect_others)
+        on_all(accelerator, finish)
+        return snapshot
 
     def load(self, folder: Path, rank: int = 0, *, optional: tuple[str, ...] = ()) -> None:
-        """Restore every object, after checking that all of them fit. `optional` ones may be on one side only."""
-        own = folder / f"state-{rank}.pt"
-        rest = deserialise(own if own.exists() else folder / "state.pt")
+        """Restore every object, after checking that all of them fit. Either side may lack the `optional` ones."""
+        own_file = folder / f"state-{rank}.pt"
+        rest = _deserialise(own_file if own_file.exists() else folder / "state.pt")
         for name in sorted({*self.modules, *self.optimizers, *self.others}.symmetric_difference(rest) - {*optional}):
             problem = f"holds {name!r}, which this run lacks" if name in rest else f"has no {name!r}"
             raise ToolkitError(f"{folder} {problem}. Resume with the objects that were saved, or use another folder.")
         stored = describe_tensors(folder)
         names = self._parameter_names()
+        self._check_modules(folder, stored, self.modules)
         for name, optimizer in self.optimizers.items():
-            saved = [group["params"] for group in rest[name]["groups"]]
-            are_known = set(names.values()).issuperset(chain(*saved))
-            if not are_known or group_names(optimizer, names) not in (saved, rest[name].get("first_groups")):
-                self._check_modules(folder, stored, self.modules)  # a different model is the likelier cause
-                raise ToolkitError(f"{folder}: {name!r} trained other parameters, or grouped them differently.")
-            if rest[name]["class"] != type(optimizer).__name__:
-                raise ToolkitError(f"{folder}: {name!r} was {rest[name]['class']}, not {type(optimizer).__name__}.")
-        self.load_weights(folder, rest)
+            _check_optimizer(folder, name, optimizer, names, rest[name])
+
+        self._load_modules(folder, stored, self.modules, rest)
         for name, module in self.modules.items():
             changed = rest[name].get(TRAINABLE, {})
             for key, weight in module.named_parameters():
                 weight.requires_grad_(changed.get(plain_name(key), weight.requires_grad))
         for name, optimizer in self.optimizers.items():
-            regroup(optimizer, names, rest[name])
-        # Schedulers go first: some of them set the optimizer's learning rate as they load.
+            _regroup(optimizer, names, rest[name])
+        # Schedulers go first, because some of them set the optimizer's learning rate as they load.
         for name, item in self.others.items():
             if name in rest:
                 item.load_state_dict(rest[name])
         for name, optimizer in self.optimizers.items():
-            load_optimizer(folder, name, optimizer, names, stored, rest[name])
+            _load_optimizer(folder, name, optimizer, names, stored, rest[name])
 
-    def load_weights(self, folder: Path, rest: dict[str, Any] | None = None, only: Collection[str] = ()) -> None:
-        """Restore the modules alone, or `only` those of them."""
-        rest = rest or deserialise(folder / "state.pt")
+    def load_weights(self, folder: Path, only: Collection[str]) -> None:
+        """Restore only the modules with these names."""
         stored = describe_tensors(folder)
-        modules = {name: module for name, module in self.modules.items() if not only or name in only}
+        modules = {name: module for name, module in self.modules.items() if name in only}
         self._check_modules(folder, stored, modules)
+        self._load_modules(folder, stored, modules, _deserialise(folder / "state.pt"))
+
+    def _load_modules(self, folder: Path, stored: dict[str, Tensor], modules: dict[str, nn.Module], rest: Any) -> None:
         for name, module in modules.items():
-            entries, base = self._entries(module, _stored_tensors(name, module, stored))
+            entries, base = self._entries(module, _stored_weights(name, module, stored))
             if rest[name].get(BASE) != _base_digest(base):
                 raise ToolkitError(
                     f"{folder} holds an adapter for other frozen weights than this model's. Load the base model that "
                     "it was trained on (--model, --revision), and seed any frozen part that starts at random."
                 )
-            if any(TRAINABLE in rest[other] for other in modules):  # an average of the model follows its dtypes
+            if any(TRAINABLE in rest[other] for other in modules):  # An average of the model follows its dtypes.
                 _upcast_as_stored(name, entries, stored)
             read_tensors(folder, _module_tensors(name, entries))
-            # For modules whose state_dict holds copies, or things other than tensors.
+            # Reading in place is not enough if the state dict holds copies, or things other than tensors.
             loaded = {key: rest[name].get(plain_name(key), value) for key, value in entries.items()}
             module.load_state_dict(loaded, **{"strict": False} if base else {})
 
     def _check_modules(self, folder: Path, stored: dict[str, Tensor], modules: dict[str, nn.Module]) -> None:
         for name, module in modules.items():
-            entries, _ = self._entries(module, _stored_tensors(name, module, stored))
+            entries, _ = self._entries(module, _stored_weights(name, module, stored))
             now = {key: list(t.shape) for key, t in _module_tensors(name, entries).items()}
             then = {key: list(t.shape) for key, t in stored.items() if key.startswith(f"{name}/")}
             for key in sorted(now.keys() | then.keys()):
@@ -156,8 +160,8 @@ class State:
                     )
 
     def _parameter_names(self) -> dict[Tensor, str]:
-        """Each weight's key. One that an optimizer trains but no module owns is keyed by its place."""
-        names = {weight: key for weight, key in self._first_names.items() if key.startswith("#")}
+        """Return each weight's key. A weight that no module owns is keyed by its place in its optimizer."""
+        names = dict(self._loose_names)
         for name, module in self.modules.items():
             for key, weight in module.named_parameters():
                 names.setdefault(weight, f"{name}/{plain_name(key)}")
@@ -167,10 +171,10 @@ class State:
         return names
 
     def _entries(self, module: nn.Module, trained: set[Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The module's state in two parts: what is saved, and the frozen base under any adapter.
+        """Split the module's state dict into the entries that are saved and the frozen base under any adapter.
 
-        That is the weights which were frozen at first and are not `trained`, and quantisation tables. Buffers that
-        training can move, such as batch norm's, are not in it.
+        The base is the quantisation tables, and the weights that were frozen at first and are not `trained`. Buffers
+        that training can change, such as batch norm's, are saved.
         """
         entries = module.state_dict(keep_vars=True)
         if not hasattr(module, "peft_config"):
@@ -181,13 +185,14 @@ class State:
         return {key: value for key, value in entries.items() if key not in base}, base
 
     def unfrozen(self) -> set[Tensor]:
-        """The weights that were frozen at first, and are trainable or have been."""
+        """Return the weights that were frozen at first, and are trainable now or have been trained."""
         optimizers = self.optimizers.values()
         trained = set(optimized_weights(*optimizers)) - self._optimized_at_first
         trained |= {weight for optimizer in optimizers for weight, slots in optimizer.state.items() if slots}
         return {weight for weight in self._frozen_at_first if weight.requires_grad or weight in trained}
 
     def _collect(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the tensors of the modules and optimizers by key, and the rest of their state by name."""
         tensors: dict[str, Tensor] = {}
         rest: dict[str, Any] = {}
         unfrozen = self.unfrozen()
@@ -202,29 +207,37 @@ class State:
                     rest[name].setdefault(TRAINABLE, {})[plain_name(key)] = weight.requires_grad
         names = self._parameter_names()
         for name, optimizer in self.optimizers.items():
-            own_tensors, rest[name] = collect_optimizer(name, optimizer, names)
+            own_tensors, rest[name] = _collect_optimizer(name, optimizer, names)
             tensors |= own_tensors
-            if group_names(optimizer, names) != self._first_groups[name]:
+            if _group_names(optimizer, names) != self._first_groups[name]:
                 rest[name]["first_groups"] = self._first_groups[name]
         return tensors, rest
 
 
 def separate_states(folder: Path) -> set[str]:
     """Return the names of the objects whose state differs between the processes that saved them."""
-    states = map(deserialise, [folder / "state.pt", *folder.glob("state-*.pt")])
+    states = map(_deserialise, [folder / "state.pt", *folder.glob("state-*.pt")])
     digests = [{(name, fingerprint(value)) for name, value in state.items()} for state in states]
     return {name for name, _ in set.union(*digests) - set.intersection(*digests)}
 
 
+def _copy_on_cpu(tensor: Any) -> Tensor:
+    if not is_sharded(tensor):
+        return tensor.to("cpu", copy=True)
+    copy = tensor.detach()
+    setattr(copy, LOCAL_TENSOR, local(tensor).to("cpu", copy=True))
+    return copy
+
+
 def _upcast_as_stored(name: str, entries: dict[str, Any], stored: dict[str, Tensor]) -> None:
-    """As happened to the weights that the loop unfroze."""
+    """Upcast the entries that are stored in fp32, as the loop did when it unfroze them."""
     for key, value in entries.items():
         like = stored.get(f"{name}/{plain_name(key)}")
         if like is not None and like.dtype == torch.float32 and value.dtype in (torch.bfloat16, torch.float16):
             value.data = value.data.float()
 
 
-def _stored_tensors(name: str, module: nn.Module, stored: dict[str, Tensor]) -> set[Tensor]:
+def _stored_weights(name: str, module: nn.Module, stored: dict[str, Tensor]) -> set[Tensor]:
     return {weight for key, weight in module.named_parameters() if f"{name}/{plain_name(key)}" in stored}
 
 
@@ -234,7 +247,7 @@ def _base_digest(base: dict[str, Tensor]) -> str | None:
 
 
 def _module_tensors(name: str, entries: dict[str, Any]) -> dict[str, Tensor]:
-    """A tied tensor appears once, under its first name."""
+    """Return a module's tensors by key. A tied tensor appears once, under its first name."""
     first: dict[Tensor, str] = {}
     for key, value in entries.items():
         if isinstance(value, Tensor):
@@ -242,12 +255,12 @@ def _module_tensors(name: str, entries: dict[str, Any]) -> dict[str, Tensor]:
     return {key: tensor.detach() for tensor, key in first.items()}
 
 
-def group_names(optimizer: Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
+def _group_names(optimizer: Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
     return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
 
 
-def collect_optimizer(name: str, optimizer: Optimizer, names: dict[Tensor, str]) -> tuple[dict[str, Tensor], Any]:
-    """Its tensors, with any weights that no module owns, and the rest."""
+def _collect_optimizer(name: str, optimizer: Optimizer, names: dict[Tensor, str]) -> tuple[dict[str, Tensor], Any]:
+    """Return the optimizer's tensors, including any weights that no module owns, and the rest of its state."""
     saved = optimizer.state_dict()
     tensors = {}
     values = {}
@@ -256,24 +269,34 @@ def collect_optimizer(name: str, optimizer: Optimizer, names: dict[Tensor, str])
         if key.startswith("#"):
             tensors[f"{name}/{key}"] = weight.detach()
         slots = saved["state"].get(index)
-        if slots:  # a weight that never had a gradient has none
+        if slots:  # A weight that never had a gradient has no state.
             values[key] = {slot: value for slot, value in slots.items() if not isinstance(value, Tensor)}
             tensors |= {f"{name}/{key}/{slot}": value for slot, value in slots.items() if isinstance(value, Tensor)}
-    keys = group_names(optimizer, names)
+    keys = _group_names(optimizer, names)
     groups = [group | {"params": part} for group, part in zip(saved["param_groups"], keys, strict=True)]
     extra = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "values": values, "extra": extra}
 
 
-def regroup(optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
-    """Give it the weights and groups that the loop had added by the time of the checkpoint."""
+def _regroup(optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
+    """Give the optimizer the weights and groups that the loop had added by the time of the checkpoint."""
     weights = {key: weight for weight, key in names.items()}
     optimizer.param_groups += [dict(group) for group in rest["groups"][len(optimizer.param_groups) :]]
     for group, saved in zip(optimizer.param_groups, rest["groups"], strict=True):
         group["params"] = [weights[key] for key in saved["params"]]
 
 
-def load_optimizer(
+def _check_optimizer(folder: Path, name: str, optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
+    """Refuse an optimizer unless it has the saved class, and the weights that it had at the save or at first."""
+    saved = [group["params"] for group in rest["groups"]]
+    are_known = set(names.values()).issuperset(chain(*saved))
+    if not are_known or _group_names(optimizer, names) not in (saved, rest.get("first_groups")):
+        raise ToolkitError(f"{folder}: {name!r} trained other parameters, or grouped them differently.")
+    if rest["class"] != type(optimizer).__name__:
+        raise ToolkitError(f"{folder}: {name!r} was {rest['class']}, not {type(optimizer).__name__}.")
+
+
+def _load_optimizer(
     folder: Path, name: str, optimizer: Optimizer, names: dict[Tensor, str], stored: dict[str, Tensor], rest: Any
 ) -> None:
     weights = {names[weight]: weight for weight in optimized_weights(optimizer)}
@@ -310,7 +333,7 @@ METADATA_CLASSES = {
         "_MEM_FORMAT_ENCODING",
     },
 }
-# Enough to rebuild numeric arrays and scalars, which schedulers and metrics often hold.
+# These are enough to rebuild numeric arrays and scalars, which schedulers and metrics often hold.
 NUMPY_GLOBALS: list[Any] = [
     np.ndarray,
     np.dtype,
@@ -320,17 +343,17 @@ NUMPY_GLOBALS: list[Any] = [
 ]
 
 
-def serialise(states: dict[str, Any]) -> bytes:
-    """Refuses at saving time what `deserialise` would refuse at loading time."""
+def _serialise(states: dict[str, Any]) -> bytes:
+    """Return the states as bytes. A state that `_deserialise` would refuse is refused now, by name."""
     buffer = io.BytesIO()
     try:
         torch.save(states, buffer)
         buffer.seek(0)
-        deserialise(buffer)
+        _deserialise(buffer)
     except (ToolkitError, pickle.PicklingError, AttributeError, TypeError) as error:
         if len(states) > 1:
             for name, state in states.items():
-                serialise({name: state})
+                _serialise({name: state})
         raise ToolkitError(
             f"The state of {next(iter(states))!r} could not be loaded without running code. Have its state_dict() "
             "return only tensors, numeric arrays, numbers, strings, None, and lists, tuples and dicts of those."
@@ -338,7 +361,7 @@ def serialise(states: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def deserialise(source: Path | io.BytesIO) -> dict[str, Any]:
+def _deserialise(source: Path | io.BytesIO) -> dict[str, Any]:
     try:
         with torch.serialization.safe_globals(NUMPY_GLOBALS):
             return torch.load(source, map_location="cpu", weights_only=True)
@@ -347,9 +370,9 @@ def deserialise(source: Path | io.BytesIO) -> dict[str, Any]:
 
 
 def write_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
-    """Every rank calls this, with the tensors that it is to write. `group` is None on one process."""
+    """Write each rank's `tensors`. Every rank must call this. `group` is None on one process."""
     with _plain_errors(f"Could not write {folder}"):
-        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # which, in a thread, would use GPU 0
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # In a thread, that would use GPU 0.
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
 
@@ -360,7 +383,7 @@ def read_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def describe_tensors(folder: Path) -> dict[str, Tensor]:
-    """What the checkpoint holds, as tensors with a shape and dtype but no data."""
+    """Return the checkpoint's tensors on the meta device, with shapes and dtypes but no data."""
     entries = _Reader(folder).read_metadata().state_dict_metadata
     return {
         name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta") for name, entry in entries.items()
@@ -368,7 +391,7 @@ def describe_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 class _Reader(dcp.FileSystemReader):
-    """Torch reads the metadata, and any entry that is not a tensor, with unrestricted pickle."""
+    """A reader that restricts pickle. Torch's own reader would run any code in the metadata."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with (Path(self.path) / ".metadata").open("rb") as file:
@@ -381,7 +404,7 @@ class _Reader(dcp.FileSystemReader):
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):
-            return PurePath  # where it was written: a label, and no way to the file system
+            return PurePath  # The path is only a label, and must not reach the file system.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in METADATA_CLASSES.get(module, ()):
             return super().find_class(module, name)
@@ -390,12 +413,13 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 @contextmanager
 def _plain_errors(what: str) -> Iterator[None]:
-    # For good, since catch_warnings is not safe in a thread.
+    """Turn torch's checkpoint errors into a `ToolkitError` that begins with `what`."""
+    # The filter stays, since `catch_warnings` is not safe in a thread.
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable).*single process")
     try:
         yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        if not isinstance(cause, Exception):  # Ctrl-C
+        if not isinstance(cause, Exception):  # It is Ctrl-C.
             raise cause from None
         raise ToolkitError(f"{what}: {first_line(cause)}") from error

@@ -1,1 +1,1 @@
-"""Several processes: starting them, keeping them in step, and weights that are split among them."""
+"""Starting several processes, keeping them in step, and adding up their gradients."""

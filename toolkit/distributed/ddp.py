@@ -1,55 +1,19 @@
-"""What DDP leaves undone: weights that it does not cover, and an order of summation that outlasts a resume."""
+"""Workarounds for DDP, so that a loop can freeze weights and a resumed run rounds like an unbroken one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.base import private
-from toolkit.base.errors import ToolkitError
-from toolkit.distributed.ranks import step_group
-
-
-def broadcast_weights(accelerator: Accelerator, weights: list[Tensor]) -> None:
-    for weight in weights:
-        weight.data.copy_(broadcast(weight.data.to(accelerator.device)))
-
-
-def average_gradients(accelerator: Accelerator, weights: list[Tensor]) -> None:
-    """As DDP does: a rank with no gradient adds zeros, and a weight that no rank used is left with none."""
-    if not weights:
-        return
-    kinds = [[weight.grad is not None, weight.grad is not None and weight.grad.is_sparse] for weight in weights]
-    totals = torch.tensor(kinds, dtype=torch.int32, device="cpu")
-    torch.distributed.all_reduce(totals, group=step_group(accelerator))
-    for weight, (used, sparse) in zip(weights, totals.tolist(), strict=True):
-        if used:
-            local = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-            mean = accelerator.reduce(local.to(accelerator.device)).to(weight.device) / accelerator.num_processes
-            weight.grad = mean.to_sparse(1) if sparse else mean
-
-
-@contextmanager
-def must_call(model: nn.Module) -> Iterator[None]:
-    """Calling the module inside DDP, or a part of it, would skip the gradient sync in silence."""
-    calls = []
-    with model.register_forward_pre_hook(lambda *_: calls.append(True)):
-        yield
-    if not calls:
-        raise ToolkitError(
-            "The loss function did not call the model that it was given, so gradients would not be synchronised. "
-            "Call model(...), not the unwrapped model or its parts."
-        )
 
 
 @contextmanager
 def frozen_weights_reduced(ddp: DistributedDataParallel | None) -> Iterator[None]:
-    """DDP would wait for ever for a weight that the loop has frozen. So that one gets a gradient, which is dropped."""
+    """Give the weights that the loop has frozen a throwaway gradient, since DDP waits for them."""
     expected = [] if ddp is None or ddp.find_unused_parameters else private.reduced_weights(ddp)
     frozen = [weight for weight in expected if not weight.requires_grad]
     for weight in frozen:
@@ -71,7 +35,7 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
     if ddp.find_unused_parameters or ddp.static_graph or private.has_final_buckets(ddp):
         return
     if any(getattr(module, "sparse", False) for module in ddp.modules()):
-        return  # their buckets accept no dense gradient
+        return  # Their buckets accept no dense gradient.
     reduced = set(private.reduced_weights(ddp))
     weights = [weight for weight in ddp.parameters() if weight in reduced]
     with torch.enable_grad(), frozen_weights_reduced(ddp):
@@ -84,7 +48,7 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
 
 
 def settle_buckets_in_first_pass(module: nn.Module) -> None:
-    """For a module whose wrapper is not at hand: an Accelerator remembers only what it wrapped."""
+    """Call `settle_buckets` when the module first runs. An Accelerator keeps no DDP wrappers."""
 
     @torch.compiler.disable
     def settle(*_: Any) -> None:

@@ -1,7 +1,6 @@
-"""What the launcher and the machine meant, where the environment says it wrongly or not at all."""
+"""What the launcher asks for, and which device, cores and memory the machine offers."""
 
 import contextlib
-import io
 import math
 import os
 from pathlib import Path
@@ -20,16 +19,20 @@ UNSUPPORTED = {
 
 
 class Sharding(NamedTuple):
-    """What the launcher's FSDP config asks for."""
+    """The options of the launcher's FSDP config."""
 
     asked: bool = False
-    blocks: tuple[str, ...] = ()  # class names
-    reshards: bool = True  # whether a block is split again between its forward and its backward pass
+    blocks: tuple[str, ...] = ()  # The names of the classes to shard.
+    reshards: bool = True  # Whether a block is sharded again between its forward and backward passes.
     checkpoints_activations: bool = False
 
 
+def asks_for_fsdp() -> bool:
+    return _is_on("ACCELERATE_USE_FSDP")
+
+
 def launcher_sharding() -> Sharding:
-    if not _is_on("ACCELERATE_USE_FSDP"):
+    if not asks_for_fsdp():
         return Sharding()
     names = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
     reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
@@ -40,7 +43,7 @@ def require_supported_engine() -> None:
     for variable, engine in UNSUPPORTED.items():
         if _is_on(variable):
             raise ToolkitError(f"The launcher asks for {engine}, which is not supported. Launch on DDP or FSDP2.")
-    if not launcher_sharding().asked:
+    if not asks_for_fsdp():
         return
     if os.environ.get("FSDP_VERSION") != "2":
         raise ToolkitError("The launcher asks for FSDP1, which is not supported. Set fsdp_version to 2.")
@@ -54,12 +57,12 @@ def _is_on(variable: str) -> bool:
 
 
 def usable_cores() -> int:
-    """Physical cores, within the process's affinity and its container's quota."""
+    """Return the number of physical cores, within the process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # These are cgroup v2 and v1.
+        with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
             quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
             if quota > 0:
                 limits.append(math.ceil(quota / period))
@@ -67,16 +70,16 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes of main memory, within the container's limit."""
+    """Return the bytes of main memory, within the container's limit."""
     limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # These are cgroup v2 and v1.
+        with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
             limits.append(int((CGROUP / name).read_text()))
     return min(limits)
 
 
 def default_threads(processes: int) -> int:
-    """This process's share of the cores, unless the user set OMP_NUM_THREADS.
+    """Return this process's share of the cores, unless the user set OMP_NUM_THREADS.
 
     Launchers set that variable to 1 when it is unset, so under a launcher 1 is not taken as a choice.
     """
@@ -87,31 +90,11 @@ def default_threads(processes: int) -> int:
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
 
 
-def processes_asked_for() -> int:
-    """The process count in the parent `accelerate launch` command or its config; 1 if there is none.
-
-    On a CPU the launcher starts one process whatever the count, and leaves no trace of it in the environment.
-    """
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
-        return 1
-    from accelerate.commands.config.config_args import load_config_from_file
-    from accelerate.commands.launch import launch_command_parser
-
-    try:
-        words = psutil.Process(os.getppid()).cmdline()
-        start = next(i for i, word in enumerate(words) if word.endswith("launch"))
-        with contextlib.redirect_stderr(io.StringIO()):
-            flags = launch_command_parser().parse_args(words[start + 1 :])
-        return int(flags.num_processes or load_config_from_file(flags.config_file).num_processes)
-    except (psutil.Error, StopIteration, SystemExit, OSError, ValueError, TypeError):
-        return 1
-
-
 def device_type() -> str:
-    import torch  # here, so that --help need not wait for it
+    import torch  # `--help` imports this module, and should not wait for torch.
 
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is None or _is_on("ACCELERATE_USE_CPU"):
         return "cpu"
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    return "cpu" if device.type == "mps" and several else device.type  # MPS has no collectives
+    return "cpu" if device.type == "mps" and several else device.type  # MPS has no collectives.

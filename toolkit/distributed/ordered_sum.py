@@ -1,4 +1,4 @@
-"""Adding gradients in the order of their micro-batches, so that the sum's bits do not depend on the process count.
+"""Sums whose bits do not depend on the process count, as `--deterministic` needs.
 
 Micro-batch i runs on rank i mod W. After each round of passes, the ranks exchange slices of that round's gradients, and
 each adds to its own slice in the order of the ranks. That gives the bits of plain accumulation on one process.
@@ -6,7 +6,7 @@ each adds to its own slice in the order of the ranks. That gives the bits of pla
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,31 +14,34 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from toolkit.distributed.ranks import step_group
-from toolkit.settings.run import Settings
 
-BUCKET = 2**22  # elements exchanged at once, which bounds the temporary memory
+if TYPE_CHECKING:
+    from toolkit.settings.run import Settings
+
+BUCKET = 2**22  # The number of elements exchanged at once, which bounds the temporary memory.
+PLANNED_PROCESSES = 2
 
 
 class OrderedSum:
-    """Of the gradients of weights that every rank holds whole."""
+    """The sum over all ranks of the gradients of weights that are not sharded."""
 
     def __init__(self, accelerator: Accelerator, weights: Sequence[Tensor]) -> None:
         self.accelerator = accelerator
         self.weights = weights
         self.buckets = list(_buckets(weights))
-        self.slices: dict[int, Tensor] = {}  # this rank's, of each bucket's sum so far
+        self.slices: dict[int, Tensor] = {}  # This rank's slice of each bucket's sum so far.
         self.used: set[Tensor] = set()
         self.sparse: set[Tensor] = set()
 
     def add_round(self) -> None:
-        """Take the gradients of the pass that every rank has just made."""
+        """Take each weight's gradient on every rank, and add it to the sum."""
         for number, bucket in enumerate(self.buckets):
             parts = [self._take(weight) for weight in bucket]
             parts.append(parts[0].new_zeros(-sum(map(len, parts)) % self.accelerator.num_processes))
             self.slices[number] = _add_in_order(self.slices.get(number), _exchange(torch.cat(parts)))
 
     def finish(self) -> None:
-        """Give each weight its sum, on every rank. One that no pass used is left with no gradient."""
+        """Give each weight its summed gradient, on every rank. A weight that no pass used gets none."""
         if not self.weights:
             return
         kinds = [[weight in self.used, weight in self.sparse] for weight in self.weights]
@@ -51,7 +54,7 @@ class OrderedSum:
             for weight, part in zip(bucket, total.split(sizes), strict=True):
                 used, sparse = found[weight]
                 if used:
-                    gradient = torch.empty_like(weight).copy_(part.view_as(weight))  # laid out as autograd would
+                    gradient = torch.empty_like(weight).copy_(part.view_as(weight))  # It has the weight's strides.
                     weight.grad = gradient.to_sparse(1) if sparse else gradient
 
     def _take(self, weight: Tensor) -> Tensor:
@@ -66,10 +69,11 @@ class OrderedSum:
 
 
 class OrderedReduceScatter:
-    """The same for one unit of FSDP2, which calls it after each backward pass in place of its reduce-scatter.
+    """The ordered sum for one FSDP2 unit, which calls this in place of its reduce-scatter.
 
-    FSDP would add a whole round's sum to the earlier ones. So it is handed zeros, and keeps the first of those tensors
-    as the unit's gradients, into which `finish` writes the sum. `replicas` are the ranks that hold the same shard.
+    FSDP would add a whole round's sum to the earlier ones. So FSDP is handed zeros, and keeps the first of those
+    tensors as the unit's gradients, into which `finish` writes the sum. `replicas` are the ranks that hold the same
+    shard.
     """
 
     def __init__(self, replicas: dist.ProcessGroup | None) -> None:
@@ -99,6 +103,7 @@ class OrderedReduceScatter:
 
 
 def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Group consecutive weights of one dtype, up to `BUCKET` elements in each group."""
     bucket: list[Tensor] = []
     room: float = math.inf
     for weight in weights:
@@ -112,7 +117,7 @@ def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _exchange(flat: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """[ranks, slice]: this rank's slice of every rank's `flat`."""
+    """Return this rank's slice of every rank's `flat`, with shape [ranks, slice]."""
     received = torch.empty_like(flat)
     dist.all_to_all_single(received, flat, group=group)
     return received.view(dist.get_world_size(group), -1)
@@ -131,15 +136,12 @@ def _add_in_order(total: Tensor | None, by_rank: Tensor) -> Tensor:
     return total
 
 
-PLANNED_PROCESSES = 2
-
-
-def processes_planned_for(accelerator: Accelerator, settings: Settings) -> int:
-    """The count that the default micro-batch size and the choice to compile go by."""
+def processes_planned_for(accelerator: Accelerator, settings: "Settings") -> int:
+    """Return the process count on which the default micro-batch size and the choice to compile depend."""
     return PLANNED_PROCESSES if settings.deterministic else accelerator.num_processes
 
 
-def fix_threads(settings: Settings, earlier: int | None = None) -> None:
-    """A CPU's sums are cut by its threads, so there is one unless the settings or an `earlier` launch has more."""
+def fix_threads(settings: "Settings", earlier: int | None = None) -> None:
+    """Use one thread, unless the settings or an `earlier` launch say more. A CPU's rounding depends on threads."""
     if settings.deterministic:
         torch.set_num_threads(settings.threads or earlier or 1)

@@ -1,7 +1,7 @@
-"""Fresh Python processes, told their ranks as torchrun would tell them.
+"""Starting new Python processes, with the environment variables that torchrun would give them.
 
-torch elastic is not used: it takes over the caller's signal handlers, which a notebook needs for its interrupts, and
-ends all ranks when one does, before the others have saved or told of their errors.
+Torch elastic is not used. It takes over the caller's signal handlers, which a notebook needs for its interrupts. It
+also ends all ranks when one ends, before the others have saved or reported their errors.
 """
 
 import os
@@ -18,14 +18,14 @@ from toolkit.distributed.launcher import device_type, usable_cores
 
 
 def device_count() -> int:
-    """The GPUs that processes would take, one each; 0 if they would run on the CPU. It initialises none."""
+    """Return the number of GPUs, or 0 if processes would run on the CPU. No GPU is initialised."""
     import torch
 
     return 0 if device_type() == "cpu" else torch.accelerator.device_count()
 
 
 class Group:
-    """`python arguments` on each rank, with its output in a file in `folder`. Leaving the `with` block ends them."""
+    """Runs `python arguments` on each rank, with a log file in `folder`. Leaving the `with` block kills the ranks."""
 
     def __init__(
         self, arguments: Sequence[str], size: int, folder: Path, environment: Mapping[str, str] | None = None
@@ -37,7 +37,7 @@ class Group:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
             shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
             shared.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
-            if device_count() < size:  # or each process's bare Accelerator() would believe that it is alone
+            if device_count() < size:  # Otherwise a bare Accelerator() would take each process to be alone.
                 shared["ACCELERATE_USE_CPU"] = "true"
         try:
             for rank, log in enumerate(self.logs):
@@ -54,7 +54,7 @@ class Group:
         self.kill()
 
     def statuses(self) -> list[int | None]:
-        """Each rank's exit status, or None while it runs."""
+        """Return each rank's exit status, or None while it runs."""
         return [process.poll() for process in self._processes]
 
     def interrupt(self) -> None:
@@ -62,7 +62,7 @@ class Group:
             process.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
 
     def kill(self) -> None:
-        """With whatever they have started, such as a loader's workers."""
+        """Kill the processes and their children, such as a loader's workers."""
         for process in self._processes:
             if process.poll() is None and os.name == "posix":
                 with suppress(OSError):
@@ -73,7 +73,7 @@ class Group:
 
 
 def start(arguments: Sequence[str], environment: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that it hears no Ctrl-C but those that are passed on."""
+    """Start Python in a session of its own, so that it gets Ctrl-C only when the caller passes that on."""
     with log.open("wb") as output:
         command = [sys.executable, *arguments]
         nothing = subprocess.DEVNULL
@@ -93,7 +93,7 @@ def free_port() -> int:
 
 
 def leave_process_group() -> None:
-    """After work that succeeded. A process that never imported torch has no group, and does not import it here."""
+    """Destroy the process group, if there is one, without importing torch."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         distributed.destroy_process_group()

@@ -1,4 +1,8 @@
-"""Slow work between ranks: nobody times out, and an error on one rank is raised on all."""
+"""Keeping the processes in step.
+
+`on_main`, `on_all` and `main_first` are for slow work: they never time out, and an error on one rank is raised on all.
+`roll_call` is for each step: it turns a call that only some ranks make into an error, where it would otherwise hang.
+"""
 
 import sys
 import threading
@@ -22,17 +26,17 @@ from toolkit.base import private
 from toolkit.base.errors import ToolkitError, first_line
 
 T = TypeVar("T")
-SHARING_SECONDS = 90.0  # NFS may show a new file a minute late
+SHARING_SECONDS = 90.0  # NFS may show a new file a minute late.
 SLOW_TIMEOUT = timedelta(days=14)
-TIMEOUT_MARGIN = timedelta(seconds=10)  # so that a rank can say what it waited for before its group breaks
+TIMEOUT_MARGIN = timedelta(seconds=10)  # This lets a rank say what it waited for before its group breaks.
 
 _in_background = ContextVar("in_background", default=False)
-# As in torch, process groups are the process's, whichever Accelerator asks. They end with the default group.
+# As in torch, groups belong to the process and not to an Accelerator. They end with the default group.
 _groups: WeakKeyDictionary[Any, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 def slow_group(accelerator: Accelerator) -> dist.ProcessGroup | None:
-    """A CPU group that waits as long as its peers live. The training group keeps its own, short timeout."""
+    """Return a CPU group that waits as long as its peers live, or None on one process."""
     if accelerator.num_processes == 1:
         return None
     groups = _cpu_groups(accelerator)
@@ -42,12 +46,12 @@ def slow_group(accelerator: Accelerator) -> dist.ProcessGroup | None:
 
 
 def step_group(accelerator: Accelerator) -> dist.ProcessGroup:
-    """A CPU group for what several ranks tell each other in a step. No device waits for it, and it times out."""
+    """Return a CPU group for small messages within a step. No device waits for it, and it times out."""
     return _cpu_groups(accelerator)["step"]
 
 
 def training_timeout(accelerator: Accelerator) -> timedelta:
-    """That of the default group, however it was started."""
+    """Return the timeout of the default process group."""
     try:
         return private.group_timeout(dist.group.WORLD, accelerator.device)
     except (AttributeError, RuntimeError):
@@ -55,7 +59,7 @@ def training_timeout(accelerator: Accelerator) -> timedelta:
 
 
 def _cpu_groups(accelerator: Accelerator) -> dict[str, dist.ProcessGroup]:
-    """They are made together, since all ranks have to make the same groups in the same order."""
+    """Return the CPU groups. They are created together, since all ranks must create groups in the same order."""
     groups = _groups.setdefault(dist.group.WORLD, {})
     if not groups:
         groups["slow"] = dist.new_group(backend="gloo", timeout=SLOW_TIMEOUT)
@@ -64,7 +68,7 @@ def _cpu_groups(accelerator: Accelerator) -> dict[str, dist.ProcessGroup]:
 
 
 def background_context(accelerator: Accelerator) -> Context:
-    """The first call makes its group, for which all ranks, and their launcher, have to be there."""
+    """Return a context in which `slow_group` is a separate group. All ranks must make the first call."""
     context = copy_context()
     context.run(_in_background.set, True)
     context.run(slow_group, accelerator)
@@ -72,8 +76,10 @@ def background_context(accelerator: Accelerator) -> Context:
 
 
 def in_background(accelerator: Accelerator, work: Callable[[], T]) -> Future[T]:
-    """Start `work` in a thread on every rank. What it exchanges goes through a group of its own, so it cannot cross
-    the training's messages. Only one such piece of work may run at a time."""
+    """Start `work` in a thread on every rank. Only one such thread may run at a time.
+
+    The thread communicates through a group of its own, so its messages cannot cross those of the training.
+    """
     threads = ThreadPoolExecutor(1)
     future = threads.submit(background_context(accelerator).run, work)
     threads.shutdown(wait=False)
@@ -82,7 +88,7 @@ def in_background(accelerator: Accelerator, work: Callable[[], T]) -> Future[T]:
 
 def on_all(accelerator: Accelerator, work: Callable[[], T]) -> list[T]:
     """Run `work` on every rank, and return every rank's result."""
-    slow_group(accelerator)  # made now, while the ranks are still together
+    slow_group(accelerator)  # The group must be created while the ranks are still together.
     try:
         result = work()
     except Exception as error:
@@ -118,22 +124,22 @@ def main_first(accelerator: Accelerator) -> Iterator[None]:
 
 
 def require_shared(accelerator: Accelerator, folder: Path) -> None:
-    """Refuse a folder that is not the same one on every machine: each would keep a part of a checkpoint."""
+    """Refuse a folder that is not shared by all machines, since each would keep a part of a checkpoint."""
     if accelerator.num_processes == 1:
         return
 
-    def leave_sign() -> str:
+    def leave_marker() -> str:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            sign = folder / f".shared-{uuid.uuid4().hex}"
-            sign.touch()
+            marker = folder / f".shared-{uuid.uuid4().hex}"
+            marker.touch()
         except OSError as error:
             raise ToolkitError(f"Could not write to {folder}: {error}.") from error
-        return sign.name
+        return marker.name
 
     def look() -> None:
         deadline = time.monotonic() + SHARING_SECONDS
-        while not any(folder.glob(f"{name}*")):  # listing, since a network file system remembers a failed look-up
+        while not any(folder.glob(f"{name}*")):  # NFS caches a failed look-up, so list the folder.
             if time.monotonic() > deadline:
                 raise ToolkitError(
                     f"Process {accelerator.process_index} does not see what the first writes to {folder}. "
@@ -141,17 +147,17 @@ def require_shared(accelerator: Accelerator, folder: Path) -> None:
                 )
             time.sleep(0.1)
 
-    name = on_main(accelerator, leave_sign)
+    name = on_main(accelerator, leave_marker)
     try:
         on_all(accelerator, look)
     finally:
         if accelerator.is_main_process:
-            for sign in folder.glob(".shared-*"):
-                sign.unlink()
+            for marker in folder.glob(".shared-*"):
+                marker.unlink()
 
 
 def _all_gather(accelerator: Accelerator, result: Any = None, error: Exception | None = None) -> list[Any]:
-    """Exchange results. Ranks that did not fail raise the first failure; one that did re-raises its own."""
+    """Exchange results. If some ranks pass an `error`, the other ranks raise the first of those."""
     if accelerator.num_processes == 1:
         return [result]
     failure = None
@@ -175,7 +181,7 @@ def _all_gather(accelerator: Accelerator, result: Any = None, error: Exception |
 
 
 class Call(Enum):
-    """Where a rank is, or why it wants to stop. The values are for messages."""
+    """The call that a rank is in, or its reason to stop. The values appear in messages."""
 
     NEW_EPOCH = "a new epoch"
     OWN_BATCH = "a batch of its own"
@@ -198,7 +204,7 @@ class Call(Enum):
     RUN_EXPORT = "run.export"
 
 
-# Ranks wait in these whenever one of them is busy with work of its own, so a long wait there says nothing.
+# Ranks wait in these calls whenever another rank is busy, so a long wait there is not worth a note.
 ROUTINE = {Call.NEW_EPOCH, Call.OWN_BATCH, Call.END_OF_STREAM, Call.BACKWARD, Call.LAST_BACKWARD, Call.NEXT_STEP}
 ROUTINE |= {Call.WHOLE_BATCH}
 SHORT_WAIT = timedelta(seconds=1)
@@ -212,13 +218,14 @@ DIFFERENT_DATA = (
 
 
 def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] = (), digest: int = 0) -> set[Call]:
-    """The calls that the ranks are in. All of them raise unless those are one, or all among `compatible`.
+    """Return the calls that the ranks are in. Raise on all ranks if those differ and are not all `compatible`.
 
-    It is a few bytes between CPUs, so no device waits for it. A rank that does not come within the training group's
-    timeout is named in an error. The ranks must also agree on the `digest` of the data that they have drawn.
+    The ranks exchange a few bytes between CPUs, so no device waits. They must also agree on the `digest` of the data
+    that they have drawn. A rank that does not arrive within the training group's timeout is named in an error.
     """
     if accelerator.num_processes == 1:
         return {own}
+    # One maximum gives the highest digest, the lowest digest, and a rank for each call that any rank is in.
     answer = [digest, -digest, *(accelerator.process_index if call == own else -1 for call in Call)]
     answers = torch.tensor(answer, device="cpu")
     work = dist.all_reduce(answers, dist.ReduceOp.MAX, step_group(accelerator), async_op=True)
@@ -237,14 +244,15 @@ def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] 
 
 
 def _wait(accelerator: Accelerator, work: dist.Work, own: Call) -> None:
+    """Wait for a roll call. A rank that has to wait says so in the store, so that a timeout can name the others."""
     rank = accelerator.process_index
     if not _ends_within(work, SHORT_WAIT):
         store = step_group(accelerator).get_group_store()
         timeout = training_timeout(accelerator)
-        with suppress(RuntimeError):  # the store's host may have ended
+        with suppress(RuntimeError):  # The store's host may have ended.
             store.set(f"waiting/{rank}", "")
         if not _ends_within(work, min(LONG_WAIT, timeout)) and own not in ROUTINE:
-            print(  # not `note`: this may be any process
+            print(  # `note` would print only on the main process.
                 f"Note: process {rank} is still waiting for the others in {own.value}. If they are at a barrier, "
                 "such as wait_for_everyone(), they will never come: make the call on every process.",
                 file=sys.stderr,
@@ -267,15 +275,15 @@ def _wait(accelerator: Accelerator, work: dist.Work, own: Call) -> None:
 
 
 def _ends_within(work: dist.Work, time: timedelta) -> bool:
-    """Whether it succeeds or fails. Only this wait times out, and not the work."""
-    if time > timedelta(0):  # to torch, zero is for ever
+    """Return whether `work` succeeds or fails within `time`. If it does not, it keeps running."""
+    if time > timedelta(0):  # To torch, zero means no limit.
         with suppress(RuntimeError):
             work.wait(time)
     return work.is_completed()
 
 
 def _missing(store: dist.Store, processes: int) -> str:
-    """The ranks that are not waiting too. They are looked up in a thread, since the store's host may be frozen."""
+    """Name the ranks that are not waiting. The look-up runs in a thread, since the store's host may be frozen."""
     answers = []
 
     def look_up() -> None:

@@ -12,14 +12,14 @@ from toolkit.base.tensors import is_sharded, shard_group
 
 
 def map_stack(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """This rank's part of `work(stack)`. `work` maps [n, rows, columns] to the same shape, each matrix by itself.
+    """Return this rank's part of `work(stack)`, where `work` maps each matrix of [n, rows, columns] by itself.
 
-    `stack` holds this rank's parts of tensors that are laid out `like` a weight: split, or equal on all of `group`.
+    `stack` holds this rank's parts of tensors that are laid out `like` a weight: sharded, or equal on all of `group`.
     """
     matrices = stack.flatten(0, -3)
     if is_sharded(like) and like.ndim == 2:
         return _from_rows(work, matrices, len(like), shard_group(like))
-    if is_sharded(like) or group is None:  # a weight of three dimensions is split between its matrices
+    if is_sharded(like) or group is None:  # A weight of three dimensions is sharded between its matrices.
         return work(matrices).reshape(stack.shape)
     share = math.ceil(len(matrices) / group.size())
     mine = matrices[group.rank() * share :][:share]
@@ -30,9 +30,9 @@ def map_stack(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor, gro
 
 
 def _from_rows(work: Callable[[Tensor], Tensor], stack: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
-    """Each rank trades its rows of all the matrices for all the rows of its share of them, and trades back."""
+    """Exchange rows so that each rank has some whole matrices, apply `work`, and exchange the results back."""
     ranks = group.size()
-    (count, own_rows, _) = stack.shape
+    count, own_rows, _ = stack.shape
     share = math.ceil(count / ranks)
     height = math.ceil(rows / ranks)
     padded = F.pad(stack, (0, 0, 0, height - own_rows, 0, share * ranks - count))

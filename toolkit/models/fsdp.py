@@ -1,4 +1,4 @@
-"""Splitting a model over the processes with FSDP2, block by block, for the helpers and `Run` alike."""
+"""Sharding a model over the processes with FSDP2, block by block, and gathering it again to generate or export."""
 
 import copy
 from collections import Counter
@@ -26,21 +26,22 @@ from toolkit.base.private import (
     tree_map_only,
 )
 from toolkit.base.tensors import is_sharded, local, own_rows, whole
-from toolkit.base.wrappers import ATTRIBUTE, REPLACED, in_pass, shards_of, unwrap
+from toolkit.base.wrappers import REPLACED, SHARDS, in_pass, shards_of, unwrap
 from toolkit.distributed.launcher import launcher_sharding
+from toolkit.distributed.ordered_sum import OrderedReduceScatter
 from toolkit.distributed.ranks import step_group
 from toolkit.models.blocks import is_stock, layerdrop_of
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 
 T = TypeVar("T")
-LINEAR = ("Linear", "Conv1D")  # the second is GPT-2's
+LINEAR = ("Linear", "Conv1D")  # Conv1D is GPT-2's linear layer.
 
 
 def shard(accelerator: Accelerator, *objects: Any, group_size: int | None = None) -> Any:
     """Do as `accelerator.prepare(*objects)` does, but split each model's weights over the processes with FSDP2.
 
     Models are changed in place, and the optimizers among `objects` are given the new weights. With a `group_size`,
-    each run of so many processes holds one copy between them. On one process, nothing is split.
+    each group of that many processes holds one copy. On one process, nothing is split.
     """
     models = [item for item in objects if isinstance(item, nn.Module)]
     optimizers = [item for item in objects if isinstance(item, Optimizer)]
@@ -53,7 +54,7 @@ def shard(accelerator: Accelerator, *objects: Any, group_size: int | None = None
     for model in models:
         shard_model(accelerator, model, group_size, optimizers)
         _open_pass_in_forward(unwrap(model))
-        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, and no DDP
+        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # This adds no DDP.
     others = [item for item in objects if not isinstance(item, nn.Module)]
     prepared = iter(accelerator.prepare(*others, None, None))  # It returns a tuple only for two or more.
     result = tuple(item if isinstance(item, nn.Module) else next(prepared) for item in objects)
@@ -67,29 +68,39 @@ def _open_pass_in_forward(model: nn.Module) -> None:
 
 
 class Shards(nn.Module):
-    """FSDP's root, around the model. It holds the weights outside the blocks, such as the embeddings and the head.
+    """The FSDP root around a model. It holds the weights outside the blocks, such as the embeddings and the head.
 
-    Those are whole during `shards(work)`, which may therefore call any part of the model. A block's are whole only
-    while it runs, so every rank must run the same blocks in the same order.
+    Those weights are gathered during `shards(work)`, so `work` may call any part of the model. A block's weights are
+    gathered only while it runs, so every rank must run the same blocks in the same order.
     """
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, blocks: list[nn.Module], reshards: bool) -> None:
+    def __init__(self, accelerator: Accelerator, model: nn.Module, mesh: Any, in_half: bool) -> None:
         super().__init__()
+        options = launcher_sharding()
         self.model = model
+        self.blocks: list[Any] = _blocks(model, options.blocks)
+        self.reshards = options.reshards
+        self.group_size = mesh.size(-1)
+        self.is_open = False  # Whether a pass is running.
+        self.hooks: set[int] = set()  # The ids of the forward hooks that sharding has added.
+
+        # These blocks are gathered in half precision. Their norms belong to the root, which gathers them in fp32.
+        self.halved = [block for block in self.blocks if in_half and _can_gather_in_half(block)]
+        self.half_dtype = DTYPES[precision_of(accelerator)] if self.halved else None
+        self.fp32_parts = nn.ModuleList(part for block in self.halved for part in _norms_of(block))
+
         self._group = step_group(accelerator)
-        self.checks_order = False
-        self.group_size = accelerator.num_processes
-        self.replicas: dist.ProcessGroup | None = None  # the ranks that hold the same shards as this one
-        self.half_dtype: torch.dtype | None = None  # in which blocks are gathered, if any are
-        self.hooks: set[int] = set()  # the ids of the forward hooks that sharding has added
-        self.blocks: list[Any] = blocks
-        self.reshards = reshards
-        self.is_open = False
+        self._replicas = mesh.get_group("replicate") if mesh.ndim > 1 else None  # These ranks hold the same shards.
+        # A transformers model runs all of its own layers.
+        self._checks_order = bool(options.blocks) or not hasattr(model, "save_pretrained")
+        self._ordered_sums: list[OrderedReduceScatter] = []
+        self._running_norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
         self._watched: set[Tensor] = set()
         self._used: set[str] = set()
-        self._ordered_sums: list[Any] = []
-        self.running_norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
-        self.places: dict[str, tuple[nn.Module, str]] = {}  # by name: the module that owns the weight, and its key
+        self._places: dict[str, tuple[nn.Module, str]] = {}  # Each weight's module and key, by the weight's name.
+        for name in dict(model.named_parameters()):
+            owner, _, key = name.rpartition(".")
+            self._places[name] = model.get_submodule(owner), key
 
     def forward(self, work: Callable[[], T]) -> T:
         self.is_open = True
@@ -101,8 +112,8 @@ class Shards(nn.Module):
             self.is_open = False
 
     def agree(self, block: int, *_: Any) -> None:
-        """Refuse ranks that are about to gather different blocks, which would get parts of each other's."""
-        if self.checks_order and self.is_open:
+        """Refuse ranks that are about to gather different blocks, since they would get each other's shards."""
+        if self._checks_order and self.is_open:
             ends = torch.tensor([block, -block], device="cpu")
             dist.all_reduce(ends, dist.ReduceOp.MAX, self._group)
             if ends.sum():
@@ -112,43 +123,41 @@ class Shards(nn.Module):
                 )
 
     def refresh(self) -> None:
-        """Find the root's weights again. `model.to()` moves them without the root, which would train on stale ones."""
+        """Find the root's weights again. `model.to()` replaces them without telling the root."""
         private.fsdp_refresh(self)
 
     def settle(self) -> None:
-        """Split everything again, after passes that no backward pass has followed."""
+        """Shard everything again, after forward passes that had no backward pass."""
         private.fsdp_reset_iteration(self)
 
     def before_backward(self, ordered: bool) -> bool:
-        """Whether gradients are summed in order. Once they have been, they always are."""
+        """Set up ordered sums if asked, and return whether they are in use. They cannot be turned off again."""
         if ordered and not self._ordered_sums:
-            from toolkit.distributed.ordered_sum import OrderedReduceScatter
-
             for unit in [*self.blocks, self]:
-                self._ordered_sums.append(OrderedReduceScatter(self.replicas))
+                self._ordered_sums.append(OrderedReduceScatter(self._replicas))
                 unit.set_custom_reduce_scatter(self._ordered_sums[-1])  # type: ignore[operator]
         for ordered_sum in self._ordered_sums:
             ordered_sum.clear()
         return bool(self._ordered_sums)
 
     def after_backward(self) -> None:
-        """Do as DDP does: a weight that no rank used has no gradient, and running statistics are rank 0's."""
+        """Match DDP: a weight that no rank used gets no gradient, and running statistics are rank 0's."""
         for ordered_sum in self._ordered_sums:
             ordered_sum.finish()
-        used = torch.tensor([name in self._used for name in self.places], dtype=torch.int32, device="cpu")
+        used = torch.tensor([name in self._used for name in self._places], dtype=torch.int32, device="cpu")
         dist.all_reduce(used, group=self._group)
-        for name, ranks in zip(self.places, used.tolist(), strict=True):
+        for name, ranks in zip(self._places, used.tolist(), strict=True):
             if not ranks:
-                getattr(*self.places[name]).grad = None
+                getattr(*self._places[name]).grad = None
         self._used.clear()
-        for layer in self.running_norms:
+        for layer in self._running_norms:
             for buffer in layer.buffers(recurse=False):
                 dist.broadcast(buffer, 0)
 
     def watch(self, names: list[str], *_: Any) -> None:
-        """As a unit begins to run: notice which of its gathered weights get a gradient."""
+        """Record which of a unit's gathered weights get a gradient. This runs before the unit's forward pass."""
         for name in names:
-            weight = getattr(*self.places[name])
+            weight = getattr(*self._places[name])
             if weight.requires_grad and weight not in self._watched:
                 self._watched.add(weight)
                 weight.register_post_accumulate_grad_hook(partial(self._note_use, name))
@@ -165,14 +174,12 @@ def shard_model(
     *,
     in_half: bool = True,
 ) -> None:
-    """Split the main process's weights over the ranks, in place. Other ranks' weights may be on the meta device.
+    """Shard the main process's weights over the ranks, in place. Other ranks' weights may be on the meta device.
 
-    No device ever holds more than its share, one block, and the weights outside the blocks. With a `group_size`,
-    each run of so many ranks holds a copy between them. `in_half` lets blocks be gathered in the run's precision.
-    Sharding replaces the weights, so `optimizers` are given the new ones.
+    No device ever holds more than its share, one block, and the weights outside the blocks. With a `group_size`, each
+    group of that many ranks holds one copy. `in_half` lets blocks be gathered in the run's precision. Sharding replaces
+    the weights, so `optimizers` are given the new ones.
     """
-    from torch.distributed.fsdp import fully_shard
-
     model = unwrap(model)
     if shards_of(model) is not None:
         return
@@ -180,16 +187,9 @@ def shard_model(
     if any(optimizer.state for optimizer in optimizers):
         raise ToolkitError("The optimizer has state for whole weights already. To shard, pass a new one.")
     upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
-    options = launcher_sharding()
-    shards: Any = Shards(accelerator, model, _blocks(model, options.blocks), options.reshards)
-    shards.checks_order = bool(options.blocks) or not hasattr(model, "save_pretrained")  # whose layers all run
     mesh = _mesh(accelerator, group_size or accelerator.num_processes)
-    shards.group_size = mesh.size(-1)
-    shards.replicas = mesh.get_group("replicate") if mesh.ndim > 1 else None
-    in_half &= accelerator.native_amp
-    halved = [block for block in shards.blocks if in_half and _is_cast_whole(block)]
-    shards.half_dtype = DTYPES[precision_of(accelerator)] if halved else None
-    shards.fp32_parts = nn.ModuleList(part for block in halved for part in _norms_of(block))
+    shards = Shards(accelerator, model, mesh, in_half and accelerator.native_amp)
+
     names = {weight: name for name, weight in model.named_parameters()}
     slots = [
         (group["params"], index, names[weight])
@@ -198,45 +198,49 @@ def shard_model(
         for index, weight in enumerate(group["params"])
         if weight in names
     ]
-    for name in names.values():
-        owner, _, key = name.rpartition(".")
-        shards.places[name] = model.get_submodule(owner), key
     for buffer in model.buffers():
         _take_from_main(buffer, accelerator.device)
     for unit in [*shards.blocks, shards]:
         earlier_hooks = _hook_ids(unit)
-        for_root = set(shards.fp32_parts.parameters()) if unit in halved else set()
-        own = [weight for weight in unit.parameters() if not is_sharded(weight) and weight not in for_root]
-        for weight in own:
-            _take_from_main(weight, accelerator.device)
-        ignored = for_root | {weight for weight in own if not weight.ndim}
-        for weight in set(own) - ignored:
-            setattr(weight, REPLACED, True)
-        own_names = [names.pop(weight) for weight in own]  # `pop` lets the whole one go
-        unit.register_forward_hook(_without_views)
-        fully_shard(
-            unit,
-            mesh=mesh,
-            reshard_after_forward=shards.reshards and unit is not shards,
-            ignored_params=ignored,
-            **(_half_options(shards.half_dtype) if unit in halved else {}),
-        )
-        unit.register_forward_pre_hook(partial(shards.watch, own_names))
-        unit.register_forward_hook(_drop_casts)
-        if unit in halved:
-            _upcast_outside_autocast(unit, shards.half_dtype)
-        if unit is not shards:
-            unit.register_forward_pre_hook(partial(shards.agree, shards.blocks.index(unit)), prepend=True)
+        _shard_unit(shards, unit, mesh, names, accelerator.device)
         shards.hooks |= _hook_ids(unit) - earlier_hooks
-    private.fsdp_reduce_unused_weights(shards, shards.blocks)  # ranks may use different ones, and must send alike
+    private.fsdp_reduce_unused_weights(shards, shards.blocks)  # Ranks may use different weights, but must send alike.
     _initialise(shards)
     for weights, index, name in slots:
         weights[index] = model.get_parameter(name)
-    vars(model)[ATTRIBUTE] = shards  # not as a submodule, which would make a cycle
+    vars(model)[SHARDS] = shards  # As a submodule, it would make a cycle.
+
+
+def _shard_unit(shards: Shards, unit: nn.Module, mesh: Any, names: dict[Any, str], device: torch.device) -> None:
+    """Shard a block or the root. Its weights are removed from `names`, so that their memory can be freed."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # This import is slow.
+
+    half_dtype = shards.half_dtype if unit in shards.halved else None
+    for_root = set(shards.fp32_parts.parameters()) if half_dtype else set()
+    own = [weight for weight in unit.parameters() if not is_sharded(weight) and weight not in for_root]
+    for weight in own:
+        _take_from_main(weight, device)
+    ignored = for_root | {weight for weight in own if not weight.ndim}
+    for weight in set(own) - ignored:
+        setattr(weight, REPLACED, True)
+    own_names = [names.pop(weight) for weight in own]
+
+    policy = MixedPrecisionPolicy()
+    if half_dtype:
+        policy = MixedPrecisionPolicy(half_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    reshards = shards.reshards and unit is not shards
+    unit.register_forward_hook(_without_views)
+    fully_shard(unit, mesh=mesh, reshard_after_forward=reshards, ignored_params=ignored, mp_policy=policy)
+    unit.register_forward_pre_hook(partial(shards.watch, own_names))
+    unit.register_forward_hook(_drop_casts)
+    if half_dtype:
+        _upcast_outside_autocast(unit, half_dtype)
+    if unit is not shards:
+        unit.register_forward_pre_hook(partial(shards.agree, shards.blocks.index(unit)), prepend=True)
 
 
 def _initialise(shards: Shards) -> None:
-    """Or a block that ran first would take itself for the root.
+    """Initialise the root now. Otherwise a block that ran first would take itself for the root.
 
     FSDP takes the dtype of gradients from the weights that are trainable now, and the loop may unfreeze others.
     """
@@ -265,7 +269,7 @@ def _mesh(accelerator: Accelerator, group_size: int) -> Any:
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
-    """An in-place operation on a view would drop the hook that gathers the weights for the backward pass."""
+    """Copy outputs that are views. An in-place operation on a view would drop FSDP's backward hook."""
 
     def is_view(item: Any) -> bool:
         return isinstance(item, Tensor) and item.requires_grad and private.viewed_tensor(item) is not None
@@ -274,11 +278,11 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
 
 
 def _drop_casts(*_: Any) -> None:
-    torch.clear_autocast_cache()  # it would keep a half-precision copy of every block
+    torch.clear_autocast_cache()  # The cache would keep a half-precision copy of every block.
 
 
 def _take_from_main(tensor: Tensor, device: torch.device) -> None:
-    """In place, so that ties last."""
+    """Overwrite a tensor with the main process's values. This happens in place, so tied weights stay tied."""
     if tensor.is_meta:
         empty = torch.empty_like(tensor, device=device)
         torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad))
@@ -287,9 +291,10 @@ def _take_from_main(tensor: Tensor, device: torch.device) -> None:
 
 
 def _blocks(model: nn.Module, named: tuple[str, ...]) -> list[nn.Module]:
-    """The outermost modules of the `named` classes, or of those that the model names; else the items of its lists.
+    """Return the modules that are gathered one at a time.
 
-    One that shares a weight with anything outside it is no block, and stays with the root.
+    These are the outermost modules of the `named` classes, or of the classes that the model names, or else the items of
+    its lists. A module that shares a weight with anything outside it stays with the root.
     """
     classes = {*named} or {name for part in model.modules() for name in getattr(part, BLOCK_CLASSES, None) or ()}
     unknown = {*named} - {type(part).__name__ for part in model.modules()}
@@ -336,16 +341,16 @@ def _require_shardable(model: nn.Module) -> None:
 
 
 def _norms_of(block: nn.Module) -> list[nn.Module]:
-    """Its innermost modules whose weights are all vectors."""
+    """Return the block's innermost modules whose weights are all vectors."""
     leaves = (part for part in block.modules() if not any(True for _ in part.children()))
     return [part for part in leaves if {weight.ndim for weight in part.parameters()} == {1}]
 
 
-def _is_cast_whole(block: nn.Module) -> bool:
-    """Whether it is a layer from transformers whose weights, but for its norms, are all those of linear layers.
+def _can_gather_in_half(block: nn.Module) -> bool:
+    """Return whether a block comes from transformers, and has weights only in linear layers and norms.
 
-    Autocast would round those weights anyway, so gathering them in half precision halves the traffic and changes no
-    result. The norms are left to the root, in fp32.
+    Autocast would round a linear layer's weights anyway, so gathering them in half precision halves the traffic and
+    changes no result.
     """
     owners = {part for part in block.modules() if any(True for _ in part.parameters(recurse=False))}
     others = owners - set(_norms_of(block))
@@ -353,15 +358,8 @@ def _is_cast_whole(block: nn.Module) -> bool:
     return is_from_transformers and bool(others) and all(type(part).__name__ in LINEAR for part in others)
 
 
-def _half_options(dtype: torch.dtype) -> dict[str, Any]:
-    """For `fully_shard`."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy
-
-    return {"mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)}
-
-
 def _upcast_outside_autocast(block: nn.Module, dtype: torch.dtype) -> None:
-    """Have a sharded block gather its exact weights too for a pass in another precision, such as a trial in fp32."""
+    """Make a block gather its exact weights for a pass in another precision, such as a trial in fp32."""
     places = [
         (part, key) for part in block.modules() if type(part).__name__ in LINEAR for key in vars(part)[PARAMETERS]
     ]
@@ -373,8 +371,9 @@ def _upcast_outside_autocast(block: nn.Module, dtype: torch.dtype) -> None:
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype:
             return
         for (part, key), weight in split.items():
-            rounded[part, key] = getattr(part, key)
-            vars(part)[PARAMETERS][key] = _with_gradient_of(whole(weight), rounded[part, key])
+            half = getattr(part, key)
+            rounded[part, key] = half
+            vars(part)[PARAMETERS][key] = whole(weight) + (half - half.detach())  # The gradient still goes to FSDP.
 
     def restore(*_: Any) -> None:
         while rounded:
@@ -385,20 +384,19 @@ def _upcast_outside_autocast(block: nn.Module, dtype: torch.dtype) -> None:
     block.register_forward_hook(restore, prepend=True, always_call=True)
 
 
-def _with_gradient_of(exact: Tensor, rounded: Tensor) -> Tensor:
-    return exact + (rounded - rounded.detach())
-
-
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Inside, a sharded model is whole on every rank, and each may use it as it likes without gradients: to generate,
-    say. All ranks enter. To change a weight, change it alike on all. Any other model is left as it is."""
+    """Gather a sharded model on every process inside the block. A model that is not sharded is left as it is.
+
+    Every process must enter the block. Each may then use the model by itself without gradients, for example to
+    generate. To change a weight, change it alike on all processes.
+    """
     shards: Any = shards_of(model)
     if shards is None or not any(map(is_sharded, model.parameters())):
         yield
         return
-    in_pass = shards.is_open
-    if not in_pass:
+    was_open = shards.is_open
+    if not was_open:
         shards.refresh()
     for block in shards.blocks:
         block.reshard()
@@ -408,33 +406,34 @@ def gathered(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, holder, name, getattr(holder, name, False))
             setattr(holder, name, value)
 
-        # FSDP itself would gather them rounded.
+        # FSDP itself would gather some weights in half precision.
         wholes = {w: nn.Parameter(whole(w), w.requires_grad) for w in model.parameters() if is_sharded(w)}
         override(shards, "is_open", True)
         for part in shards.modules():
-            override(
-                part, PARAMETERS, {key: wholes.get(weight, weight) for key, weight in vars(part)[PARAMETERS].items()}
-            )
-            override(part, FSDP_MARK, False)  # or `generate` would wait for the others at each token
-            override(part, STATE_DICT_HOOKS, {})  # which would split the weights again
+            weights = {key: wholes.get(weight, weight) for key, weight in vars(part)[PARAMETERS].items()}
+            override(part, PARAMETERS, weights)
+            override(part, FSDP_MARK, False)  # Otherwise `generate` would wait for the others at each token.
+            override(part, STATE_DICT_HOOKS, {})  # These hooks would shard the weights again.
             for name in FORWARD_HOOKS:
-                override(
-                    part, name, {key: hook for key, hook in getattr(part, name).items() if key not in shards.hooks}
-                )
+                hooks = {key: hook for key, hook in getattr(part, name).items() if key not in shards.hooks}
+                override(part, name, hooks)
         undo.enter_context(model.register_state_dict_post_hook(_on_cpu))
         yield
-        if not in_pass:
+        if not was_open:
             for weight, full in wholes.items():
                 local(weight).copy_(full[own_rows(weight)])
 
 
 def _on_cpu(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:
-    """So that a state dict which outlasts `gathered` does not keep the whole model on the device."""
+    """Move a state dict to the CPU, so that it does not keep the whole model on the device after `gathered`."""
     entries.update({name: item.to("cpu", copy=True) for name, item in entries.items() if torch.is_tensor(item)})
 
 
 def whole_on_main(accelerator: Accelerator, model: nn.Module) -> nn.Module:
-    """On the main process, a sharded model as a plain one in main memory. Otherwise `model`. All ranks call it."""
+    """Return an unsharded CPU copy of a sharded model on the main process, and `model` in all other cases.
+
+    Every process must call this.
+    """
     shards = shards_of(model)
     if shards is None:
         return model
@@ -446,17 +445,17 @@ def whole_on_main(accelerator: Accelerator, model: nn.Module) -> nn.Module:
     if not accelerator.is_main_process:
         return model
 
-    for part in model.modules():  # FSDP's hooks and state stay behind
+    for part in model.modules():  # FSDP's hooks and state are not copied.
         for name, value in vars(part).items():
             if name.endswith("_hooks") or name.startswith(FSDP_STATE_PREFIX):
                 stand_ins[id(value)] = type(value)()
     classes = {block: type(block) for block in shards.blocks}
     try:
         for block, sharded in classes.items():
-            block.__class__ = sharded.__bases__[-1]  # the sharded one refuses to be copied
+            block.__class__ = sharded.__bases__[-1]  # FSDP's class refuses to be copied.
         plain = copy.deepcopy(unwrap(model), stand_ins)
     finally:
         for block, sharded in classes.items():
             block.__class__ = sharded
-    del vars(plain)[ATTRIBUTE]
+    del vars(plain)[SHARDS]
     return plain.cpu()
