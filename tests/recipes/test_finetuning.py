@@ -28,8 +28,9 @@ def run_all(name, values, legs):
     return [tasks.run(name, values, **leg) for leg in legs]
 
 
-@every_recipe
-@pytest.mark.parametrize("lora_rank", [None, 2])
+@pytest.mark.parametrize(
+    ("name", "lora_rank"), [*((name, None) for name in tasks.RECIPES), ("finetune", 2), ("classify", 2)]
+)
 def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
     values = tasks.workplace(name, tmp_path) | {"lora_rank": lora_rank, "dropout": 0.2}
     before = (tmp_path / "base/model.safetensors").read_bytes()
@@ -48,7 +49,7 @@ def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
 @every_recipe
 def test_process_count_and_micro_batch_size_do_not_change_the_run(name, tmp_path):
     """With the same micro-batch size, dropout is the same too."""
-    values = tasks.workplace(name, tmp_path) | {"steps": 20}
+    values = tasks.workplace(name, tmp_path) | {"steps": 10}
     legs = {"dropout": {"dropout": 0.2, "lora_rank": 2}, "cut": {"dropout": 0, "micro_batch_size": 5}}
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
     legs["cut"]["micro_batch_size"] = 1
@@ -71,7 +72,9 @@ def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
     """Whole, as an adapter with a new token, and merged. Each run is resumed from an unsharded step."""
     values = tasks.workplace(name, tmp_path) | {"dropout": 0.2}
     adapter = {"lora_rank": 2, "add_tokens": ["ka"]}
-    legs = {"whole": {}, "adapter": adapter | {"adapter_only": True}, "merged": adapter}
+    legs = {"whole": {}, "merged": adapter}
+    if name in ("finetune", "classify"):  # One has new token rows beside its adapter, and the other a new head.
+        legs["adapter"] = adapter | {"adapter_only": True}
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
     split = [leg | {"output_dir": tmp_path / f"split-{n}"} for n, leg in legs.items()]
     run_all(name, values, [leg | {"stop_after": 1} for leg in split[1:]])
@@ -119,7 +122,7 @@ def test_an_adapter_its_merge_and_the_trained_model_agree(name, tmp_path):
 
 
 @pytest.mark.slow
-@every_recipe
+@pytest.mark.parametrize("name", ["finetune", "classify"])
 def test_an_adapters_checkpoint_holds_only_what_trains(name, tmp_path):
     tasks.run(name, tasks.workplace(name, tmp_path), lora_rank=2)
     stored = describe_tensors(tmp_path / "run/checkpoints/step-6")

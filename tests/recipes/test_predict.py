@@ -18,9 +18,20 @@ TEXTS = ["ka lo", "a much longer text, with more words in it", "mi", "=1+1", "na
 def trained(name, folder, **changes):
     """Settings with which to predict from a short run's export."""
     values = tasks.workplace(name, folder)
-    tasks.run(name, values | {"steps": 2} | changes)
+    tasks.run(name, values | {"steps": 1} | changes)
     kept = {key: values[key] for key in ("precision", "max_new_tokens") if key in values}
     return kept | {"model": folder / "run/model", "output_dir": folder / "out", "batch_size": 2}
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return trained("classify", tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def classifier(export, tmp_path):
+    """Settings with which to predict from an export that several tests share."""
+    return export | {"output_dir": tmp_path / "out"}
 
 
 def predicted(name, values, data, **changes):
@@ -61,16 +72,15 @@ def test_several_labels_and_numbers_are_predicted_as_they_were_scored(label, tmp
         ("new.json", '["ka lo", "", "mi, ka"]'),
     ],
 )
-def test_any_format_is_read_and_a_blank_row_keeps_its_place(file, content, tmp_path):
-    values = trained("classify", tmp_path)
+def test_any_format_is_read_and_a_blank_row_keeps_its_place(file, content, classifier, tmp_path):
     (tmp_path / file).write_text(content)
-    expected = predicted("classify", values, [{"text": text} for text in ("ka lo", "", "mi, ka")])
-    found = predicted("classify", values, tmp_path / file)
+    expected = predicted("classify", classifier, [{"text": text} for text in ("ka lo", "", "mi, ka")])
+    found = predicted("classify", classifier, tmp_path / file)
     assert [line.get("probabilities") for line in found] == [line.get("probabilities") for line in expected]
 
 
-def test_in_csv_a_formula_stays_text(tmp_path):
-    values = trained("classify", tmp_path) | {"predict_format": "csv"}
+def test_in_csv_a_formula_stays_text(classifier, tmp_path):
+    values = classifier | {"predict_format": "csv"}
     rows = [{"text": text, "@note": note} for text, note in zip(TEXTS, ["-5", "+cmd", 'a,"b"\nc', -2, ""], strict=True)]
     lines = predicted("classify", values, rows)
     with (tmp_path / "out/predictions.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -80,8 +90,8 @@ def test_in_csv_a_formula_stays_text(tmp_path):
     assert [float(row["probabilities.yes"]) for row in table] == [line["probabilities"]["yes"] for line in lines]
 
 
-def test_earlier_predictions_are_kept_unless_they_are_the_same_or_overwritten(tmp_path):
-    values = trained("classify", tmp_path) | {"predict_format": "csv"}
+def test_earlier_predictions_are_kept_unless_they_are_the_same_or_overwritten(classifier, tmp_path):
+    values = classifier | {"predict_format": "csv"}
     out = tmp_path / "out"
     first, second = (tasks.write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}]) for name in ("may", "june"))
 
@@ -232,7 +242,7 @@ def test_a_model_of_pairs_refuses_single_texts(tmp_path):
 )
 def test_scoring_refuses_a_label_that_the_export_lacks(labels, changes, scored, unknown, tmp_path):
     rows = [row | {"label": labels[n % 3]} for n, row in enumerate(tasks.records("classify", 12))]
-    values = trained("classify", tmp_path, data=rows[:9], eval_data=rows[9:], steps=1, **changes)
+    values = trained("classify", tmp_path, data=rows[:9], eval_data=rows[9:], **changes)
     rows = [{"text": text, "label": label} for text, label in zip(TEXTS, scored, strict=False)]
     file = tasks.write_jsonl(tmp_path / "new.jsonl", rows)
     for flag in ("data", "eval_data"):

@@ -43,20 +43,21 @@ MOST_STRETCH = 4 / 3  # A crop changes the aspect ratio by at most this factor.
 
 
 class PretrainedVision(Pretrained):
-    """A transformers or timm classifier, with its image `processor`. Batch norm's statistics are frozen."""
+    """`Pretrained` for a transformers or timm image classifier, which has a `processor` in place of a tokenizer."""
 
     def __init__(self, settings: ImageSettings, model: Any = None, processor: Any = None) -> None:
         require_extra("PIL", "pillow", "Reading images")
         super().__init__(settings, "images", model, processor)
         self.processor = self.tokenizer
-        if model is None and self.config.model_type == "timm_wrapper":  # whose config does not name its class
+        if model is None and self.config.model_type == "timm_wrapper":  # Its config does not name the model's class.
             self.labels = heads.known_labels(self.config, trained=True) or None
 
     def load(self, accelerator: Accelerator, *args: Any, **options: Any) -> Any:
+        """Return the model. Batch norm keeps its statistics, so that the result does not depend on the layout."""
         model = super().load(accelerator, *args, **options).train()
         for part in model.modules():
             if getattr(part, "track_running_stats", False) and not self.settings.train_batch_norm:
-                part.eval()  # a Run leaves it so
+                part.eval()  # A Run keeps each module's mode.
         return model
 
     def _load_tokenizer(self, settings: FinetuneSettings) -> Any:
@@ -67,6 +68,7 @@ class PretrainedVision(Pretrained):
         """An image model has no tokenizer to prepare."""
 
     def _extend(self, model: Any, in_full: list[str], stop_ids: Sequence[int]) -> Any:
+        """Add any adapter. In a model with no linear layers, it adapts the convolutions."""
         if not self.settings.lora_rank or self.settings.eval_only:
             return model
         layers = {name: part for name, part in model.named_modules() if name not in in_full}
