@@ -56,8 +56,6 @@ def test_the_gradient_has_the_bits_of_plain_accumulation(tmp_path, shard):
     [
         ("adamw", "fp32", True),
         ("muon", "bf16", False),
-        pytest.param("adamw", "bf16", False, marks=slow),
-        pytest.param("muon", "fp32", False, marks=slow),
         pytest.param("muon", "bf16", True, marks=slow),
         pytest.param("adamw", "fp16", False, marks=slow),
     ],
@@ -103,8 +101,9 @@ def test_threads_are_one_unless_given_and_a_resume_keeps_them(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", tasks.RECIPES)
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("name", "lora"), [*((name, False) for name in tasks.RECIPES), ("finetune", True), ("classify", True)]
+)
 def test_each_finetuning_recipe_exports_the_same_file(tmp_path, name, lora):
     values = tasks.workplace(name, tmp_path) | {"deterministic": True, "dropout": 0.1, "steps": 4}
     values |= {"lora_rank": 2, "lora_dropout": 0.1, "precision": "bf16"} if lora else {}

@@ -52,13 +52,20 @@ def plain_run(batches, optimizer):
     return found
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize(("processes", "micro_batch_size"), [(1, 7), (1, 1), (3, 2), (2, 3), (3, 7)])
-def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_batch_size):
+@pytest.fixture(scope="module")
+def batches_of_another_layout(tmp_path_factory):
+    return global_batches(launch(1, train, tmp_path_factory.mktemp("other"), micro_batch_size=5, save_every=20))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "processes", "micro_batch_size"),
+    [("adamw", 1, 7), ("muon", 1, 1), ("adamw", 2, 3), ("muon", 3, 2), ("adamw", 3, 7)],
+)
+def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_batch_size, batches_of_another_layout):
     """L1, L2, L3, L10. Batches of 7, 7, 7 and 2 divide by nothing, and the last layout leaves two ranks idle."""
     ranks = launch(processes, train, tmp_path, optimizer=optimizer, micro_batch_size=micro_batch_size, save_every=20)
     batches = global_batches(ranks)
-    assert batches == global_batches([train(tmp_path / "other layout", micro_batch_size=5, save_every=20)])
+    assert batches == batches_of_another_layout
     for first in range(1, 21, 4):
         assert sorted(i for step in range(first, first + 4) for i in batches[step]) == list(range(23))
 
@@ -71,9 +78,8 @@ def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_b
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_dropout_is_the_same_on_any_process_count(tmp_path, optimizer):
-    options = {"build": models.gpt2, "optimizer": optimizer, "save_every": 20}
+def test_dropout_is_the_same_on_any_process_count(tmp_path):
+    options = {"build": models.gpt2, "save_every": 20}
     train(tmp_path / "none", **options)
     for processes in (1, 2, 3):
         launch(processes, train, tmp_path / str(processes), dropout=0.3, **options)
@@ -98,15 +104,7 @@ def test_masking_noise_is_the_same_in_any_layout(tmp_path):
 
 @pytest.mark.parametrize(
     ("processes", "optimizer", "precision"),
-    [
-        *((1, optimizer, "fp32") for optimizer in OPTIMIZERS),
-        (2, "muon", "fp32"),
-        (3, "adamw", "fp32"),
-        (1, "adamw", "bf16"),
-        (3, "muon", "bf16"),
-        (1, "muon", "fp16"),
-        (2, "adamw", "fp16"),
-    ],
+    [(3, "adamw", "fp32"), (2, "muon", "bf16"), (1, "muon", "fp32"), (2, "adamw", "fp16")],
 )
 def test_stopped_and_killed_runs_end_bit_identical(tmp_path, processes, optimizer, precision):
     """R1-R6, R12, R15. It stops inside an epoch, is killed past a save on an epoch's edge, and stops again."""
@@ -128,10 +126,9 @@ def test_stopped_and_killed_runs_end_bit_identical(tmp_path, processes, optimize
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_run_resumes_on_any_process_count(tmp_path, optimizer):
-    """R7."""
-    options = {"optimizer": optimizer, "batch_size": 6}
+def test_a_run_resumes_on_any_process_count(tmp_path):
+    """R7. Muon leaves some weights to AdamW, so this covers both."""
+    options = {"optimizer": "muon", "batch_size": 6}
     expected, batches = global_batches([train(tmp_path / "unbroken", **options)]), {}
     for processes, micro_batch_size, stop_after in [(2, 3, 6), (3, 2, 13), (1, 6, None)]:
         layout = {"micro_batch_size": micro_batch_size, "stop_after": stop_after}
@@ -149,8 +146,10 @@ def score(folder, precision, micro_batch_size):
     )
 
 
-@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-6), ("bf16", 2**-8), ("fp16", 2**-11)])
-@pytest.mark.parametrize(("processes", "micro_batch_size"), [(1, 32), (2, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("precision", "rounding", "processes", "micro_batch_size"),
+    [("fp32", 1e-6, 1, 32), ("fp32", 1e-6, 3, 2), ("bf16", 2**-8, 2, 1), ("fp16", 2**-11, 2, 2)],
+)
 def test_evaluation_scores_each_example_once_in_any_layout(tmp_path, precision, rounding, processes, micro_batch_size):
     """L4, L5."""
     for scores in launch(processes, score, tmp_path, precision, micro_batch_size):

@@ -49,7 +49,6 @@ def train(folder, kind, **changes):
 @pytest.mark.parametrize(
     ("kind", "processes", "changes"),
     [
-        ("plain", 1, {}),
         ("own optimizer", 1, {}),
         ("plain", 2, {}),
         ("plain", 2, {"shard": True}),

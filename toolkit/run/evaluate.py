@@ -225,7 +225,6 @@ class Validation:
         self.sets: dict[str, Any] = {}
         self._fingerprints: dict[str, str] = {}
         self._has_changed = False  # whether the data, limit or metric differs from the checkpoint's
-        self._has_noted_unnamed_data = False
 
     def set_data(self, data: Any, pinned: list[int]) -> None:
         """Adopt `data`. If earlier scores measured something else, forget them, and add their best step to `pinned`."""
@@ -251,11 +250,6 @@ class Validation:
             return given is own or (len(given) == len(own) and data_fingerprint(given) == self._fingerprints[name])
 
         return sets.keys() == self.sets.keys() and all(map(is_same, sets))
-
-    def note_unnamed_data(self) -> None:
-        if not self._has_noted_unnamed_data:
-            note('run.evaluate scored other data than the run\'s own, and did not log it. Name it: {"test": data}.')
-        self._has_noted_unnamed_data = True
 
     def check_best_metric(self, scores: dict[str, float], *, resumes: bool) -> None:
         """Refuse a --best-metric that is not among these scores, or whose direction is not known."""

@@ -15,7 +15,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.swa_utils import AveragedModel
 
 from toolkit.base import private
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, require_extra
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.tensors import is_sharded, local
@@ -232,7 +231,6 @@ class Optimizers:
             raise ToolkitError("An unfrozen weight is in none of the optimizers. Add it to one with add_param_group.")
         if new and self._is_users:  # A scheduler has a rate only for the groups that it began with.
             optimizer.param_groups[0]["params"] += new
-            note("newly trainable weights have joined the optimizer's first group. add_param_group gives them another.")
         elif new:
             for group in _parameter_groups(self.model, self.settings, set(new)):
                 optimizer.add_param_group(group | {UNFROZEN: True})

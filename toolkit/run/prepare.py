@@ -31,7 +31,7 @@ from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import shard_model
-from toolkit.models.placement import asks_to_shard, choose_kernels, should_shard
+from toolkit.models.placement import choose_kernels, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
@@ -154,8 +154,6 @@ def place(
     fix_threads(settings)
     settings.precision = precision_of(accelerator)
     upcast_weights(model, frozen=settings.precision == "fp32")
-    if asks_to_shard(settings) and accelerator.num_processes == 1:
-        note("there is one process, so nothing is sharded.")
     shards = shards_of(model)
     settings.shard = should_shard(accelerator, settings) or shards is not None
     if shards is not None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from toolkit.base.console import interruption, note, say
+from toolkit.base.console import interruption, note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seed_all
 from toolkit.base.wrappers import all_modules, find_ddp, weights_of
@@ -533,7 +533,7 @@ class Run:
             named = {name: score for name, score in scores.items() if name.startswith(prefixes)}
             self._reporter.evaluation(self.steps_done, named)
         else:
-            validation.note_unnamed_data()
+            note_once('run.evaluate scored other data than valid, and did not log it. Name it: {"test": data}.')
         return scores
 
     def _validate(self) -> dict[str, float]:
@@ -741,7 +741,5 @@ def _check_data(settings: Settings, train: Any, valid: Any, reuse: int) -> None:
             raise ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
         if "epoch" in (settings.eval_every, settings.save_every):
             raise ToolkitError("A stream's length is not known. Give --eval-every and --save-every in steps.")
-        if settings.workers:
-            note("--workers is not used for a stream, which a thread reads ahead.")
     if not named_sets(valid) and (settings.patience or settings.export == "best"):
         raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
