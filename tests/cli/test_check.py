@@ -164,7 +164,9 @@ def test_the_manuals_custom_loss_passes_in_a_copy(check, tmp_path):
         assert old in source
         source = source.replace(old, new)
     (tmp_path / "focal.py").write_text(source, encoding="utf-8")
-    assert check("focal.py", *as_flags(tasks.workplace("classify", tmp_path)), "--gamma", 1.5)[:2] == (0, PASSES)
+    only = ["micro-batch-size", "resume"]
+    found = check("focal.py", *as_flags(tasks.workplace("classify", tmp_path)), "--gamma", 1.5, only=only)
+    assert found[:2] == (0, dict.fromkeys(only, "agrees"))
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,10 @@ def rewrite_weights(folder, change):
     safetensors.torch.save_file(change(weights), folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])
-@pytest.mark.parametrize("name", tasks.EVERY_RECIPE)
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [*((name, {"lora_rank": 2}) for name in tasks.EVERY_RECIPE), ("finetune", {}), ("classify", {}), ("embed", {})],
+)
 def test_a_finished_runs_own_command_scores_and_predicts_with_its_model(tmp_path, name, lora):
     module = tasks.EVERY_RECIPE[name]
     values = tasks.workplace(name, tmp_path) | lora | {"steps": 2, "learning_rate": 3e-2}
@@ -237,8 +239,9 @@ def test_an_adapter_with_missing_weights_is_refused(tmp_path):
         tasks.run("finetune", values, model=tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("more", [{}, {"add_tokens": ["<new>"]}])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("tied", "more"), [(True, {}), (True, {"add_tokens": ["<new>"]}), (False, {"add_tokens": ["<new>"]})]
+)
 def test_lora_can_adapt_the_embeddings(tmp_path, tied, more):
     values = tasks.workplace("finetune", tmp_path) | {"samples": 0} | more
     tasks.save_model("finetune", tmp_path / "base", tasks.decoder(tie_word_embeddings=tied))

@@ -120,12 +120,13 @@ class Settings:
     from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")
     stop_after: int | None = setting(None, "Save and exit after this step.", kind="action", at_least=1)
     allow_change: bool = setting(False, "Resume even if the length or learning rate has changed.", kind="action")
-    overwrite: bool = setting(False, "Delete the run in the folder, and start again.", kind="action")
+    overwrite: bool = setting(False, "Delete the files that the run wrote, and start again.", kind="action")
 
     # The values that the user did not give. It is a field so that `dataclasses.replace` carries it along.
     _defaults: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def __new__(cls, *_: Any, **passed: Any) -> Self:
+        # Only here can an argument that equals its default be told from one that was left out.
         settings = super().__new__(cls)
         vars(settings)["_passed"] = list(passed)
         return settings
