@@ -6,9 +6,13 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -24,6 +28,24 @@ class Settings(tk.DistillSettings):
         return {"learning_rate": 2e-4 if self.lora_rank else 5e-5, "epochs": 1}
 
 
+def loss(student: "Tensor", teacher: "Tensor", targets: "Tensor", settings: Settings) -> dict[str, "Tensor"]:
+    """Return each target's `loss`, and other values to log. Each is [targets], and is averaged over the whole batch.
+
+    `student` and `teacher` are the logits for a block of targets, [targets, vocabulary]. The student's may be wider,
+    where its vocabulary is padded further. `targets` holds the true ids.
+    """
+    import torch.nn.functional as F  # Importing torch at the top would slow down --help.
+
+    log_q = (student[:, : teacher.shape[1]] / settings.temperature).log_softmax(1)
+    log_p = (teacher / settings.temperature).log_softmax(1)
+    if settings.divergence == "reverse":
+        log_p, log_q = log_q, log_p
+    divergence = (log_p.exp() * (log_p - log_q)).sum(1)
+    label_loss = F.cross_entropy(student, targets, reduction="none")
+    mixed = (1 - settings.label_weight) * settings.temperature**2 * divergence + settings.label_weight * label_loss
+    return {"loss": mixed, "divergence": divergence, "label_loss": label_loss}
+
+
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
     with tk.Job(settings, model) as job:
@@ -35,7 +57,10 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
 
         model = base.load(job.accelerator, stop_ids=encoder.stop_ids)
         tk.stop_generation_at(model, encoder.stop_ids)
-        objective = tk.Distillation(tokenizer, encoder.stop_ids, settings, teacher and teacher.load(job.accelerator))
+        frozen = teacher.load(job.accelerator) if teacher else None
+        objective = tk.Distillation(
+            tokenizer, encoder.stop_ids, settings, frozen, loss=partial(loss, settings=settings)
+        )
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

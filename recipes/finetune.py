@@ -7,9 +7,12 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -25,6 +28,14 @@ class Settings(tk.ReplySettings):
         return {"learning_rate": 2e-4 if self.lora_rank else 2e-5, "epochs": 1}
 
 
+def loss(cross_entropy: "Tensor", is_target: "Tensor") -> "tk.Loss":
+    """Return each example's summed loss and its number of targets. The targets are the replies' tokens.
+
+    Both arguments are [batch, length]. The run divides once, by the number of targets in the whole batch.
+    """
+    return tk.Loss(sums=(cross_entropy * is_target).sum(1), counts=is_target.sum(1))
+
+
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
     with tk.Job(settings, model) as job:
@@ -36,7 +47,9 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         stop_ids = encoder.stop_ids
         model = base.load(job.accelerator, stop_ids=stop_ids)
         tk.stop_generation_at(model, stop_ids)
-        objective = tk.Replies(tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern)
+        objective = tk.Replies(
+            tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern, loss=loss
+        )
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

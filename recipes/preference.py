@@ -7,16 +7,20 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
 class Settings(tk.PreferenceSettings):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     output_dir: str = "runs/preference"
-    dropout: float | None = 0.0  # it would make the model differ from its reference before it has learnt anything
+    dropout: float | None = 0.0  # Dropout would make the untrained model differ from its reference.
     batch_size: int = 16
     eval_every: int = 100
     eval_limit: int | None = 256
@@ -24,6 +28,18 @@ class Settings(tk.PreferenceSettings):
 
     def defaults(self) -> dict[str, Any]:
         return {"learning_rate": 2e-5 if self.lora_rank else 2e-6, "epochs": 1}
+
+
+def loss(policy: "Tensor", reference: "Tensor", lengths: "Tensor", settings: Settings) -> "tk.Loss":
+    """Return the DPO loss of each pair.
+
+    `policy` and `reference` are the replies' log-probabilities under the two models, and `lengths` their numbers of
+    tokens, which IPO and SimPO divide by. Each is [pairs, 2], with the chosen reply first.
+    """
+    import torch.nn.functional as F  # Importing torch at the top would slow down --help.
+
+    rewards = settings.beta * (policy - reference)
+    return tk.Loss(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]))
 
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
@@ -43,7 +59,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         train = None if train is None else tk.with_reference(job.accelerator, reference, train, settings)
         valid = {name: tk.with_reference(job.accelerator, reference, pairs, settings) for name, pairs in valid.items()}
         del reference
-        objective = tk.DPO(settings.beta, settings.metric)
+        objective = tk.DPO(settings.beta, settings.metric, loss=partial(loss, settings=settings))
 
         # --eval-only ends here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

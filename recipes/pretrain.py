@@ -8,9 +8,12 @@ Running the same command again resumes.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -56,54 +59,47 @@ class Settings(tk.RecipeSettings):
         super().__post_init__()
         if self.streaming and not (self.steps or self.eval_only or self.prepare_only):
             raise tk.ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
-        if self.objective == "mlm" and self.packing not in (None, "none"):
+        if self.masked and self.packing not in (None, "none"):
             raise tk.ToolkitError("--objective mlm gives each document its own rows. Leave out --packing.")
+
+    @property
+    def masked(self) -> bool:
+        return self.objective == "mlm"
+
+    @property
+    def keeps_weights(self) -> bool:
+        return bool(self.pretrained or self.eval_only)
+
+
+def loss(cross_entropy: "Tensor", is_target: "Tensor") -> "tk.Loss":
+    """Return each example's summed loss and its number of targets. A target is a next or a masked token.
+
+    Both arguments are [batch, length]. The run divides once, by the number of targets in the whole batch.
+    """
+    return tk.Loss(sums=(cross_entropy * is_target).sum(1), counts=is_target.sum(1))
 
 
 def main(settings: Settings) -> dict[str, Any]:
     """Return the final scores, which are empty if the run is not finished."""
     with tk.Job(settings) as job:
         settings, accelerator = job.settings, job.accelerator
-        masked = settings.objective == "mlm"
-        pretrained = settings.pretrained or settings.eval_only
+        masked = settings.masked
         corpus, scored = tk.load_corpora(settings, streaming=settings.streaming)
-        tokenizer = tk.load_tokenizer(settings)
-        if tokenizer is None and pretrained:
-            raise tk.ToolkitError(
-                f"--model {settings.model} has no trained tokenizer. Name a saved model, or --tokenizer."
-            )
-        if tokenizer is None:
-            size = settings.vocab_size or (tk.find_preset(settings.model) or tk.PRESETS["15m"]).vocab_size
-            tokenizer = tk.tokenizer_for_model(tk.train_bpe(corpus, size, masked=masked), settings)
-        elif settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
-            raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
-        objective = tk.MaskedLM(tokenizer, settings.mask_probability) if masked else tk.CausalLM()
+        tokenizer = load_or_train_tokenizer(settings, corpus)
+        objective = tk.MaskedLM(tokenizer, settings.mask_probability, loss=loss) if masked else tk.CausalLM(loss=loss)
         sources = {} if settings.eval_only else corpus.sources
         if not settings.streaming:
             sources = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in sources.items()}
         valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}
         job.data_is_ready()  # --prepare-only ends here.
 
-        load = partial(tk.load_model, settings, tokenizer, masked=masked, pretrained=pretrained)
+        load = partial(tk.load_model, settings, tokenizer, masked=masked, pretrained=settings.keeps_weights)
         model = tk.build_once(accelerator, settings, load)
         length = settings.max_length or tk.default_max_length(model, tokenizer)
-        packing = settings.packing
-        if packing is None:
-            with accelerator.autocast():
-                packing = "apart" if not masked and tk.CausalLM.keeps_documents_apart(model) else "none"
-            if packing == "none" and not masked:
-                accelerator.print(
-                    f"Note: {type(model).__name__} cannot keep packed documents apart, so each has its own rows."
-                )
-        job.settings = replace(settings, max_length=length, packing=packing)
-
-        def rows(tokens: Any) -> Any:
-            return tk.MaskedRows(tokens, length) if masked else tk.CausalRows(tokens, length, packing)
-
-        valid = {name: rows(tokens) for name, tokens in valid_tokens.items()}
-        stream = partial(tk.Stream, tokenizer=tokenizer, pack=rows, masked=masked, buffer=settings.shuffle_buffer)
-        parts = {name: stream(part) if settings.streaming else rows(part) for name, part in sources.items()}
-        train = tk.mix(parts, settings.weights) if parts else None
+        packing = settings.packing or default_packing(settings, model, accelerator)
+        settings = job.settings = replace(settings, max_length=length, packing=packing)
+        train = training_rows(settings, sources, tokenizer) if sources else None
+        valid = {name: rows(settings, tokens) for name, tokens in valid_tokens.items()}
 
         # --eval-only ends here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)
@@ -122,8 +118,48 @@ def main(settings: Settings) -> dict[str, Any]:
     return job.results
 
 
+def load_or_train_tokenizer(settings: Settings, corpus: Any) -> Any:
+    """Return the tokenizer of --tokenizer or --model. If there is none, train a BPE on the corpus."""
+    tokenizer = tk.load_tokenizer(settings)
+    if tokenizer is not None:
+        if settings.vocab_size not in (None, len(tokenizer)) and not settings.from_checkpoint:
+            raise tk.ToolkitError(f"The tokenizer has {len(tokenizer):,} tokens already. Leave out --vocab-size.")
+        return tokenizer
+    if settings.keeps_weights:
+        raise tk.ToolkitError(f"--model {settings.model} has no trained tokenizer. Name a saved model, or --tokenizer.")
+    size = settings.vocab_size or (tk.find_preset(settings.model) or tk.PRESETS["15m"]).vocab_size
+    return tk.tokenizer_for_model(tk.train_bpe(corpus, size, masked=settings.masked), settings)
+
+
+def default_packing(settings: Settings, model: Any, accelerator: Any) -> Literal["apart", "none"]:
+    """Pack several documents into a row only if the model can keep them apart."""
+    if settings.masked:
+        return "none"
+    with accelerator.autocast():
+        if tk.CausalLM.keeps_documents_apart(model):
+            return "apart"
+    accelerator.print(f"Note: {type(model).__name__} cannot keep packed documents apart, so each has its own rows.")
+    return "none"
+
+
+def rows(settings: Any, tokens: Any) -> Any:
+    """Cut tokenised documents into rows of at most --max-length tokens."""
+    if settings.masked:
+        return tk.MaskedRows(tokens, settings.max_length)
+    return tk.CausalRows(tokens, settings.max_length, settings.packing)
+
+
+def training_rows(settings: Settings, sources: dict[str, Any], tokenizer: Any) -> Any:
+    """Mix the sources' rows by --weights. With --streaming, the sources are tokenised as they are read."""
+    cut = partial(rows, settings)
+    stream = partial(tk.Stream, tokenizer=tokenizer, pack=cut, masked=settings.masked, buffer=settings.shuffle_buffer)
+    parts = {name: stream(source) if settings.streaming else cut(source) for name, source in sources.items()}
+    return tk.mix(parts, settings.weights)
+
+
 def sample(model: Any, tokenizer: Any, prompt: str, max_length: int, seed: int) -> str:
-    import torch  # here, so that --help need not wait for it
+    """Return the prompt with a sampled continuation."""
+    import torch  # Importing torch at the top would slow down --help.
 
     torch.manual_seed(seed)
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

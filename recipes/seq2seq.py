@@ -7,9 +7,12 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -17,10 +20,18 @@ class Settings(tk.Seq2SeqSettings):
     model: str = "google-t5/t5-small"
     output_dir: str = "runs/seq2seq"
     batch_size: int = 16
-    eval_limit: int | None = 256  # generating is slow
+    eval_limit: int | None = 256  # Generating is slow.
 
     def defaults(self) -> dict[str, Any]:
         return {"learning_rate": 1e-3 if self.lora_rank else 3e-4, "epochs": 3}
+
+
+def loss(cross_entropy: "Tensor", is_target: "Tensor") -> "tk.Loss":
+    """Return each example's summed loss and its number of targets. Padding is not a target.
+
+    Both arguments are [batch, length]. The run divides once, by the number of targets in the whole batch.
+    """
+    return tk.Loss(sums=(cross_entropy * is_target).sum(1), counts=is_target.sum(1))
 
 
 def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
@@ -33,7 +44,7 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
 
         model = base.load(job.accelerator)
         tk.configure_seq2seq(model, settings, **encoder.generation_tokens)
-        objective = tk.Seq2Seq(tokenizer, settings.metric, settings.answer_pattern)
+        objective = tk.Seq2Seq(tokenizer, settings.metric, settings.answer_pattern, loss=loss)
 
         # --predict and --eval-only end here.
         run = job.start(model, train, objective, valid=valid, tokenizer=tokenizer)

@@ -131,7 +131,7 @@ def test_scores_equal_a_plain_computation_on_the_export_and_eval_only_repeats_th
 @pytest.mark.slow
 def test_pretrained_continues_from_the_weights_and_without_it_they_are_fresh(corpus, tmp_path):
     main(corpus, tmp_path / "first", "--steps", 20, "--init", "stock")
-    for name, options in (("continued", ["--pretrained"]), ("fresh", [])):
+    for name, options in (("continued", ["--pretrained"]), ("fresh", ["--no-pretrained"])):
         main(corpus, tmp_path / name, "--model", tmp_path / "first/model", "--steps", 1, *options)
     assert plain.logged(tmp_path / "fresh")[1] == plain.logged(tmp_path / "first")[1]
     assert plain.logged(tmp_path / "continued")[1] < plain.logged(tmp_path / "first")[1] - 2

@@ -7,7 +7,7 @@ import transformers
 import toolkit as tk
 from tests.support import tasks
 from tests.support.text import EOS
-from toolkit.tasks.scorer import is_exact
+from toolkit.tasks.generation import is_exact
 
 OLD_BOXED = r"boxed\{(.*?)\}"
 
@@ -85,7 +85,7 @@ def test_generation_stops_at_every_listed_eos_and_is_counted_where_it_does_not(n
         values["as_chat"] = False
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     ids = greedy(name, base, tokenizer.encode("ka"), 5)
-    key = "generated_reply" if name == "grpo" else "prediction"
+    key = "prediction" if name == "seq2seq" else "generated_reply"
 
     assert tasks.run(name, values)["eval_truncated"] == 1
     assert tasks.read_jsonl(tmp_path / "run/predictions.jsonl")[0]["truncated"] is True

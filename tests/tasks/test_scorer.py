@@ -89,12 +89,8 @@ def test_with_a_metric_finetune_generates_every_reply(module, tmp_path):
     unseen = [*rows, {"prompt": "a?", "completion": "zz"}]
     values = tasks.workplace("finetune", tmp_path) | {"data": rows, "eval_data": unseen, "learning_rate": 0.03}
     assert tasks.run("finetune", values, metric=[f"{module}:string"], steps=40, allow_overlap=True)["eval_same"] == 0.75
-    assert [line["prediction"] for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl")] == [
-        "aa",
-        "bb",
-        "cc",
-        "aa",
-    ]
+    lines = tasks.read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert [line["generated_reply"] for line in lines] == ["aa", "bb", "cc", "aa"]
 
 
 def test_a_module_that_does_not_fit_the_task_is_refused_before_training(module, tmp_path):

@@ -14,11 +14,11 @@ from typing import Any
 
 from toolkit.base.errors import ToolkitError, similar_path
 
-GRACE_SECONDS = 10.0  # for code that was interrupted to end, before its process is ended
+GRACE_SECONDS = 10.0  # Interrupted code has this long to stop, before its process is ended.
 
 
 class _Timeout(BaseException):
-    """Interrupts the user's code. It is no `Exception`, so that the usual handlers let it pass."""
+    """Interrupts the user's code. It is not an `Exception`, so that the usual handlers let it pass."""
 
 
 def load_function(option: str, spec: str) -> Callable[..., Any]:
@@ -82,8 +82,10 @@ def time_limit(seconds: float, message: str) -> Iterator[None]:
             watchdog.start()
             undo.callback(watchdog.cancel)
         if seconds and hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
-            undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt) or signal.SIG_DFL)
-            undo.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, seconds))
+            old_handler = signal.signal(signal.SIGALRM, interrupt) or signal.SIG_DFL
+            undo.callback(signal.signal, signal.SIGALRM, old_handler)
+            old_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, *old_timer)
         yield
-    if expired.is_set():  # also where the block caught the interruption
+    if expired.is_set():  # The block may have caught the interruption.
         raise ToolkitError(message)

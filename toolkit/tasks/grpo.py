@@ -36,28 +36,28 @@ from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
-from toolkit.models.lm_loss import Scored
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
-from toolkit.tasks.causal_lm import forward_pass, frozen_paths, run_frozen, score_next_tokens
-from toolkit.tasks.chat.conversations import is_conversation
-from toolkit.tasks.chat.dialogue import DialogueEncoder, prompt_part
-from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of
+from toolkit.tasks.built_in import Formula, with_terms
+from toolkit.tasks.causal_lm import FrozenModel
+from toolkit.tasks.chat import ChatEncoder, is_conversation, prompt_part
+from toolkit.tasks.generation import complete, count_truncated, decode_reply, is_exact, stop_ids_of
 from toolkit.tasks.replies import Replies
-from toolkit.tasks.scorer import is_exact
 
 ANSWER_NAMES = "answer", "ground_truth final_answer", "solution target", "completion output response label"
-RENAMED = {"prompt": "prompt_column", "completion": "completion_column"}  # as a reward gets such columns
-LARGEST = 1e30  # so that fp32 can hold a sum of rewards
-ROUNDING = 1e-5  # nats. A smaller gap is rounding, which Adam would magnify into a whole step
-LEAST_SPREAD = 1e-4  # added to a group's standard deviation
-TIE = 1e-12  # a smaller deviation comes from adding floats, as in 0.1 + 0.2 against 0.3
-TOKENS_PER_DRAW = 32  # the noise for this many tokens goes to the device at once
+RENAMED = {"prompt": "prompt_column", "completion": "completion_column"}  # A reward gets these columns by other names.
+LARGEST = 1e30  # A reward is below this, so that fp32 can hold a sum of rewards.
+ROUNDING = 1e-5  # A gap of fewer nats from the reference is rounding, which Adam would magnify into a whole step.
+EPSILON = 1e-4  # This is added to a group's standard deviation.
+TIE = 1e-12  # A smaller standard deviation comes from adding floats, as in 0.1 + 0.2 against 0.3.
+TOKENS_PER_DRAW = 32  # The noise for this many tokens goes to the device at once.
 
 
-class PromptEncoder(DialogueEncoder):
-    """Examples have the prompt's `input_ids`, the `prompt` as a text or as messages, the record's other `columns`,
-    and any true `answer`. A prompt that leaves no room in `max_length` for `max_new_tokens` is dropped."""
+class PromptEncoder(ChatEncoder):
+    """Makes examples with the prompt's `input_ids`, the `prompt` itself, the other `columns` and any true `answer`.
+
+    A prompt that leaves no room in `max_length` for `max_new_tokens` is dropped.
+    """
 
     plain = "lines"
     settings: GRPOSettings
@@ -106,7 +106,7 @@ class PromptEncoder(DialogueEncoder):
 
 
 class Rewards:
-    """Each of `given` is `exact_match`, `file.py:function`, or a function.
+    """Calls the reward functions. Each of `given` is `exact_match`, `file.py:function`, or a function.
 
     A function's arguments are passed by name: `completion`, `prompt` and the record's other columns.
     """
@@ -119,8 +119,10 @@ class Rewards:
             name = item.rpartition(":")[2] if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
             if name in self.functions:
                 raise ToolkitError(f"Two rewards are called {name}, under which both would be logged. Rename one.")
-            is_built_in = item == EXACT_MATCH
-            self.functions[name] = None if is_built_in else item if callable(item) else load_function("--reward", item)
+            if item == EXACT_MATCH:
+                self.functions[name] = None
+            else:
+                self.functions[name] = item if callable(item) else load_function("--reward", item)
         self.parameters = {name: [*inspect.signature(f).parameters.values()] for name, f in self.functions.items() if f}
 
     def __call__(self, example: Mapping[str, Any], completion: str) -> dict[str, float]:
@@ -133,17 +135,18 @@ class Rewards:
     def check(self, example: Mapping[str, Any]) -> None:
         """Refuse a function that has a parameter for which the example has no value, or that takes no completion."""
         offered = [*_offered(example, "")]
+        advice = f"Name its parameters from {offered}."
         for name, parameters in self.parameters.items():
             spare = [key for key in offered if key not in (parameter.name for parameter in parameters)]
-            problems = [
-                f"takes {parameter.name!r}, which matches nothing"
-                for parameter in parameters
-                if parameter.name not in offered
-                and parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-                and (parameter.default is Parameter.empty or difflib.get_close_matches(parameter.name, spare, 1, 0.85))
-            ]
-            for problem in problems + ["has no parameter 'completion'"] * (not _takes(parameters, "completion")):
-                raise ToolkitError(f"{_subject(name, example)} {problem}. Name its parameters from {offered}.")
+            subject = _subject(name, example)
+            for parameter in parameters:
+                if parameter.name in offered or parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+                    continue
+                is_misspelled = difflib.get_close_matches(parameter.name, spare, 1, 0.85)
+                if parameter.default is Parameter.empty or is_misspelled:
+                    raise ToolkitError(f"{subject} takes {parameter.name!r}, which matches nothing. {advice}")
+            if not _takes(parameters, "completion"):
+                raise ToolkitError(f"{subject} has no parameter 'completion'. {advice}")
 
     def _score(self, name: str, example: Mapping[str, Any], completion: str) -> float:
         function = self.functions[name]
@@ -175,12 +178,43 @@ def _subject(name: str, example: Mapping[str, Any]) -> str:
     return f"{example.get(ORIGIN, 'An example')}: the reward {name}"
 
 
+def grpo_loss(
+    policy: Tensor, sampled: Tensor, reference: Tensor | None, advantages: Tensor, mask: Tensor, settings: Any
+) -> Loss:
+    """Return the clipped policy loss, plus Schulman's estimate of the KL. This is the default formula of `GRPO`."""
+    ratio = (policy - sampled).exp()
+    plain = ratio * advantages
+    clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantages
+    losses = -plain.minimum(clipped)
+    terms = {"clipped": ((clipped < plain) & mask).sum(1)}
+    if reference is not None:
+        gap = reference - policy
+        divergence = ratio * (gap.exp() - gap - 1)
+        losses = losses + settings.beta * divergence
+        terms["kl"] = (divergence * mask).sum(1)
+    return Loss((losses * mask).sum(1), mask.sum(1), terms)
+
+
+def _ignores_ties(formula: Formula) -> bool:
+    """Return whether a completion with no advantage gives the formula no loss, no gradient and nothing to log."""
+    with torch.enable_grad():
+        policy = torch.tensor([[-0.5, -2.0, -7.0]], requires_grad=True)
+        mask = torch.ones_like(policy, dtype=torch.bool)
+        loss = with_terms(formula(policy, policy.detach() - 0.4, None, torch.zeros(1, 1), mask), {})
+        (gradient,) = torch.autograd.grad(loss.sums.sum(), policy, materialize_grads=True)
+    terms = [term[0] if isinstance(term, tuple) else term for term in (loss.terms or {}).values()]
+    return loss.penalty is None and not any(values.any() for values in (loss.sums, gradient, *terms))
+
+
 class GRPO(Replies):
-    """Trains on the examples of `Rollouts`. With r as a token's probability divided by that at sampling, its loss
-    is `-min(r * advantage, clip(r) * advantage) + beta * r * KL`, where KL is Schulman's estimate.
+    """Trains on the examples of `Rollouts`.
 
     Evaluation takes the prompts of `PromptEncoder` and completes them greedily. Its loss is minus the reward.
     `reference` is for `beta`; without one, it is the model with its adapter off. `rewards` replace the settings'.
+
+    `loss(policy, sampled, reference, advantages, mask)` replaces the formula. The first three are each token's
+    log-probability now, when it was sampled, and under the reference, which is None without `beta`. They and `mask`
+    are [completions, tokens], and `advantages` is [completions, 1].
     """
 
     no_gradient_hint = (
@@ -195,15 +229,19 @@ class GRPO(Replies):
         settings: GRPOSettings,
         reference: Any = None,
         rewards: Sequence[str | Callable[..., float]] = (),
+        *,
+        loss: Formula | None = None,
     ) -> None:
         super().__init__(tokenizer, stop_ids, settings.max_new_tokens)
         self.scorer.answer_pattern = settings.answer_pattern or None
         self.settings = settings
         self.rows_per_example = settings.group_size
         self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
-        self.reference = reference
-        self._reference_paths = FastPaths()
-        self._failure = ""  # a reward's first error in evaluation, which `metrics` raises on every process
+        self.reference = reference  # A `Run` places the modules that its objective holds on the device.
+        self._frozen = FrozenModel(reference)
+        self._policy_loss = loss or partial(grpo_loss, settings=settings)
+        self._skips_ties = not settings.beta and _ignores_ties(self._policy_loss)
+        self._failure = ""  # This is a reward's first error in evaluation, which `metrics` raises on every process.
 
     def check(self, model: nn.Module, data: Any) -> None:
         has_reference = self.reference is not None or hasattr(model, "disable_adapter")
@@ -217,7 +255,7 @@ class GRPO(Replies):
         if "answer" in data[0]:
             self.scorer.rehearse([data[place]["answer"] for place in spread(len(data), 64)])
         if self.reference is not None:
-            self._reference_paths = frozen_paths(self.reference, self.fast_paths)
+            self._frozen.check(self.fast_paths)
 
     def length(self, example: Any) -> int:
         if "advantage" in example:
@@ -225,17 +263,22 @@ class GRPO(Replies):
         return len(example["input_ids"]) + self.max_new_tokens
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
-        """Prompts get stand-in completions, by which a run's trials judge the memory that real ones will take."""
+        """Collate rollouts. Prompts get stand-in completions, so that a run can measure the memory of real ones."""
         are_prompts = "advantage" not in examples[0]
         rollouts = [self._stand_in(example, self.max_new_tokens) for example in examples] if are_prompts else examples
         batch = super().collate([self._row(rollout) for rollout in rollouts])
-        batch["advantages"] = torch.tensor([rollout["advantage"] for rollout in rollouts])
-        batch["betas"] = torch.tensor([rollout.get("beta", self.settings.beta) for rollout in rollouts])
-        batch["tokens"] = torch.tensor([float(len(rollout["completion_ids"])) for rollout in rollouts])
+        lengths = torch.tensor([len(rollout["completion_ids"]) for rollout in rollouts])
+        starts = torch.tensor([len(rollout["prompt_ids"]) - 1 for rollout in rollouts])
+        offsets = torch.arange(int(lengths.max()))
+        batch["completion_mask"] = offsets < lengths[:, None]
+        batch["completion_places"] = (starts[:, None] + offsets).clamp(max=batch["input_ids"].shape[1] - 1)
+        batch["advantages"] = torch.tensor([[rollout["advantage"]] for rollout in rollouts])
+        batch["has_kl"] = torch.tensor([["beta" not in rollout] for rollout in rollouts])
         batch["rewards"] = torch.tensor([[*rollout["rewards"].values()] for rollout in rollouts])
         if "sampled" in rollouts[0]:
-            rows = [torch.tensor([0.0] * (len(one["prompt_ids"]) - 1) + one["sampled"] + [0.0]) for one in rollouts]
-            batch["sampled"] = pad_sequence(rows, batch_first=True)[:, : batch["input_ids"].shape[1]]
+            batch["sampled"] = pad_sequence(
+                [torch.tensor(rollout["sampled"]) for rollout in rollouts], batch_first=True
+            )
         return batch | ({"prompts": examples} if are_prompts else {})
 
     def _stand_in(self, prompt: Any, length: int) -> dict[str, Any]:
@@ -245,83 +288,62 @@ class GRPO(Replies):
         return {"prompt_ids": ids, "completion_ids": completion, "advantage": 1.0, "rewards": rewards}
 
     def _row(self, rollout: Any) -> dict[str, list[int]]:
-        """With no advantage and no KL term, a completion has no loss and no gradient. It is counted, but not run."""
+        """Return the row that the model runs on. A completion that cannot affect the loss gets only two tokens."""
         ids = rollout["prompt_ids"] + rollout["completion_ids"]
-        if not rollout["advantage"] and not self.settings.beta:
+        if self._skips_ties and not rollout["advantage"]:
             return {"input_ids": ids[:2], "labels": ids[:2]}
         return {"input_ids": ids, "labels": [IGNORED] * len(rollout["prompt_ids"]) + rollout["completion_ids"]}
 
-    def loss_from_output(self, model: Any, batch: Mapping[str, Any], output: Any) -> Loss:
-        return self._fast_loss(model, batch, FastPaths(), output)
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, output: Any = None) -> Loss:
+    def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         if "prompts" in batch and not model.training:
             return self._evaluated(model, batch)
-        reference = self._reference_losses(model, batch, fast_paths)
-        call = forward_pass(model, batch, fast_paths) if output is None else lambda: output
-        scored = fast_paths.score_targets(call, batch["shift_labels"], temperature=self.settings.temperature)
-        return self._policy_loss(batch, scored, reference)
-
-    def _policy_loss(self, batch: Mapping[str, Any], scored: Scored, reference_losses: Tensor | None) -> Loss:
-        settings = self.settings
-        is_target = batch["shift_labels"] != IGNORED
-        log_p = -scored.losses
-        ratio = (log_p - batch.get("sampled", log_p.detach())).exp()
-        advantages = batch["advantages"][:, None]
-        plain = ratio * advantages
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantages
-        losses = -torch.minimum(plain, clipped)
-        terms: dict[str, Any] = self._reward_terms(batch["rewards"])
-        terms["completion_length"] = batch["tokens"], torch.ones_like(batch["tokens"])
-        terms["clipped"] = ((clipped < plain) & is_target).sum(1)
-        if reference_losses is not None:
-            gap = -reference_losses - log_p
-            gap = gap.where(gap.abs() > ROUNDING, 0)
-            divergence = ratio * (gap.exp() - gap - 1)
-            losses = losses + batch["betas"][:, None] * divergence
-            terms["kl"] = (divergence * is_target).sum(1)
-        return Loss((losses * is_target).sum(1), batch["tokens"], terms)
-
-    def _reference_losses(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths) -> Tensor | None:
-        if not self.settings.beta:
-            return None
-        score = partial(score_next_tokens, batch=batch, temperature=self.settings.temperature)
-        if self.reference is not None:
-            work = partial(score, self.reference, fast_paths=self._reference_paths)
-            return run_frozen(self.reference, self._reference_paths, fast_paths, work).losses
-        with torch.no_grad(), _adapter_off(model):
-            return score(model, fast_paths=fast_paths).losses
+        mask = batch["completion_mask"]
+        places = batch["completion_places"]
+        temperature = self.settings.temperature
+        score = partial(fast_paths.score_targets, targets=batch["shift_labels"], temperature=temperature)
+        reference = None
+        if self.settings.beta and self.reference is not None:
+            reference = -self._frozen.score(batch, fast_paths, temperature).losses.gather(1, places)
+        elif self.settings.beta:
+            with torch.no_grad(), _adapter_off(model):
+                reference = -score(partial(self._forward, model, batch, fast_paths)).losses.gather(1, places)
+        policy = -score(run_model).losses.gather(1, places).where(mask, 0)
+        if reference is not None:
+            differs = mask & batch["has_kl"] & ((reference - policy).abs() > ROUNDING)
+            reference = reference.where(differs, policy.detach())
+        loss = self._policy_loss(policy, batch.get("sampled", policy.detach()), reference, batch["advantages"], mask)
+        return with_terms(loss, self._reward_terms(batch["rewards"]) | {"completion_length": mask.sum(1)})
 
     def _evaluated(self, model: Any, batch: Mapping[str, Any]) -> Loss:
         with gathered(model):
             texts = self.generate(model, [prompt["input_ids"] for prompt in batch["prompts"]])
         rewards = torch.zeros_like(batch["rewards"])
         try:
-            for row, (prompt, text) in enumerate([] if self._failure else zip(batch["prompts"], texts, strict=True)):
+            for row, prompt in enumerate([] if self._failure else batch["prompts"]):
                 with seeded(derive_seed("evaluation", *prompt["input_ids"])):
-                    rewards[row] = torch.tensor([*self.rewards(prompt, text).values()])
+                    rewards[row] = torch.tensor([*self.rewards(prompt, texts[row]).values()])
         except ToolkitError as error:
             self._failure = str(error)
         predictions = {"text": texts, "rewards": rewards, "failure": [self._failure] * len(texts)}
         return Loss(-rewards.sum(1), terms=self._reward_terms(rewards), predictions=predictions)
 
-    def _reward_terms(self, rewards: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return the terms that average `rewards`, of shape [completions, functions], over the completions."""
+    def _reward_terms(self, rewards: Tensor) -> dict[str, Tensor]:
+        """Return each completion's total reward and its parts, from `rewards` of shape [completions, functions]."""
         parts = {f"reward_{name}": column for name, column in zip(self.rewards.functions, rewards.T, strict=True)}
-        ones = rewards.new_ones(len(rewards))
-        return {name: (values, ones) for name, values in ({"reward": rewards.sum(1)} | parts).items()}
+        return {"reward": rewards.sum(1)} | parts
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        for failure in filter(None, scores.predictions["failure"]):
+        if failure := next(filter(None, scores.predictions["failure"]), None):
             raise ToolkitError(failure)
         return {"truncated": count_truncated(scores.predictions["text"])}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         line = {"prompt": example["prompt"], "generated_reply": prediction["text"]}
-        line |= {"true_reply": example["answer"]} if "answer" in example else {}
+        if "answer" in example:
+            line["true_reply"] = example["answer"]
         line |= self.scorer.describe(prediction["text"], example.get("answer"))
         terms = self._reward_terms(prediction["rewards"][None])
-        return line | {name: values.item() for name, (values, _) in terms.items()}
+        return line | {name: values.item() for name, values in terms.items()}
 
     def _last_reply(self, example: Any) -> tuple[list[int], str]:
         return example["input_ids"], example.get("answer", "")
@@ -329,7 +351,7 @@ class GRPO(Replies):
 
 @contextmanager
 def _adapter_off(model: Any) -> Iterator[None]:
-    """peft would leave the whole adapter trainable afterwards, whatever was frozen."""
+    """Switch the adapter off. Frozen weights stay frozen afterwards, which peft alone does not ensure."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     with model.disable_adapter():
         yield
@@ -338,7 +360,7 @@ def _adapter_off(model: Any) -> Iterator[None]:
 
 
 class Rollouts:
-    """`examples` are the latest completions, as `GRPO` trains on them. In a `Run`'s `state`, they outlast a kill."""
+    """Samples completions, and holds the latest as `examples`. Pass it in a `Run`'s `state` to checkpoint them."""
 
     def __init__(self, accelerator: Accelerator, model: Any, objective: GRPO) -> None:
         self.accelerator = accelerator
@@ -383,7 +405,7 @@ class Rollouts:
         log_probabilities = torch.cat(sampler.log_probabilities, 1).tolist()
         examples = []
         for prompt, seed, completion, logs in zip(prompts, seeds, completions, log_probabilities, strict=True):
-            with seeded(seed):  # for a reward that draws at random
+            with seeded(seed):  # A reward may draw random numbers.
                 rewards = objective.rewards(prompt, decode_reply(objective.tokenizer, completion, stop_ids))
             example = {"prompt_ids": prompt["input_ids"], "completion_ids": completion, "rewards": rewards}
             sampled = {"sampled": logs[: len(completion)]} if settings.updates_per_rollout > 1 else {}
@@ -402,11 +424,11 @@ def _add_advantages(group: list[dict[str, Any]]) -> None:
     mean = fmean(totals)
     deviation = stdev(totals)
     for example, total in zip(group, totals, strict=True):
-        example["advantage"] = (total - mean) / (deviation + LEAST_SPREAD) if deviation > TIE else 0.0
+        example["advantage"] = (total - mean) / (deviation + EPSILON) if deviation > TIE else 0.0
 
 
 class _Sampler:
-    """Draws each row's token, and leaves greedy search no other.
+    """A logits processor that draws each row's token, and masks all others so that greedy search takes it.
 
     The token with the highest logit plus Gumbel noise is a true sample, and rounding changes it only in a near tie.
     A place in the cumulative distribution would move with every token before it. To need little noise, all drawn on

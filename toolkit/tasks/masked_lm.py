@@ -1,7 +1,6 @@
 """Masked-token prediction, for encoders."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor, nn
 
 from toolkit.base.errors import ToolkitError
 from toolkit.data.padding import IGNORED, pad, padded_inputs
-from toolkit.loss import Loss, Scores
+from toolkit.loss import Loss
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.lm_loss import Scored, score_logits
-from toolkit.tasks.causal_lm import LanguageObjective
-from toolkit.tasks.scorer import perplexity
+from toolkit.tasks.built_in import Formula, LanguageObjective, with_terms
 
 
 class _Masked(dict[str, Tensor]):
-    """What `augment` returns, so that `collate` does not mask it again."""
+    """An example that `augment` has masked, so that `collate` does not mask it again."""
 
 
 class MaskedLM(LanguageObjective):
@@ -25,10 +22,11 @@ class MaskedLM(LanguageObjective):
 
     Each token that is not special becomes a target with the given `probability`. Of the targets, 80% are masked,
     10% replaced by a random token and 10% left alone. An example whose `labels` differ from its ids is taken as
-    masked already.
+    masked already. `loss` is as for `CausalLM`.
     """
 
-    def __init__(self, tokenizer: Any, probability: float = 0.15) -> None:
+    def __init__(self, tokenizer: Any, probability: float = 0.15, *, loss: Formula | None = None) -> None:
+        super().__init__(loss=loss)
         if tokenizer.mask_token_id is None:
             raise ToolkitError("The tokenizer has no mask token. Use an encoder's tokenizer, or --objective causal.")
         if not 0 < probability <= 1:
@@ -56,37 +54,24 @@ class MaskedLM(LanguageObjective):
         return self.augment(example, seed)
 
     def collate(self, examples: list[Any]) -> dict[str, Tensor]:
-        # A Run has masked them already. As a DataLoader's collate_fn, this draws from torch's generator.
+        # A Run has masked the examples already. As a DataLoader's collate_fn, this draws from torch's generator.
         rows = [e if isinstance(e, _Masked) else self.augment(e, int(torch.randint(2**62, ()))) for e in examples]
         batch = padded_inputs([row["input_ids"] for row in rows], self.pad_id)
         types = pad((row.get("token_type_ids", 0 * row["input_ids"]) for row in rows), 0)
         batch["labels"] = pad((row["labels"] for row in rows), IGNORED)
         return batch | ({"token_type_ids": types} if types.any() else {})
 
-    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
-        return model(**_inputs(batch), **options)
+    def _forward(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}
+        return fast_paths.call_encoder(model, **inputs, **options)
 
-    def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
-        return _as_loss(score_logits(output, batch["labels"], accuracy=True))
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
-        call = partial(fast_paths.call_encoder, model, **_inputs(batch))
-        return _as_loss(fast_paths.score_targets(call, batch["labels"], accuracy=True))
+    def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
+        scored = fast_paths.score_targets(run_model, batch["labels"], accuracy=True)
+        loss = self._token_loss(model, scored, batch["labels"])
+        return with_terms(loss, {"accuracy": scored.correct}, scored.counts)
 
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
         fast_paths = self._paths_to_try(model)
         fast_paths.try_unpadding()
         fast_paths.try_fused_loss(lambda model, ids: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
-
-    def metrics(self, scores: Scores) -> dict[str, float]:
-        return {"perplexity": perplexity(scores.loss)}
-
-
-def _inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}
-
-
-def _as_loss(scored: Scored) -> Loss:
-    assert scored.correct is not None
-    return Loss(scored.sums, scored.counts, {"accuracy": scored.correct})

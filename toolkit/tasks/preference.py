@@ -4,9 +4,10 @@ The reference model's scores are computed once, so training holds no second mode
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,6 @@ from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_main
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.lm_loss import score_logits
 from toolkit.models.placement import choose_kernels
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.batches import Batcher, typical_length
@@ -42,26 +42,32 @@ from toolkit.run.resume import data_fingerprint, weights_fingerprint
 from toolkit.run.sizing import CPU_TOKENS_PER_PASS
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.tasks import PreferenceSettings
-from toolkit.tasks.built_in import BuiltInObjective
-from toolkit.tasks.causal_lm import CausalLM, score_next_tokens
-from toolkit.tasks.chat.conversations import Message, is_conversation, prompt_of
-from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder, Tokens, prompt_part
-from toolkit.tasks.chat.template import turns
+from toolkit.tasks.built_in import Formula, with_terms
+from toolkit.tasks.causal_lm import CausalLM
+from toolkit.tasks.chat import (
+    CONVERSATION_NAMES,
+    PROMPT_NAMES,
+    ChatEncoder,
+    Tokens,
+    is_conversation,
+    prompt_of,
+    prompt_part,
+)
+from toolkit.tasks.chat_template import Message, turns
 from toolkit.tasks.labels import as_number
 from toolkit.tasks.scorer import Scorer
 
 SIDES = ("chosen", "rejected")
 CHOSEN_NAMES = "chosen", "chosen_response preferred_output"
 REJECTED_NAMES = "rejected", "rejected_response non_preferred_output"
-TIE = 1e-3  # nats. Before the first update a margin is only rounding, whose sign depends on the layout
-GPU_TOKENS_WITH_LOGITS = 8192  # fewer than in training, since all their logits are held
+TIE = 1e-3  # A margin of fewer nats may be only rounding, whose sign depends on the layout.
+GPU_TOKENS_WITH_LOGITS = 8192  # This is fewer than in training, since all their logits are held.
 
 
-class PreferenceEncoder(DialogueEncoder):
-    """An example's `chosen` and `rejected` each have `input_ids`, and `labels` that keep only the reply. `texts`
-    is for `predictions.jsonl`.
+class PreferenceEncoder(ChatEncoder):
+    """Makes examples whose `chosen` and `rejected` each have `input_ids`, and `labels` that keep only the reply.
 
-    Where there is no prompt column, or the two sides repeat it, the prompt is what they begin with alike.
+    If there is no prompt column, or the two sides repeat it, the prompt is their common prefix.
     """
 
     settings: PreferenceSettings
@@ -104,7 +110,7 @@ class PreferenceEncoder(DialogueEncoder):
         if not isinstance(prompt, str):
             return self._tokenize_chats(row, [prompt + reply for reply in replies], tell)
         if prompt_part(row) not in row.columns:
-            prompt = re.sub(r"\s*\S*\Z", "", commonprefix([*map(row.text, SIDES)]), count=1)  # whole words only
+            prompt = re.sub(r"\s*\S*\Z", "", commonprefix([*map(row.text, SIDES)]), count=1)  # Keep whole words.
             replies = [turns(assistant=row.text(side)[len(prompt) :]) for side in SIDES]
         return prompt, [self.tokenize_text(row, prompt, reply) for reply in replies]
 
@@ -114,61 +120,69 @@ class PreferenceEncoder(DialogueEncoder):
             raise row.error("chosen and rejected must share their prompt, and differ first in a reply. Fix them.")
         sides = [self.tokenize_chat(row, messages[:shared], messages[shared:], tell) for messages in conversations]
         if not all(sides):
-            raise row.error("every reply of one side is marked not to be learnt. Fix or remove the pair.")
+            raise row.error("every reply of one side is marked not to be trained on. Fix or remove the pair.")
         if max(map(len, sides)) > 1:
             raise row.error("this chat template rewrites earlier turns, so a pair can differ in one reply only.")
         return [message["content"] for message in conversations[0][:shared]], [side[0] for side in sides]
 
     def length(self, example: Mapping[str, Any]) -> int:
-        if "input_ids" in example:  # a prompt alone
+        if "input_ids" in example:  # With --predict, an example is only a prompt.
             return len(example["input_ids"])
         return sum(len(example[side]["input_ids"]) for side in SIDES)
 
     def show(self, example: Mapping[str, Any]) -> str:
-        return "\n".join(f"{side}:\n{DialogueEncoder.show(self, example[side])}" for side in SIDES)
+        return "\n".join(f"{side}:\n{ChatEncoder.show(self, example[side])}" for side in SIDES)
 
 
-class DPO(BuiltInObjective):
-    """-log sigmoid of the margin between the chosen and the rejected reply's reward, for each pair.
+def dpo_loss(policy: Tensor, reference: Tensor, lengths: Tensor, beta: float) -> Loss:
+    """Return minus the log-sigmoid of each pair's margin. This is the default formula of `DPO`."""
+    rewards = beta * (policy - reference)
+    return Loss(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]))
+
+
+class DPO(CausalLM):
+    """Trains on the margin between the rewards of a chosen and a rejected reply.
 
     A reward is `beta` times how much more likely the model finds the reply than its reference does, in nats. An example
-    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds.
+    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds. In a
+    batch, each pair's chosen row is followed by its rejected row.
     `metrics` are further `evaluate` modules, which get 1 for each pair that is ranked right, else 0, against all 1s.
+
+    `loss(policy, reference, lengths)` replaces the formula. It gets the replies' log-probabilities under both models,
+    and their numbers of tokens. Each is [pairs, 2], with the chosen reply first.
     """
 
-    def __init__(self, beta: float = 0.1, metrics: Sequence[str] = ()) -> None:
+    def __init__(self, beta: float = 0.1, metrics: Sequence[str] = (), *, loss: Formula | None = None) -> None:
         self.beta = beta
         self.scorer = Scorer(None, metrics)
+        self._pair_loss = loss
 
     def length(self, example: Any) -> int:
         return sum(len(example[side]["input_ids"]) for side in SIDES)
 
-    def collate(self, examples: list[Any]) -> dict[str, Tensor]:
-        batch = CausalLM().collate([example[side] for example in examples for side in SIDES])
+    def collate(self, examples: list[Any]) -> dict[str, Any]:
+        batch = super().collate([example[side] for example in examples for side in SIDES])
         if "reference" in examples[0]:
             batch["reference"] = torch.tensor([example["reference"] for example in examples])
         return batch
 
     def log_probabilities(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
         """Return the log-probabilities of the chosen and the rejected reply, as [pairs, 2]."""
-        return -score_next_tokens(model, batch, self.fast_paths.of(model)).sums.view(-1, 2)
+        fast_paths = self.fast_paths.of(model)
+        run_model = partial(self._forward, model, batch, fast_paths)
+        return -fast_paths.score_targets(run_model, batch["shift_labels"]).sums.view(-1, 2)
 
-    def model_output(self, model: Any, batch: Mapping[str, Tensor], **options: Any) -> Any:
-        """Its rows are each pair's chosen side and then its rejected one."""
-        return CausalLM().model_output(model, batch, **options)
+    def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
+        scored = fast_paths.score_targets(run_model, batch["shift_labels"])
+        policy = -scored.sums.view(-1, 2)
+        formula = self._pair_loss or partial(dpo_loss, beta=self.beta)
+        loss = formula(policy, batch["reference"], scored.counts.view(-1, 2))
 
-    def loss_from_output(self, model: Any, batch: Mapping[str, Tensor], output: Any) -> Loss:
-        return self._loss(batch, -score_logits(output, batch["shift_labels"]).sums.view(-1, 2))
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Tensor], fast_paths: FastPaths) -> Loss:
-        return self._loss(batch, self.log_probabilities(model, batch))
-
-    def _loss(self, batch: Mapping[str, Tensor], log_probabilities: Tensor) -> Loss:
-        rewards = self.beta * (log_probabilities - batch["reference"])
+        rewards = self.beta * (policy - batch["reference"])
         margin = rewards[:, 0] - rewards[:, 1]
         terms = {"reward_accuracy": margin > self.beta * TIE, "reward_margin": margin}
         terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
-        return Loss(-F.logsigmoid(margin), terms=terms, predictions=rewards)
+        return with_terms(loss, terms)._replace(predictions=rewards)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         right = [int(chosen - rejected > self.beta * TIE) for chosen, rejected in scores.predictions]
@@ -181,22 +195,20 @@ class DPO(BuiltInObjective):
     def check(self, model: nn.Module, data: Any) -> None:
         if "reference" not in data[0]:
             raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
-        causal = CausalLM()
-        causal.fast_paths = self._paths_to_try(model)
-        causal.check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
+        super().check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
         self.scorer.rehearse([1, 1])
 
 
 @dataclass
 class WithReference:
-    """Pairs, each with `reference`: the log-probabilities of its chosen and its rejected reply."""
+    """A data set of pairs that adds `reference`: the log-probabilities of the chosen and the rejected reply."""
 
     pairs: Any
     scores: list[list[float]]
-    fingerprint: str  # of the pairs and the model; not of the scores, whose rounding depends on the hardware
+    fingerprint: str  # It covers the pairs and the model, but not the scores, whose rounding depends on the hardware.
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("events", "dropped"):  # the pairs' counts of what was left out
+        if name not in ("events", "dropped"):  # These count the records that were left out.
             raise AttributeError(name)
         return getattr(self.pairs, name)
 
@@ -232,7 +244,7 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
     fresh: dict[str, Any] = {}
 
     def read() -> Any:
-        with suppress(KeyError):  # the main process cannot fill the cache alone
+        with suppress(KeyError):  # The main process cannot fill the cache alone.
             return cached_value(root, "reference-scores", key, lambda: fresh["scores"])
 
     if on_main(accelerator, read) is None:
@@ -243,7 +255,7 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
 
 def _score(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> list[list[float]]:
     """Score in micro-batches that do not depend on the layout, since padding changes the rounding."""
-    objective = DPO(beta=1.0)  # against a reference of 0, its rewards are the log-probabilities
+    objective = DPO(beta=1.0)  # Against a reference of 0, its rewards are the log-probabilities.
     budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_WITH_LOGITS
     size = max(1, int(budget / typical_length(pairs, objective)))
     batcher = Batcher(objective, size, accelerator.process_index, accelerator.num_processes)
@@ -255,4 +267,4 @@ def _score(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSet
         with deterministic_kernels(settings.deterministic):
             return [row.tolist() for row in score_set(accelerator, module, batcher, pairs)[1]]
     finally:
-        private.prepared(accelerator, "models").pop()  # or it would keep a separate reference model in memory
+        private.prepared(accelerator, "models").pop()  # The accelerator would keep the reference model in memory.

@@ -1,12 +1,12 @@
 """Supervised fine-tuning: next-token prediction on the replies of conversations and prompts, or on plain text."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit.base.console import is_main_process
 from toolkit.base.wrappers import evaluation_mode
@@ -16,21 +16,29 @@ from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED
 from toolkit.data.tokens import ids_by_piece
 from toolkit.loss import Loss, Scores
+from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
-from toolkit.models.lm_loss import Scored
 from toolkit.models.loading import usable_positions
 from toolkit.settings.tasks import ReplySettings
+from toolkit.tasks.built_in import Formula, with_terms
 from toolkit.tasks.causal_lm import CausalLM
-from toolkit.tasks.chat.conversations import is_conversation, prompt_of
-from toolkit.tasks.chat.dialogue import CONVERSATION_NAMES, PROMPT_NAMES, DialogueEncoder, is_trained, prompt_part
-from toolkit.tasks.chat.generation import complete, count_truncated, decode_reply, stop_ids_of
+from toolkit.tasks.chat import (
+    CONVERSATION_NAMES,
+    PROMPT_NAMES,
+    ChatEncoder,
+    is_conversation,
+    is_trained,
+    prompt_of,
+    prompt_part,
+)
+from toolkit.tasks.generation import complete, count_truncated, decode_reply, stop_ids_of
 from toolkit.tasks.scorer import Scorer
 
 COMPLETION_NAMES = "completion", "output response answer reply", "target solution"
 
 
-class ReplyEncoder(DialogueEncoder):
-    """Examples have `input_ids`, and `labels` that keep only the replies and their end-of-turn tokens.
+class ReplyEncoder(ChatEncoder):
+    """Makes examples with `input_ids`, and `labels` that keep only the replies and their end-of-turn tokens.
 
     Plain text is trained on whole, in as many examples as it takes.
     """
@@ -75,7 +83,8 @@ class ReplyEncoder(DialogueEncoder):
                 continue
             if len(whole["input_ids"]) > self.max_length:
                 tell(self.cut_event)
-                kept[UNCUT] = [*takewhile(IGNORED.__ne__, whole["labels"][len(kept["labels"]) :])]  # the reply's rest
+                rest = whole["labels"][len(kept["labels"]) :]
+                kept[UNCUT] = list(takewhile(lambda label: label != IGNORED, rest))
             yield Encoded(kept, group or kept["input_ids"])
 
     def _tokenize(self, row: Row, tell: Tell) -> tuple[Any, list[dict[str, list[int]]]]:
@@ -86,7 +95,8 @@ class ReplyEncoder(DialogueEncoder):
             prompt: Any = []
             reply = prompt_of(row, "messages")
         else:
-            row.require(prompt_part(row)), row.require("completion")
+            row.require(prompt_part(row))
+            row.require("completion")
             reply = self.reply(row, "completion")
             is_answer = reply and reply[0]["role"] == "assistant"
             prompt = self.prompt(row) if is_answer else prompt_of(row, prompt_part(row))
@@ -108,7 +118,8 @@ class ReplyEncoder(DialogueEncoder):
         ids = special_edges(self.tokenizer)[0]
         for piece in ids_by_piece(text, self.token_ids):
             ids += piece
-        for start in range(0, len(ids) - 1, self.max_length - 1):  # each begins with the last target of the one before
+        # Each window begins with the last target of the one before, so that every token is a target once.
+        for start in range(0, len(ids) - 1, self.max_length - 1):
             window = ids[start : start + self.max_length]
             yield Encoded({"input_ids": window, "labels": window}, decode(self.tokenizer, window))
 
@@ -118,7 +129,7 @@ class Replies(CausalLM):
 
     With `metrics` or an `answer_pattern`, evaluation generates each example's last reply greedily, and scores that
     against the true one, as strings. Generation ends at one of `stop_ids` or of the model's EOS ids. A generation that
-    reaches `max_new_tokens` first is counted as `truncated`.
+    reaches `max_new_tokens` first is counted as `truncated`. `loss` is as for `CausalLM`.
     """
 
     def __init__(
@@ -128,30 +139,38 @@ class Replies(CausalLM):
         max_new_tokens: int = 256,
         metrics: Sequence[str] = (),
         answer_pattern: str | None = None,
+        *,
+        loss: Formula | None = None,
     ) -> None:
+        super().__init__(loss=loss)
         self.tokenizer = tokenizer
         self.stop_ids = list(stop_ids)
         self.max_new_tokens = max_new_tokens
         self.scorer = Scorer(None, metrics, answer_pattern)
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
-        batch: dict[str, Any] = super().collate(examples)
+        batch = super().collate(examples)
         if self.scorer.extra:
-            batch["prompts"], batch["replies"] = map(list, zip(*map(self._last_reply, examples), strict=True))
+            pairs = [self._last_reply(example) for example in examples]
+            batch["prompts"] = [prompt for prompt, _ in pairs]
+            batch["replies"] = [reply for _, reply in pairs]
         return batch
 
-    def _wants_accuracy(self, model: nn.Module) -> bool:
-        return not model.training
+    def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
+        if model.training:
+            return super()._loss(model, batch, fast_paths, run_model)
+        scored = fast_paths.score_targets(run_model, batch["shift_labels"], accuracy=True)
+        loss = self._token_loss(model, scored, batch["shift_labels"])
+        return self._with_predictions(loss, model, batch, scored.counts, scored.correct)
 
-    def _loss(self, model: Any, batch: Mapping[str, Any], scored: Scored) -> Loss:
-        loss = super()._loss(model, batch, scored)
-        if scored.correct is None:
-            return loss
-        predictions: dict[str, Any] = {"sum": loss.sums, "count": loss.counts, "right": scored.correct}
+    def _with_predictions(self, loss: Loss, model: Any, batch: Mapping[str, Any], tokens: Tensor, correct: Any) -> Loss:
+        """Add what evaluation reports. Each row has `tokens` targets, of which `correct` were the likeliest token."""
+        counts = torch.ones_like(tokens) if loss.counts is None else loss.counts
+        predictions: dict[str, Any] = {"loss": loss.sums / counts, "tokens": tokens, "correct": correct}
         if self.scorer.extra:
             with gathered(model):
                 predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}
-        return loss._replace(terms={"token_accuracy": scored.correct}, predictions=predictions)
+        return with_terms(loss, {"token_accuracy": correct}, tokens)._replace(predictions=predictions)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         if not self.scorer.extra:
@@ -161,13 +180,12 @@ class Replies(CausalLM):
         return super().metrics(scores) | self.scorer(texts, replies) | counts
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
-        total, count, right = (prediction[name].item() for name in ("sum", "count", "right"))
+        loss, tokens, correct = (prediction[name].item() for name in ("loss", "tokens", "correct"))
         prompt, reply = self._last_reply(example)
         line = {"prompt": self.tokenizer.decode(prompt), "true_reply": reply}
         if self.scorer.extra:
             line |= {"generated_reply": prediction["text"]} | self.scorer.describe(prediction["text"], reply)
-        line |= {"loss": total / count, "tokens": count, "token_accuracy": right / count}
-        return line
+        return line | {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self.generate(model, [example["input_ids"] for example in examples])
@@ -179,7 +197,7 @@ class Replies(CausalLM):
             self.scorer.rehearse([self._last_reply(data[place])[1] for place in spread(len(data), 8)])
 
     def generate(self, model: Any, prompts: list[list[int]]) -> list[str]:
-        """Each prompt's greedy reply. How far one may run does not depend on the others in its batch."""
+        """Return each prompt's greedy reply. Its length limit does not depend on the other prompts in the batch."""
         limit = usable_positions(model) or sys.maxsize
         budgets = [min(self.max_new_tokens, limit - len(prompt)) for prompt in prompts]
         stop_ids = stop_ids_of(model, self.stop_ids)
@@ -190,7 +208,7 @@ class Replies(CausalLM):
         return [decode_reply(self.tokenizer, found[place], stop_ids) for place in range(len(prompts))]
 
     def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
-        """The model's replies to a few of the examples, for `run.log_samples`. All ranks call it; the first replies."""
+        """Return the model's replies to a few examples, for `run.log_samples`. Call it on every process."""
         found = []
         for place in spread(len(data), count):
             prompt, reply = self._last_reply(data[place])
@@ -201,7 +219,7 @@ class Replies(CausalLM):
         return found
 
     def _last_reply(self, example: Any) -> tuple[list[int], str]:
-        """The ids before the example's last reply, and its whole text. In plain text, the second half stands in."""
+        """Return the ids before the last reply, and that reply's text. In plain text, the reply is the second half."""
         ids = example["input_ids"]
         labels = example["labels"]
         start = max((place + 1 for place, label in enumerate(labels) if label == IGNORED), default=len(ids) // 2)

@@ -1,11 +1,9 @@
-"""Scores of predictions: exact match of answers, and the user's `--metric` modules and functions."""
+"""Scores of predictions: a task's own, and the user's `--metric` modules and functions."""
 
 import inspect
 import json
-import math
 import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,86 +12,30 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.functions import is_number, load_function, users_code
 from toolkit.settings.tasks import EXACT_MATCH
-from toolkit.tasks.chat.generation import Truncated
+from toolkit.tasks.generation import NAMED_PATTERNS, Truncated, find_answer, is_exact, true_answer
 
-Measure = Callable[..., dict[str, Any]]  # from predictions and references to scores by name
-
-NAMED_PATTERNS = {"boxed": r"(?s)(?:boxed|fbox)\s*\{(.*?)\}"}
-MARKER_ENDS = (":", "#", "=")
-BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is passed over
-THOUSANDS = r"\{,\}|,\\!|,"  # as plain text and LaTeX write the comma
-# A number has no leading zero, and is no part of a word or of a version such as 1.2.3.
-NUMBER = re.compile(
-    rf"(?<![\w.])[-+\u2212]?(?:(?:[1-9]\d{{0,2}}(?:(?:{THOUSANDS})\d{{3}})+|[1-9]\d*|0)(?:\.\d+)?|\.\d+)"
-    r"(?:[eE][-+]?\d{1,3})?(?!\w|\.\d)"
-)
-
-
-def find_answer(text: str, pattern: str) -> str | None:
-    """Return the answer at the pattern's last match: its group, the rest of a marker's line, or the whole match."""
-    matches = [found for found in re.finditer(NAMED_PATTERNS.get(pattern, pattern), text) if found[0]]
-    if not matches:
-        return None
-    last = matches[-1]
-    is_marker = last[0].rstrip().endswith(MARKER_ENDS) or last[0].strip() == pattern.replace("\\", "").strip()
-    if is_marker and not last.re.groups:
-        return _trimmed(text[last.end() :].lstrip().partition("\n")[0])
-    group = next((number for number, found in enumerate(last.groups(), 1) if found is not None), 0)
-    answer = _completed(text, *last.span(group)) if group or not last.re.groups else ""
-    return answer and _trimmed(answer)
-
-
-def true_answer(text: str, pattern: str) -> str:
-    """A text in which the pattern finds nothing is the answer itself."""
-    return find_answer(text, pattern) or _trimmed(text)
-
-
-def is_exact(generated: str, true: str, pattern: str | None) -> bool:
-    """Return whether two replies, or the answers that `pattern` finds in them, are the same text or number."""
-    if pattern is None:
-        return _as_number(generated) == _as_number(true)
-    answer = find_answer(generated, pattern)
-    return answer is not None and _as_number(answer) == _as_number(true_answer(true, pattern))
-
-
-def _completed(text: str, start: int, end: int) -> str | None:
-    """Extend a match between braces to the balancing brace, if there is one, and a part of a number to the number."""
-    if text[:start].rstrip().endswith("{") and text[end:].lstrip().startswith("}"):
-        depth = 1
-        for brace in BRACE.finditer(text, start):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                return text[start : brace.start()]
-        return None
-    around = (found[0] for found in NUMBER.finditer(text) if found.start() <= start < end <= found.end())
-    return next(around, text[start:end])
-
-
-def _trimmed(answer: str) -> str:
-    return answer.strip().removesuffix(".")
-
-
-def _as_number(answer: str) -> Decimal | str:
-    """Return a number's exact value, or any other text without the spaces around it."""
-    number = NUMBER.fullmatch(_trimmed(answer))
-    return Decimal(re.sub(THOUSANDS, "", number[0]).replace("\u2212", "-")) if number else answer.strip()
+Measure = Callable[..., dict[str, Any]]  # It takes predictions and references, and returns scores by name.
 
 
 class Scorer:
-    """`built_in` gives a task's own scores. Each of `extra` is `exact_match`, `file.py:function`, or the Hub id
-    or path of an `evaluate` module, with any `:config,option=value`. An `answer_pattern` implies `exact_match`.
+    """Computes a task's `built_in` scores and the user's `extra` metrics.
+
+    Each extra metric is `exact_match`, `file.py:function`, or the Hub id or path of an `evaluate` module, with any
+    `:config,option=value`. An `answer_pattern` implies `exact_match`.
 
     Modules keep their data in memory, so jobs that share a cache folder cannot collide on its files.
     """
 
     def __init__(self, built_in: Measure | None, extra: Sequence[str] = (), answer_pattern: str | None = None) -> None:
         self.built_in = built_in
-        self.extra = [*extra, *[EXACT_MATCH] * bool(answer_pattern and EXACT_MATCH not in extra)]
+        self.extra = list(extra)
+        if answer_pattern and EXACT_MATCH not in extra:
+            self.extra.append(EXACT_MATCH)
         self.answer_pattern = answer_pattern or None
         self._loaded: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": {}}  # a loader's worker scores nothing
+        return vars(self) | {"_loaded": {}}  # Loaded modules cannot be pickled, and a worker needs none.
 
     def __call__(self, predictions: Sequence[Any], references: Sequence[Any], **options: Any) -> dict[str, float]:
         scores = _numbers(self.built_in(predictions, references, **options)) if self.built_in else {}
@@ -111,7 +53,8 @@ class Scorer:
         line: dict[str, Any] = {"truncated": isinstance(generated, Truncated)}
         if self.answer_pattern:
             line["generated_answer"] = find_answer(generated, self.answer_pattern)
-            line |= {} if true is None else {"true_answer": true_answer(true, self.answer_pattern)}
+            if true is not None:
+                line["true_answer"] = true_answer(true, self.answer_pattern)
         return line
 
     def rehearse(self, references: Sequence[Any]) -> None:
@@ -121,7 +64,7 @@ class Scorer:
         if pattern := self.answer_pattern:
             answers = [true_answer(text, pattern) for text in references]
             has_group = re.compile(NAMED_PATTERNS.get(pattern, pattern)).groups
-            if len(set(references)) > 3 and len(set(answers)) == 1 and not has_group:  # every answer would be right
+            if len(set(references)) > 3 and len(set(answers)) == 1 and not has_group:  # Any answer would be right.
                 raise ToolkitError(
                     f"--answer-pattern finds {answers[0][:40]!r} in every true text that was tried. Put the answer in "
                     "a group, as in 'answer is (.*)'."
@@ -129,6 +72,7 @@ class Scorer:
             say(f"Answers such as {', '.join(repr(answer[:40]) for answer in answers[:4])}")
 
     def _compute_extra(self, spec: str, predictions: Any, references: Any) -> tuple[str, dict[str, float]]:
+        """Return an extra metric's name and its scores."""
         source, config, options = _parse(spec)
         if spec == EXACT_MATCH:
             pairs = zip(predictions, references, strict=True)
@@ -176,6 +120,7 @@ def _numbers(results: dict[str, Any]) -> dict[str, float]:
 
 
 def _parse(spec: str) -> tuple[str, str | None, dict[str, Any]]:
+    """Split `source:config,option=value` into its three parts."""
     source, colon, tail = spec.rpartition(":")
     if not colon or Path(spec).expanduser().exists():
         source = spec
@@ -192,7 +137,3 @@ def _value(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)

@@ -1,6 +1,6 @@
-"""From a source text to a target, with an encoder-decoder."""
+"""Writing a target text for a source text, with an encoder-decoder."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -23,26 +23,24 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.blocks import attention_of
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
-from toolkit.models.lm_loss import Scored, score_logits
 from toolkit.models.trial import TRIAL_ERRORS, trial
 from toolkit.settings.tasks import Seq2SeqSettings
-from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
-from toolkit.tasks.chat.generation import count_truncated, decode_reply, stop_ids_of
-from toolkit.tasks.scorer import Scorer, perplexity
+from toolkit.tasks.built_in import Formula, LanguageObjective, tokenize_within
+from toolkit.tasks.generation import count_truncated, decode_reply, stop_ids_of
+from toolkit.tasks.scorer import Scorer
 
 ARTICLES = "article document dialogue"
 SOURCE_NAMES = "source src", "input input_text source_text prompt instruction", f"{ARTICLES} question", "text"
 TARGET_NAMES = "target tgt trg", "output target_text completion", "summary highlights abstract answer response"
 SUMMARY_NAMES = ("summary", "highlights", "abstract")
-MOST_UNWRITABLE = 0.2  # the share of targets that may hold the unknown token
+MOST_UNWRITABLE = 0.2  # At most this share of the targets may hold the unknown token.
 # ROUGE's own tokenizer drops all but ASCII. This agrees with it there, and keeps other scripts.
 WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[[\p{L}\p{M}\p{N}]--\p{Han}]+", regex.V1)
-TOKENS = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids"]
-TOKENS += ["forced_bos_token_id", "forced_eos_token_id"]
+KEPT_OPTIONS = ("_token_id", "bad_words_ids")  # A generation config keeps the entries whose names end like this.
 
 
 class Seq2SeqEncoder(Encoder):
-    """Examples have `input_ids` and `labels`, and the uncut `source` and `target` to score generations against."""
+    """Makes examples with `input_ids` and `labels`, and the whole `source` and `target` as text."""
 
     plain = "pairs"
     settings: Seq2SeqSettings
@@ -54,10 +52,11 @@ class Seq2SeqEncoder(Encoder):
         self._given_source = settings.source_column or settings.text_column
         self.max_target_length = settings.max_target_length or self.max_length
         self.languages = settings.source_language, settings.target_language
-        if hasattr(tokenizer, "src_lang") != all(self.languages) or any(self.languages) != all(self.languages):
-            needs = "needs both" if hasattr(tokenizer, "src_lang") else "has no language codes. Use --prefix, without"
-            raise ToolkitError(f"This tokenizer {needs} --source-language and --target-language.")
-        if all(self.languages):
+        if not hasattr(tokenizer, "src_lang") and any(self.languages):
+            raise ToolkitError("This tokenizer has no language codes. Use --prefix instead of the language flags.")
+        if hasattr(tokenizer, "src_lang"):
+            if not all(self.languages):
+                raise ToolkitError("This tokenizer needs both --source-language and --target-language.")
             codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_vocab()
             for code in self.languages:
                 if code not in codes:
@@ -66,8 +65,10 @@ class Seq2SeqEncoder(Encoder):
 
     @property
     def generation_tokens(self) -> dict[str, int]:
-        """How a multilingual model is told its target language: NLLB writes the code first, and mBART, whose labels
-        end with it, is given it to start from."""
+        """The entries of a generation config that tell a multilingual model its target language.
+
+        NLLB writes the language code first. mBART's labels end with the code, and its decoder starts from it.
+        """
         ids = self.tokenizer(text_target="a")["input_ids"]
         code = self.languages[1]
         places = {"forced_bos_token_id": ids[0], "decoder_start_token_id": ids[-1]}
@@ -77,7 +78,7 @@ class Seq2SeqEncoder(Encoder):
         nested, columns = _unnested(columns)
         settings = self.settings
         target = columns.find("--target-column", settings.target_column, *TARGET_NAMES, taken=[settings.source_column])
-        is_summary = target is not None and match(target, SUMMARY_NAMES)  # its "source" is the newspaper
+        is_summary = target is not None and match(target, SUMMARY_NAMES)  # There, "source" is the newspaper.
         names = (ARTICLES, "text", *SOURCE_NAMES) if is_summary else SOURCE_NAMES
         source = columns.require("--source-column", self._given_source, *names, beside=[target])
         target = target or columns.require("--target-column", None, beside=[source])
@@ -111,7 +112,8 @@ class Seq2SeqEncoder(Encoder):
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         inner = _inner(row)
-        inner.require("source"), inner.require("target")
+        inner.require("source")
+        inner.require("target")
         texts = {part: inner.text(part) for part in ("source", "target")}
         if not texts["target"].strip():
             tell("records dropped because their target is empty")
@@ -119,7 +121,7 @@ class Seq2SeqEncoder(Encoder):
             labels, is_cut = self._target(inner)
             if is_cut:
                 tell(f"targets cut to --max-target-length {self.max_target_length}")
-            if self.tokenizer.unk_token_id in labels[:-1]:  # some tokenizers end a text with that token
+            if self.tokenizer.unk_token_id in labels[:-1]:  # Some tokenizers end every text with that token.
                 tell("targets with a character that the tokenizer lacks, so that the model cannot write them")
             yield Encoded(inputs | {"labels": labels} | texts, texts["source"])
 
@@ -135,7 +137,7 @@ class Seq2SeqEncoder(Encoder):
 
 
 def _unnested(columns: Columns) -> tuple[str | None, Columns]:
-    """The Hub's translation sets keep both languages in one column: its name, and the columns in it."""
+    """Return the name of the column in which the Hub's translation sets nest their languages, and its columns."""
     nested = columns.find("--source-column", None, "translation")
     inner = columns.first.values[nested] if nested else None
     if not isinstance(inner, Mapping):
@@ -147,14 +149,22 @@ def _inner(row: Row) -> Row:
     return Row(row.record._replace(values=dict(row.require("pair"))), row.columns) if "pair" in row.columns else row
 
 
-class Seq2Seq(BuiltInObjective):
-    """Cross-entropy of every target token. An example has `input_ids`, `labels`, and the `target` as text.
+class Seq2Seq(LanguageObjective):
+    """The cross-entropy of every target token. An example has `input_ids`, `labels`, and the `target` as text.
 
     Evaluation also generates, by the model's `generation_config`, and scores that against the uncut target.
-    `metrics` are further `evaluate` modules, which get strings.
+    `metrics` are further `evaluate` modules, which get strings. `loss` is as for `CausalLM`.
     """
 
-    def __init__(self, tokenizer: Any, metrics: Sequence[str] = (), answer_pattern: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        metrics: Sequence[str] = (),
+        answer_pattern: str | None = None,
+        *,
+        loss: Formula | None = None,
+    ) -> None:
+        super().__init__(loss=loss)
         self.tokenizer = tokenizer
         self.scorer = Scorer(overlap_scores, metrics, answer_pattern)
 
@@ -166,25 +176,18 @@ class Seq2Seq(BuiltInObjective):
         labels = pad((example["labels"] for example in examples), IGNORED)
         return batch | {"labels": labels, "targets": [example.get("target") for example in examples]}
 
-    def model_output(self, model: Any, batch: Mapping[str, Any], **options: Any) -> Any:
-        return _forward(model, batch["labels"], **self._inputs(batch), **options)
-
-    def loss_from_output(self, model: Any, batch: Mapping[str, Any], output: Any) -> Loss:
-        return self._loss(model, batch, score_logits(output, batch["labels"]))
-
-    def _fast_loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths) -> Loss:
+    def _forward(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
         inputs = self._inputs(batch)
         if fast_paths.ready_mask and model.training:
             inputs = _with_ready_mask(inputs)
-        call = partial(_forward, model, batch["labels"], **inputs)
-        return self._loss(model, batch, fast_paths.score_targets(call, batch["labels"]))
+        return _forward(model, batch["labels"], **inputs, **options)
 
-    def _loss(self, model: Any, batch: Mapping[str, Any], scored: Scored) -> Loss:
+    def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
+        loss = self._token_loss(model, fast_paths.score_targets(run_model, batch["labels"]), batch["labels"])
         if model.training:
-            return Loss(scored.sums, scored.counts)
+            return loss
         with gathered(model):
-            predictions = {"text": self._generate(model, batch), "target": batch["targets"]}
-        return Loss(scored.sums, scored.counts, predictions=predictions)
+            return loss._replace(predictions={"text": self._generate(model, batch), "target": batch["targets"]})
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self._generate(model, batch_to_device(self.collate(examples), model.device))
@@ -192,16 +195,16 @@ class Seq2Seq(BuiltInObjective):
 
     def _generate(self, model: Any, batch: Mapping[str, Any]) -> list[str]:
         config = model.generation_config
-        rows = model.generate(**self._inputs(batch))[:, 1:]  # without the decoder's start token, which may be EOS
+        rows = model.generate(**self._inputs(batch))[:, 1:]  # The decoder's start token may be EOS, so it is dropped.
         if config.forced_eos_token_id is not None and rows.shape[1] == config.max_new_tokens:
-            rows = rows[:, :-1]  # an EOS that is forced at the limit does not mean that the text is complete
+            rows = rows[:, :-1]  # An EOS that is forced at the limit does not mean that the text is complete.
         stop_ids = stop_ids_of(model)
         return [decode_reply(self.tokenizer, ids, stop_ids, skip_special_tokens=True) for ids in rows.tolist()]
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         texts = scores.predictions["text"]
         overlap = self.scorer(texts, scores.predictions["target"])
-        return {"perplexity": perplexity(scores.loss), **overlap, "truncated": count_truncated(texts)}
+        return super().metrics(scores) | overlap | {"truncated": count_truncated(texts)}
 
     def describe(self, example: Any, prediction: Any) -> dict[str, Any]:
         line = {name: example[name] for name in ("source", "target") if name in example}
@@ -229,7 +232,7 @@ def overlap_scores(predictions: list[str], references: list[str]) -> dict[str, f
 
 
 def _with_ready_mask(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """In the shape that sdpa takes. transformers reads a flat one back from the device, to see if it can drop it."""
+    """Give the mask the shape that sdpa takes. transformers would read a flat mask back from the device."""
     return inputs | {"attention_mask": inputs["attention_mask"].bool()[:, None, None]}
 
 
@@ -244,7 +247,7 @@ def _try_ready_mask(model: nn.Module) -> bool:
 
 
 def _forward(model: Any, labels: Tensor, **inputs: Any) -> Any:
-    """Architectures start the decoder in different ways, so the model does the shifting."""
+    """Run the model. It shifts the labels itself, since architectures start the decoder in different ways."""
     shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
     decoding = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
     return model(**inputs, **decoding, use_cache=False)
@@ -257,10 +260,10 @@ def configure_seq2seq(model: Any, settings: Seq2SeqSettings, **tokens: int) -> N
     `tokens` replace special tokens by name, as those that choose a multilingual model's language do.
     """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    options = {name: getattr(base.generation_config, name, None) for name in TOKENS} | tokens
+    options = {name: value for name, value in vars(base.generation_config).items() if name.endswith(KEPT_OPTIONS)}
     length = settings.max_new_tokens or settings.max_target_length or settings.max_length
     base.generation_config = transformers.GenerationConfig(
-        **options, max_new_tokens=length, num_beams=settings.num_beams
+        **options | tokens, max_new_tokens=length, num_beams=settings.num_beams
     )
     if getattr(base.config, "task_specific_params", None):
-        base.config.task_specific_params = None  # a pipeline would apply their prefix and lengths
+        base.config.task_specific_params = None  # A pipeline would apply their prefix and lengths.

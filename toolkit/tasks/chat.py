@@ -1,33 +1,57 @@
-"""What the encoders for causal models share: prompts and replies, as a chat or as plain text."""
+"""From a record's prompt and replies to tokens and labels. Every encoder for a causal model builds on this.
 
+The encoder comes first. The functions after it read the usual formats of a conversation into messages.
+"""
+
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any
 
 from toolkit.base.errors import ToolkitError
 from toolkit.checkpoint.saved_settings import MEMO
-from toolkit.data.columns import Columns, Row, as_structure, match
+from toolkit.data.columns import Columns, Row, as_structure, as_text, match
 from toolkit.data.examples import Encoder, Tell, decode, special_edges
 from toolkit.data.padding import IGNORED
 from toolkit.data.tokens import enough_of
 from toolkit.models.pretrained import make_special
 from toolkit.settings.tasks import ChatSettings
-from toolkit.tasks.chat.conversations import Message, is_conversation, messages_of, prompt_of, system_of, tools_of
-from toolkit.tasks.chat.template import REPLY, ChatTemplate, Passage, TemplateError, complete_template, turns
+from toolkit.tasks.chat_template import (
+    REASONING,
+    REASONING_KEYS,
+    REPLY,
+    ChatTemplate,
+    Message,
+    Passage,
+    TemplateError,
+    complete_template,
+    turns,
+)
 
 PROMPT_NAMES = "prompt", "instruction", "question query problem", "input source"
 CONVERSATION_NAMES = "messages", "conversations conversation chat dialog dialogue"
 MESSAGE_PARTS = ("messages", "prompt", "instruction", "completion", "chosen", "rejected")
 READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "reasoning_content"}
 TEMPLATE_MARKER = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|\[INST\])")
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+TEXT_KEYS = ("content", "value", "text")
+# A reply is left out of the loss if one of its WEIGHT_KEYS is 0 or false, or one of its MASKED_KEYS is true.
+WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "step_loss_mask")
+MASKED_KEYS = ("masked", "ignore")
+MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 Tokens = dict[str, list[int]]
 
 
-class DialogueEncoder(Encoder):
+class ChatEncoder(Encoder):
     """Reads a row's prompt in one way for training, scoring and predicting.
 
     A prompt is either a list of messages, which the chat template renders, or a text that the reply continues.
@@ -46,7 +70,7 @@ class DialogueEncoder(Encoder):
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a reply or a tool call."""
+        """The ids of the tokens that end a reply or a tool call."""
         return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(self._ends)))
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
@@ -88,7 +112,9 @@ class DialogueEncoder(Encoder):
             except TemplateError as error:
                 way_out = "Give another --chat-template, or use prompt and completion columns with --no-as-chat."
                 raise ToolkitError(f"Cannot tell which tokens are replies: {error} {way_out}") from error
-            self._ends += [self._template.end_of_turn, *([self._template.end_of_call] if facts["tools"] else [])]
+            self._ends.append(self._template.end_of_turn)
+            if facts["tools"]:
+                self._ends.append(self._template.end_of_call)
             make_special(self.tokenizer, [token for token in self._ends if token in self.settings.add_tokens])
 
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
@@ -119,8 +145,9 @@ class DialogueEncoder(Encoder):
         with self._using_template(row) as template:
             is_text = not is_conversation(row.get(part))
             if not is_text and messages and messages[-1]["role"] == "assistant":
-                return template.prefilled(self.tokenizer, messages, tools_of(row))
-            text = row.text(part) if is_text else messages[0]["content"] if len(messages) == 1 else ""
+                return template.prefilled(messages, tools_of(row))
+            only_message = messages[0]["content"] if len(messages) == 1 else ""
+            text = row.text(part) if is_text else only_message
             if template.is_rendered(text):
                 if not all(message["content"].strip() in text for message in messages):
                     raise row.error("the prompt is already rendered, so its system, history or input cannot be added.")
@@ -135,8 +162,11 @@ class DialogueEncoder(Encoder):
         messages = prompt_of(row, part)
         if not is_conversation(row.get(part)) or messages[-1]["role"] != "assistant":
             return messages
-        holds_prompts = self.settings.prompt_column or match(row.columns[part], " ".join(PROMPT_NAMES).split())
-        choice = self.settings.last_reply or ("continue" if holds_prompts else "drop" * bool(self.settings.predict))
+        choice = self.settings.last_reply
+        if not choice and (self.settings.prompt_column or match(row.columns[part], " ".join(PROMPT_NAMES).split())):
+            choice = "continue"
+        if not choice and self.settings.predict:
+            choice = "drop"
         if choice == "drop" or not (messages[-1]["content"].strip() or "tool_calls" in messages[-1]):
             while messages and messages[-1]["role"] in ("assistant", "system"):
                 messages.pop()
@@ -160,8 +190,7 @@ class DialogueEncoder(Encoder):
         messages = prompt + reply
         trained = [place for place, message in enumerate(reply, len(prompt)) if is_trained(message)]
         with self._using_template(row) as template:
-            options = {"drop_reasoning": self.settings.drop_reasoning}
-            passages = list(template.passages(self.tokenizer, messages, tools_of(row), trained, **options))
+            passages = template.passages(messages, tools_of(row), trained, drop_reasoning=self.settings.drop_reasoning)
         for key in sorted({key for message in messages for key in message} - READ_KEYS):
             if key not in str(self.tokenizer.chat_template):
                 tell(f"conversations in which a message has {key[:40]!r}, which is not read")
@@ -171,19 +200,23 @@ class DialogueEncoder(Encoder):
         """Tokenise a text and the reply that continues it. The reply ends with EOS or, in a chat, as a turn does."""
         if len(reply) > 1 or reply[0].keys() - {"role", "content"} or reply[0]["role"] != "assistant":
             raise row.error("the prompt is already rendered or begins the reply, so the reply must be one plain text.")
-        start, end, implied = self._bos, self.tokenizer.eos_token, self._bos
+        start = implied_bos = self._bos
+        end = self.tokenizer.eos_token
         if self.is_chat(row):
             with self._using_template(row) as template:
-                start, end, implied = template.bos, template.closing, ""
-        prompt = prompt if (prompt + reply[0]["content"]).startswith(start) else start + prompt
+                start = template.bos
+                end = template.closing
+                implied_bos = ""
+        if not (prompt + reply[0]["content"]).startswith(start):
+            prompt = start + prompt
         text = prompt + reply[0]["content"].removesuffix(end) + end
-        return self._tokenize_passage(Passage(text, [(len(prompt), len(text))]), implied)
+        return self._tokenize_passage(Passage(text, [(len(prompt), len(text))]), implied_bos)
 
     def token_ids(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def truncated(self, tokens: Tokens) -> Tokens | None:
-        """Cut after the last target within `max_length`, or return None. A first token is never a target."""
+        """Truncate after the last target within `max_length`, if there is one. A first token is never a target."""
         targets = [at for at, label in enumerate(tokens["labels"][: self.max_length]) if label != IGNORED and at]
         return {name: values[: targets[-1] + 1] for name, values in tokens.items()} if targets else None
 
@@ -238,3 +271,163 @@ def is_trained(message: Message) -> bool:
 
 def _conversations(row: Row) -> list[str]:
     return [part for part in MESSAGE_PARTS if part in row.columns and is_conversation(row.get(part))]
+
+
+def is_conversation(value: Any) -> bool:
+    turns = _turns(value)
+    return bool(turns) and isinstance(turns[0], Mapping) and bool({"role", "from"} & _lowered(turns[0]).keys())
+
+
+def messages_of(row: Row, part: str, role: str = "user") -> list[Message]:
+    """Return a cell's messages, which are in the OpenAI or ShareGPT format. Plain text is one message from `role`."""
+    if row.get(part) != [] and not is_conversation(row.get(part)):
+        return [{"role": role, "content": row.text(part)}] if row.text(part).strip() else []
+    return [_message(row, turn, number) for number, turn in enumerate(_turns(row.get(part)), 1)]
+
+
+def prompt_of(row: Row, part: str) -> list[Message]:
+    """Return a cell's messages, with the `system`, `history` and `input` that other columns hold."""
+    messages = messages_of(row, part)
+    if part == "instruction" and row.columns.get("completion") != "input" and row.text("input").strip():
+        messages = [{"role": "user", "content": "\n\n".join(filter(None, [row.text(part), row.text("input")]))}]
+    if not is_conversation(row.get(part)):
+        history = _as_list(as_structure(row.get("history") or []))
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            raise row.error("'history' must be a list of [question, answer] pairs. Fix it, or see --ignore-columns.")
+        turns = ((role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True))
+        messages = [{"role": role, "content": as_text(text)} for role, text in turns] + messages
+    system = system_of(row)
+    if system and not (messages and messages[0]["role"] == "system"):
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def system_of(row: Row) -> str:
+    return next(filter(str.strip, map(row.text, ("system", "system_prompt"))), "")
+
+
+def tools_of(row: Row) -> list[dict[str, Any]] | None:
+    prompt = row.get("prompt")
+    tools = _as_list(as_structure((prompt if isinstance(prompt, Mapping) else row).get("tools") or []))
+    if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
+        raise row.error("'tools' must be a list of JSON schemas. Fix it, or see --ignore-columns.")
+    wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return _without_null_properties(wrapped) or None
+
+
+def _without_null_properties(schema: Any, is_properties: bool = False) -> Any:
+    """Remove null properties, which appear when Arrow gives every tool the parameters of all the others."""
+    if isinstance(schema, list):
+        return [_without_null_properties(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {name: value for name, value in schema.items() if value is not None or not is_properties}
+    return {name: _without_null_properties(value, name == "properties") for name, value in kept.items()}
+
+
+def _message(row: Row, turn: Any, number: int) -> Message:
+    if not isinstance(turn, Mapping):
+        raise row.error(f"message {number} must have a role and content, but is {str(turn)[:60]!r}. Fix it.")
+    given = _lowered(turn)
+    spelled = str(given.pop("role", None) or given.pop("from", None)).strip().lower()
+    role = next((role for role, names in ROLES.items() if spelled in names), None)
+    if role is None:
+        raise row.error(f"message {number} has the role {spelled!r}. Use system, user, assistant or tool.")
+    if media := [key for key in MEDIA_KEYS if given.get(key)]:
+        raise row.error(f"message {number} holds more than text: it has {media[0]!r}. Remove it.")
+    content = next((given.pop(name) for name in TEXT_KEYS if name in given), None)
+    reasoning = next((given.pop(name) for name in REASONING_KEYS if isinstance(given.get(name), str)), "")
+    weight = _weight(row, given, number)
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    if spelled == "function_call":
+        calls = content
+        content = ""
+    if content is None and not calls:
+        raise row.error(f"message {number} has no content. Fix or remove it.")
+    text, reasoning_in_parts = _text_and_reasoning(row, content, role, number)
+    message = given | {"role": role, "content": text}
+    if (reasoning or reasoning_in_parts).strip():
+        message[REASONING] = reasoning or reasoning_in_parts
+    if weight != 1:
+        message["weight"] = weight
+    if calls:
+        message["tool_calls"] = [_call(row, call, number) for call in _as_list(as_structure(calls))]
+    return message
+
+
+def _weight(row: Row, given: dict[str, Any], number: int) -> float:
+    """Return 1 for a message to train on and 0 otherwise, and remove the keys that say so from `given`."""
+    weight = 1.0
+    for key in [key for key in given if key in (*WEIGHT_KEYS, *MASKED_KEYS)]:
+        value = given.pop(key)
+        try:
+            found = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+        except (TypeError, ValueError):
+            raise row.error(f"message {number} has {key!r}: {str(value)[:40]}. Make it true, false or 0.") from None
+        if key not in MASKED_KEYS and found not in (0, 1):
+            raise row.error(f"message {number} has {key!r}: {found:g}, but replies cannot be weighted. Make it 0 or 1.")
+        weight *= float(not found) if key in MASKED_KEYS else found
+    return weight
+
+
+def _text_and_reasoning(row: Row, content: Any, role: str, number: int) -> tuple[str, str]:
+    """Return the text and the reasoning in a message's content, which may be a list of typed parts."""
+    if not isinstance(content, list | Mapping):
+        return as_text(content), ""
+    text = ""
+    reasoning = ""
+    for part in _as_list(content):
+        fields = _lowered(part) if isinstance(part, Mapping) else {"type": "text", "text": part}
+        kind = str(fields.get("type", ""))
+        is_reasoning = kind in REASONING_KEYS
+        value = next((fields[name] for name in (kind, *TEXT_KEYS) if name in fields), None)
+        if role == "tool" and not (isinstance(part, Mapping) and kind == "text" and isinstance(value, str)):
+            return as_text(json.dumps(content, ensure_ascii=False)), ""
+        if kind and not is_reasoning and kind not in ("text", "input_text", "output_text"):
+            raise row.error(f"message {number} holds more than text: a part of the type {kind[:40]!r}. Remove it.")
+        if not kind or value is None:
+            raise row.error(
+                f"message {number} has content with the keys {list(fields)[:8]}. Save it as a string, or as parts "
+                'with a "type" and a "text".'
+            )
+        if is_reasoning:
+            reasoning += _text_and_reasoning(row, value, role, number)[0]
+        else:
+            text += _text_and_reasoning(row, value, role, number)[0]
+    return text, reasoning
+
+
+def _call(row: Row, call: Any, number: int) -> dict[str, Any]:
+    """Return a tool call whose arguments are an object, as most templates want. OpenAI's format has a string."""
+    function = as_structure(call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise row.error(f"message {number} has a tool call that is not JSON with a name and arguments. Fix it.")
+    plain = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
+    return {"type": "function", "function": plain} | ({"id": call["id"]} if call.get("id") else {})
+
+
+def _decoded(arguments: Any) -> Any:
+    """Decode a call's arguments, however many times they were encoded as JSON."""
+    value = arguments
+    with suppress(ValueError):
+        while isinstance(value, str) and value.lstrip().startswith('"'):
+            value = json.loads(value, strict=False)
+    value = as_structure(value)
+    return arguments if isinstance(value, str) else value
+
+
+def _turns(cell: Any) -> list[Any]:
+    """Return a cell as a list of turns. OpenAI's preference files wrap the list in an object."""
+    value = as_structure(cell)
+    return _as_list(value.get("messages", value) if isinstance(value, Mapping) else value)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _lowered(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Lower-case the keys, and drop the None values that Arrow fills missing fields with."""
+    return {str(name).strip().lower(): value for name, value in turn.items() if value is not None}

@@ -6,7 +6,6 @@ the end-of-turn token. It is found by rendering probe messages, so generation ma
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from os.path import commonprefix
@@ -14,24 +13,29 @@ from typing import Any, NamedTuple
 
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.tasks.chat.conversations import REASONING, REASONING_KEYS, Message
 
+Message = dict[str, Any]
+
+REASONING = "reasoning_content"  # A message keeps its reasoning here, whichever key the data used.
+REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
+
+# The probe messages hold text that no template writes by itself.
 QUESTION = "Zq1"
 REPLY = "Zq2"
-FOLLOW_UP = "Zq3"  # text that no template holds by itself
+FOLLOW_UP = "Zq3"
 CALL = {"type": "function", "id": "call00001", "function": {"name": "zq5", "arguments": {"x": "zq7"}}}
 TOOL_USE: list[Message] = [
     {"role": "user", "content": QUESTION},
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "zq8", "name": "zq5", "tool_call_id": "call00001"},
 ]
-TODAY = datetime(2025, 1, 1)  # some templates print the date, and examples must not change overnight
+TODAY = datetime(2025, 1, 1)  # Some templates print the date, and examples must not change overnight.
 DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 OPEN_REASONING = re.compile(r"<(think\w*)>\s*\Z")
 EMPTY_REASONING = re.compile(r"<think>\s*</think>\s*\Z")
 INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>", re.DOTALL)
 
-# The template for a model that has none. It needs no new tokens, so an adapter can learn it.
+# This is the template for a model that has none. It needs no new tokens, so an adapter can learn it.
 DEFAULT_TEMPLATE = r"""{{- bos_token or '' -}}
 {%- for message in messages -%}
     {{- '### ' + message.role | capitalize + '\n' + message.content -}}
@@ -68,8 +72,10 @@ SPELL_CALLS = r"""{%- set spelled = namespace(messages=[], parts=[]) -%}
 
 
 class Passage(NamedTuple):
-    text: str  # with its special tokens spelled out
-    replies: list[tuple[int, int]]  # the characters of each reply and its end-of-turn token
+    """A rendered text, and the span of characters that each reply and its end-of-turn token take in it."""
+
+    text: str
+    replies: list[tuple[int, int]]
 
 
 class TemplateError(ToolkitError):
@@ -81,7 +87,10 @@ def turns(**contents: str) -> list[Message]:
 
 
 def render(tokenizer: Any, messages: list[Message], tools: Any = None, *, prompt: bool = False, **options: Any) -> str:
-    """Calls get their arguments as JSON text where the template fails on an object, or prints it as Python does."""
+    """Render the messages as text, with the generation prompt if `prompt` is set.
+
+    A tool call's arguments are passed as JSON text if the template fails on an object, or prints it as Python does.
+    """
     arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
     if arguments:
         with suppress(TemplateError):
@@ -106,7 +115,7 @@ def _apply(tokenizer: Any, messages: list[Message], tools: Any, prompt: bool, op
         return tokenizer.apply_chat_template(
             messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt, **options
         )
-    except Exception as error:  # a template is a program, and can raise anything
+    except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"the chat template failed: {first_line(error).rstrip('.')}.") from error
 
 
@@ -134,9 +143,10 @@ def complete_template(tokenizer: Any, *, tools: bool) -> None:
 
 
 class ChatTemplate:
-    """What the tokenizer's template puts around a reply. It raises `TemplateError` if that cannot be worked out."""
+    """Finds out what the tokenizer's template puts around a reply, or raises `TemplateError`."""
 
     def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         asked = turns(user=QUESTION)
         answered = turns(user=QUESTION, assistant=REPLY)
         before, *afters = render(tokenizer, answered).split(REPLY)
@@ -150,7 +160,7 @@ class ChatTemplate:
         added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         self.special_pattern = "|".join(re.escape(token) for token in added if token.strip()) or "(?!)"
         midway = render(tokenizer, answered + turns(user=FOLLOW_UP)).partition(REPLY)[2]
-        self._find_ends(tokenizer, afters[0], midway)
+        self._find_ends(afters[0], midway)
         self.closing = afters[0].removesuffix(self.trailer).rstrip() + self.endings["reply"]
         self.bos = tokenizer.bos_token if tokenizer.bos_token and before.startswith(tokenizer.bos_token) else ""
         gap = midway.partition(FOLLOW_UP)[0]
@@ -163,18 +173,18 @@ class ChatTemplate:
                 if FOLLOW_UP in render(tokenizer, [*asked, answered[1] | {key: FOLLOW_UP}]):
                     self.reasoning_key = key
 
-    def _find_ends(self, tokenizer: Any, last: str, midway: str) -> None:
-        """`last` follows the last reply, and `midway` one in mid-conversation.
+    def _find_ends(self, last: str, midway: str) -> None:
+        """Find the tokens that end a reply and a tool call, and the `trailer` of text that follows them.
 
-        Sets the tokens that end a reply and a tool call; the `trailer` after them; and, where a turn has no end of its
-        own and the model stops by opening the next, that opening as an `ending`.
+        `last` is the text after a conversation's last reply, and `midway` the text after an earlier one. If a turn
+        has no end token, the model stops by opening the next turn, and `endings` holds that opening.
         """
         self.endings = {"reply": "", "call": ""}
         found = list(re.finditer(self.special_pattern, last))
         if found:
-            # EOS or, failing that, the last token that closes a reply in mid-conversation too.
+            # Take EOS, or else the last token that also closes a reply in mid-conversation.
             always = [token for token in found if token.end() <= len(commonprefix([last, midway]))] or found[:1]
-            end = next((token for token in always if token[0] == tokenizer.eos_token), always[-1])
+            end = next((token for token in always if token[0] == self.tokenizer.eos_token), always[-1])
             self.end_of_turn = end[0]
             self.trailer = last[end.end() :]
         else:
@@ -190,9 +200,9 @@ class ChatTemplate:
         self.endings["call"] = self.endings["reply"]
         self.end_of_call = self.end_of_turn
         with suppress(TemplateError):
-            called = render(tokenizer, TOOL_USE[:2]).removesuffix(self.trailer).rstrip()
+            called = render(self.tokenizer, TOOL_USE[:2]).removesuffix(self.trailer).rstrip()
             if not found:
-                self.endings["call"] = self._opening(render(tokenizer, TOOL_USE).removeprefix(called))
+                self.endings["call"] = self._opening(render(self.tokenizer, TOOL_USE).removeprefix(called))
             self.end_of_call = self._last_token(called + self.endings["call"]) or self.end_of_turn
 
     def _opening(self, text: str) -> str:
@@ -210,31 +220,33 @@ class ChatTemplate:
         begins = re.match(rf"\s*({self.special_pattern}|{re.escape(self.user_header.split()[0])})", text)
         return bool(begins or (self.reply_header and text.rstrip().endswith(self.reply_header)))
 
-    def prefilled(self, tokenizer: Any, messages: list[Message], tools: Any) -> str:
+    def prefilled(self, messages: list[Message], tools: Any) -> str:
         """Render a conversation up to the end of its last message's text, so that the model continues that reply."""
         *earlier, last = self._shown(messages)
         if "tool_calls" in last:
             raise TemplateError("the prompt ends with a tool call, which cannot be continued (see --last-reply).")
-        text = render(tokenizer, [*earlier, last | {"content": REPLY}], tools).rpartition(REPLY)[0]
+        text = render(self.tokenizer, [*earlier, last | {"content": REPLY}], tools).rpartition(REPLY)[0]
         _require_prompts_shown(earlier, text)
         return (EMPTY_REASONING.sub("", text) if "<think>" in last["content"] else text) + last["content"]
 
     def _shown(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with their reasoning under the key that this template reads."""
         return [{self.reasoning_key if key == REASONING else key: m[key] for key in m} for m in messages]
 
     def passages(
-        self, tokenizer: Any, messages: list[Message], tools: Any, trained: list[int], *, drop_reasoning: bool
-    ) -> Iterator[Passage]:
-        """The replies at the places `trained`, each after exactly the prompt that generation would give it.
+        self, messages: list[Message], tools: Any, trained: list[int], *, drop_reasoning: bool
+    ) -> list[Passage]:
+        """Render the replies at the indices `trained`, each after exactly the prompt that generation would give it.
 
         That is one passage, unless the template rewrites earlier turns, as those that drop old reasoning do.
         """
+        passages = []
         text = ""
         replies: list[tuple[int, int]] = []
         shown = self._shown(messages)
         for place in trained:
             reasoning = _reasoning(messages[place])
-            prompt, reply = self._prompt_and_reply(tokenizer, shown[: place + 1], tools, reasoning)
+            prompt, reply = self._prompt_and_reply(shown[: place + 1], tools, reasoning)
             if not self._last_token(reply):
                 raise TemplateError(f"the chat template does not end message {place + 1} with a special token.")
             _require_shown(messages[place], place, reply)
@@ -243,29 +255,30 @@ class ChatTemplate:
                     f"the chat template leaves out the reasoning of message {place + 1} (--drop-reasoning allows that)."
                 )
             if not prompt.startswith(text):
-                yield Passage(text, replies)
+                passages.append(Passage(text, replies))
                 replies = []
             text = prompt + reply
             replies = [*replies, (len(prompt), len(text))]
         if replies:
             _require_prompts_shown(messages[: trained[-1]], text)
-            yield Passage(text, replies)
+            passages.append(Passage(text, replies))
+        return passages
 
-    def _prompt_and_reply(self, tokenizer: Any, messages: list[Message], tools: Any, reasoning: str) -> tuple[str, str]:
-        """For the last message. A reply with reasoning may need the prompt that asks for some."""
+    def _prompt_and_reply(self, messages: list[Message], tools: Any, reasoning: str) -> tuple[str, str]:
+        """Return the last message's prompt and reply. A reply with reasoning may need a prompt that asks for it."""
         *earlier, last = messages
         ending = self.endings["call" if "tool_calls" in last else "reply"]
         for options in [{}, {"enable_thinking": True}] if reasoning else [{}]:
-            whole = render(tokenizer, messages, tools, **options).removesuffix(self.trailer).rstrip() + ending
-            prompt = self._prompt(tokenizer, earlier, tools, options)
+            whole = render(self.tokenizer, messages, tools, **options).removesuffix(self.trailer).rstrip() + ending
+            prompt = self._prompt(earlier, tools, options)
             if whole.startswith(prompt):
                 return prompt, whole[len(prompt) :]
 
         # The generation prompt goes further than the template's own turn: it opens the reasoning, or skips it.
-        plain = render(tokenizer, earlier + turns(assistant=REPLY), tools, **options)
+        plain = render(self.tokenizer, earlier + turns(assistant=REPLY), tools, **options)
         shared = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, plain, whole]))
-        history = render(tokenizer, earlier, tools, **options).removesuffix(self.trailer)
-        if len(shared) < len(history.removesuffix(tokenizer.eos_token).rstrip()):
+        history = render(self.tokenizer, earlier, tools, **options).removesuffix(self.trailer)
+        if len(shared) < len(history.removesuffix(self.tokenizer.eos_token).rstrip()):
             raise TemplateError(f"the chat template's generation prompt is not how it begins message {len(messages)}.")
         reply = whole[len(shared) :]
         opened = OPEN_REASONING.search(prompt)
@@ -273,10 +286,10 @@ class ChatTemplate:
             reply = f"{reasoning}\n</{opened[1]}>\n\n{reply.lstrip()}".removeprefix("\n")
         return prompt, reply
 
-    def _prompt(self, tokenizer: Any, messages: list[Message], tools: Any, options: dict[str, Any]) -> str:
-        if not messages:  # the assistant speaks first, and templates refuse an empty conversation
-            return render(tokenizer, turns(assistant=REPLY), tools, **options).partition(REPLY)[0].rstrip(" ")
-        return render(tokenizer, messages, tools, prompt=True, **options) + self.header
+    def _prompt(self, messages: list[Message], tools: Any, options: dict[str, Any]) -> str:
+        if not messages:  # The assistant speaks first, and templates refuse an empty conversation.
+            return render(self.tokenizer, turns(assistant=REPLY), tools, **options).partition(REPLY)[0].rstrip(" ")
+        return render(self.tokenizer, messages, tools, prompt=True, **options) + self.header
 
 
 def _reasoning(message: Message) -> str:
@@ -291,7 +304,7 @@ def _require_prompts_shown(messages: list[Message], text: str) -> None:
 
 
 def _require_shown(message: Message, place: int, text: str) -> None:
-    """Look for the last word, since templates trim, escape and move text, but drop a message whole."""
+    """Refuse a dropped message. Only its last word is looked for, since templates trim, escape and move text."""
     end = message["content"].rstrip()[-1000:]
     words = re.findall(r"[A-Za-z0-9]+", end)[-1:] or end.split()[-1:]
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]

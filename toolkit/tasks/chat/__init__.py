@@ -1,1 +1,0 @@
-"""Conversations and chat templates, for `replies` and `preference`."""
