@@ -67,13 +67,13 @@ if TYPE_CHECKING:
     from toolkit.settings.tasks import Seq2SeqSettings as Seq2SeqSettings
     from toolkit.settings.tasks import TagSettings as TagSettings
     from toolkit.tasks.causal_lm import CausalLM as CausalLM
-    from toolkit.tasks.chat.generation import stop_generation_at as stop_generation_at
     from toolkit.tasks.classification import Classification as Classification
     from toolkit.tasks.classification import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.distillation import Distillation as Distillation
     from toolkit.tasks.embedding import Embedder as Embedder
     from toolkit.tasks.embedding import EmbeddingEncoder as EmbeddingEncoder
     from toolkit.tasks.embedding import InBatchNegatives as InBatchNegatives
+    from toolkit.tasks.generation import stop_generation_at as stop_generation_at
     from toolkit.tasks.grpo import GRPO as GRPO
     from toolkit.tasks.grpo import PromptEncoder as PromptEncoder
     from toolkit.tasks.grpo import Rollouts as Rollouts

@@ -10,7 +10,7 @@ import transformers
 
 import toolkit as tk
 from tests.support import plain, tasks
-from toolkit.tasks.scorer import is_exact
+from toolkit.tasks.generation import is_exact
 
 STILL = {"learning_rate": 0, "dropout": 0, "steps": 1, "batch_size": 32}
 
