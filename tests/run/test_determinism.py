@@ -128,7 +128,7 @@ def test_a_mixture_of_streams_has_the_bits_of_one_process(tmp_path):
     ]
     values = {"model": tasks.save_model("finetune", tmp_path / "base"), "data": files, "weights": [2, 1]}
     values |= {"streaming": True, "max_length": 32, "batch_size": 7, "micro_batch_size": 2, "steps": 6}
-    values |= {"deterministic": True, "log_every": 1, "precision": "fp32"}
+    values |= {"pretrained": True, "deterministic": True, "log_every": 1, "precision": "fp32"}
     pretrain(**values, output_dir=tmp_path / "one")
     launch(3, pretrain, **values, output_dir=tmp_path / "many", stop_after=3)
     launch(2, pretrain, **values, output_dir=tmp_path / "many")
