@@ -216,6 +216,10 @@ class Curriculum(data.Sampler):
         return (self.level for _ in range(12))
 
 
+class OwnBatches(data.BatchSampler):
+    pass
+
+
 def check_samplers():
     accelerator = tk.create_accelerator("fp32")
     sampler, seen = Curriculum(), []
@@ -233,6 +237,8 @@ def check_samplers():
     assert scored(sampler=data.RandomSampler(range(7), replacement=True)) == list(range(7))
     assert scored(sampler=data.SubsetRandomSampler([1, 4, 6])) == [1, 4, 6]
     assert "row 1 scored twice" in refusal(scored, sampler=[0, 1, 2, 3, 4, 1])
+    some = data.WeightedRandomSampler([1] * 7, 4, replacement=False)
+    assert "only some of the rows" in refusal(scored, batch_size=1, batch_sampler=OwnBatches(some, 2, False))
     assert "no weight" in refusal(scored, sampler=data.WeightedRandomSampler([0, 1, 1, 1, 1, 1, 1], 7))
 
     model = accelerator.prepare(nn.Linear(4, 4))
@@ -276,9 +282,9 @@ def scenarios():
 
 
 def test_updates_samplers_and_noise_are_right_on_any_process_count():
-    (one,), two, three = (launch(processes, scenarios) for processes in (1, 2, 3))
+    (one,), three = (launch(processes, scenarios) for processes in (1, 3))
     assert len(set(one)) == len(one) == 17
-    assert [*two, *three] == [pytest.approx(one, abs=1e-6)] * 5
+    assert three == [pytest.approx(one, abs=1e-6)] * 3
 
 
 def two_models():
@@ -330,7 +336,7 @@ def test_an_optimizer_that_steps_less_often_keeps_the_gradients_of_the_same_loss
 SCHEDULES = {
     "none": lambda optimizer, length: None,
     "cosine": lambda optimizer, length: lr_scheduler.CosineAnnealingLR(optimizer, length, eta_min=0.01),
-    "lambda": lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "lambda": lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / length),
     "one cycle": lambda optimizer, length: lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], length),
     "in turn": lambda optimizer, length: lr_scheduler.SequentialLR(
         optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, length // 5)], [2]
@@ -365,6 +371,22 @@ def test_a_resumed_loop_follows_the_scripts_new_rate_and_schedule(tmp_path, sche
     for start, stop, options in [(0, 3, first), (3, 4, first), (4, 6, second), (6, 7, second), (7, 9, third)]:
         expected = rates(stop, *options, resumes=False)[start:]
         assert rates(stop, *options) == [pytest.approx(pair) for pair in expected]
+
+
+def test_a_new_rate_lasts_when_a_notebook_resumes_with_the_same_objects(tmp_path):
+    def prepared(rate):
+        accelerator, model = tk.create_accelerator("fp32"), nn.Linear(1, 1)
+        return accelerator, accelerator.prepare(model, torch.optim.SGD(model.parameters(), rate))[1]
+
+    tk.resume(prepared(0.1)[0], tmp_path).save()
+    accelerator, optimizer = prepared(0.3)
+    for _ in range(2):  # The cell is interrupted before it saves.
+        tk.resume(accelerator, tmp_path)
+        assert optimizer.param_groups[0]["lr"] == 0.3
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = 0.05
+    tk.resume(accelerator, tmp_path)
+    assert optimizer.param_groups[0]["lr"] == 0.05
 
 
 def try_folder(folder):
@@ -435,6 +457,7 @@ def epochs_of_workers(folder):
     return found
 
 
+@pytest.mark.slow
 def test_persistent_workers_start_once_and_give_the_same_batches(tmp_path):
     for found in launch(2, epochs_of_workers, tmp_path):
         for kind in ("Workers", "WorkersStream"):

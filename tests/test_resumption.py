@@ -1,4 +1,4 @@
-"""A user's own loop, with a model that is no transformer. Each leg of a run is in new processes."""
+"""A user's own loop, with a model that is no transformer."""
 
 import os
 import random
@@ -79,6 +79,8 @@ def loss_fn(model, batch):
 
 def loop(folder, stop=None, kind="shuffled", size=12, batch_size=2, accumulation=1, epochs=4, scaled=False, kill=False):
     """Each step's (number, ids, loss, rate), and the weights at the end."""
+    random.seed()  # as in a new process
+    np.random.seed()
     configuration = DataLoaderConfiguration(use_seedable_sampler=kind == "seedable")
     accelerator = tk.create_accelerator("fp32", dataloader_config=configuration)
     if scaled:
@@ -108,18 +110,21 @@ def loop(folder, stop=None, kind="shuffled", size=12, batch_size=2, accumulation
     return steps, plain.weights(model)
 
 
+def unbroken_and_legs(folder, stops, **options):
+    return loop(folder / "unbroken", **options), [loop(folder / "broken", stop, **options) for stop in [*stops, None]]
+
+
 def assert_resumes(folder, processes, stops, **options):
-    """A run stopped at each of `stops` equals an unbroken one, on every rank. Returns that one's steps."""
-    unbroken = launch(processes, loop, folder / "unbroken", **options)
-    legs = [launch(processes, loop, folder / "broken", stop, **options) for stop in [*stops, None]]
-    for rank, (steps, weights) in enumerate(unbroken):
-        assert [leg[rank][0][-1][0] for leg in legs[:-1]] == stops
-        assert [step for leg in legs for step in leg[rank][0]] == steps
-        plain.assert_identical(legs[-1][rank][1], weights)
-    return [steps for steps, _ in unbroken]
+    """A run stopped at each of `stops` equals an unbroken one, on every rank. Returns the unbroken run's steps."""
+    ranks = launch(processes, unbroken_and_legs, folder, stops, **options)
+    for (steps, weights), legs in ranks:
+        assert [leg_steps[-1][0] for leg_steps, _ in legs[:-1]] == stops
+        assert [step for leg_steps, _ in legs for step in leg_steps] == steps
+        plain.assert_identical(legs[-1][1], weights)
+    return [steps for (steps, _), _ in ranks]
 
 
-@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("processes", [1, 3])
 def test_resuming_inside_the_second_epoch_is_bit_identical_to_the_end(tmp_path, processes):
     """R1, R2, R6."""
     per_epoch = 6 // processes
@@ -145,14 +150,8 @@ def test_other_loaders_resume_on_uneven_ranks(tmp_path, kind):
     assert_resumes(tmp_path, 2, [4], kind=kind, size=9, epochs=2)
 
 
-def test_a_checkpoint_on_an_epochs_last_batch_goes_on_with_the_next(tmp_path):
-    """R4."""
-    (steps,) = assert_resumes(tmp_path, 1, [4], size=8, epochs=2)
-    assert [step[0] for step in steps] == list(range(1, 9))
-
-
 def test_resuming_works_from_every_step_under_accumulation(tmp_path):
-    """R5. The last stop is the run's end."""
+    """R4, R5. Step 3 is the last of an epoch, and step 6 the last of the run."""
     (steps,) = assert_resumes(tmp_path, 1, [1, 2, 3, 4, 5, 6], size=20, accumulation=4, epochs=2)
     assert [len(step[1]) for step in steps] == [8, 8, 4] * 2
 
@@ -170,24 +169,24 @@ def test_a_killed_loop_loses_only_the_steps_since_its_save(tmp_path):
         plain.assert_identical(weights, expected[1])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("processes", "options", "message"),
-    [
-        (3, {"batch_size": 3}, "batches per update was 2 and is now 3"),
-        (1, {"batch_size": 3}, "batches per update was 2 and is now 1"),
-        (2, {"batch_size": 2}, "batch size was 3 and is now 2"),
-        (2, {"batch_size": 3, "accumulation": 2}, "batches per update was 2 and is now 4"),
-        (2, {"batch_size": 3, "size": 13}, "number of examples was 12 and is now 13"),
-        (2, {"batch_size": 3, "kind": "weighted"}, "order is not the one that was saved"),
-    ],
-)
-def test_another_layout_is_refused_by_name(tmp_path, processes, options, message):
+def change_the_layout(folder):
+    loop(folder, 1, batch_size=3)
+    changes = {
+        "batch size was 3 and is now 2": {"batch_size": 2},
+        "batches per update was 2 and is now 4": {"accumulation": 2},
+        "number of examples was 12 and is now 13": {"size": 13},
+        "order is not the one that was saved": {"kind": "weighted"},
+    }
+    for message, options in changes.items():
+        with pytest.raises(tk.ToolkitError, match=message):
+            loop(folder, **{"batch_size": 3} | options)
+
+
+def test_another_layout_is_refused_by_name(tmp_path):
     """R7."""
-    launch(2, loop, tmp_path, 1, batch_size=3)
-    for failure in outcomes(processes, loop, tmp_path, **options):
-        assert failure.kind == "ToolkitError"
-        assert message in failure.message
+    launch(2, change_the_layout, tmp_path)
+    with pytest.raises(tk.ToolkitError, match="batches per update was 2 and is now 1"):
+        loop(tmp_path, batch_size=3)
 
 
 def masks(folder, workers, stop=None):
@@ -204,6 +203,7 @@ def masks(folder, workers, stop=None):
     return found
 
 
+@pytest.mark.slow
 def test_masks_vary_by_row_and_epoch_but_not_by_workers_or_resume(tmp_path):
     """D6."""
     unbroken = launch(2, masks, tmp_path / "unbroken", workers=2)

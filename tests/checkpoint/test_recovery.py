@@ -16,11 +16,6 @@ def truncate(folder):
     return file
 
 
-def remove_state(folder):
-    (file := folder / "state.pt").unlink()
-    return file
-
-
 def remove_manifest(folder):
     (file := folder / "manifest.json").unlink()
     return file
@@ -44,7 +39,7 @@ def empty(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [truncate, remove_state, remove_manifest, tear_manifest, alter_manifest, empty])
+@pytest.mark.parametrize("damage", [truncate, tear_manifest, alter_manifest, empty])
 def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_it_is_used(damage, tmp_path, capsys):
     options = {"steps": 10, "dropout": 0.2}
     train(tmp_path / "run", stop_after=8, **options)

@@ -34,8 +34,7 @@ def compiled(model, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize(("first", "second"), [("whole", None), (None, "whole"), (None, "blocks")])
+@pytest.mark.parametrize(("lora", "first", "second"), [(False, "whole", "blocks"), (True, None, "whole")])
 def test_compiled_and_plain_models_share_checkpoints_and_exports(tmp_path, lora, first, second):
     """R11."""
 

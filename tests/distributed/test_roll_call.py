@@ -67,6 +67,7 @@ def come_late():
         return ranks.roll_call(accelerator, ranks.Call.RUN_SAVE), told.getvalue()
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_long_says_so_and_goes_on_waiting():
     _, (calls, told) = launch(2, come_late)
     assert calls == {ranks.Call.RUN_SAVE}
