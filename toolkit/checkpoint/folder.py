@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from concurrent import futures
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -22,7 +20,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.run_files import checkpoint_paths
 from toolkit.checkpoint.state import State, separate_states
-from toolkit.distributed.ranks import background_context, in_background, on_all, on_main, require_shared
+from toolkit.distributed.ranks import on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
 SET_ASIDE = "damaged-"
@@ -196,42 +194,38 @@ class Checkpoints:
         if keep_last < 1:
             raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
         require_shared(accelerator, run_folder)
-        background_context(accelerator)  # Its group must be created while all ranks are still there.
         self.accelerator = accelerator
         self.run_folder = run_folder
         self.keep_last = keep_last
         self.keep_every = keep_every
         self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
-        self.longest_save = 0.0  # In seconds.
-        self._pending: futures.Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.run_folder / "checkpoints" / f"step-{step}"
 
-    def save(
+    def save(self, step: int, state: State, info: dict[str, Any], keep: Collection[int | None] | None) -> Path:
+        """Write a checkpoint atomically, and delete old ones except the steps in `keep`. With None, delete nothing."""
+        write = self._start_save(step, state, info, keep)
+        write()
+        return self.path(step)
+
+    def _start_save(
         self,
         step: int,
         state: State,
         info: dict[str, Any],
         keep: Collection[int | None] | None,
         add_files: Callable[[Path], object] | None = None,
-        *,
-        background: bool = False,
-    ) -> Path:
-        """Write a checkpoint atomically, and then delete old ones, except for the steps in `keep`.
-
-        If `keep` is None, nothing is deleted. `add_files(folder)` may write further files on the main process. With
-        `background`, this returns once the state has been copied, and `wait` raises any failure.
-        """
-        self.wait()
-        started = time.monotonic()
+        copy: bool = False,
+    ) -> Callable[[], None]:
+        """Take a snapshot, and return the function that writes it. `add_files(folder)` may write further files."""
         path = self.path(step)
         info = deepcopy(info)
         if self.keep_every and step % self.keep_every == 0:
             info["stays"] = True  # It is kept even if a later launch has another `keep_every`.
         with self._drafting(path):
             on_main(self.accelerator, lambda: self._start_draft(path, add_files))
-            snapshot = state.snapshot(self.accelerator, copy=background)
+            snapshot = state.snapshot(self.accelerator, copy=copy)
 
         def write() -> None:
             with self._drafting(path):
@@ -240,25 +234,8 @@ class Checkpoints:
                 on_main(self.accelerator, lambda: self._publish(step, files, info))
             if keep is not None:
                 on_main(self.accelerator, lambda: self._rotate(keep))
-            self.longest_save = max(self.longest_save, time.monotonic() - started)
 
-        if background:
-            self._pending = in_background(self.accelerator, write)
-        else:
-            write()
-        return path
-
-    def wait(self) -> None:
-        """Wait for any save in the background, and raise its error if it failed."""
-        if self._pending is not None:
-            futures.wait([self._pending])  # If this is interrupted, the save is still pending.
-            pending = self._pending
-            self._pending = None
-            pending.result()
-
-    def failure(self, *, wait: bool = False) -> BaseException | None:
-        """Return the error of a failed save in the background, if any. `wait` still raises it."""
-        return self._pending.exception() if self._pending is not None and (wait or self._pending.done()) else None
+        return write
 
     @contextmanager
     def _drafting(self, path: Path) -> Iterator[None]:

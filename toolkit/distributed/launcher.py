@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -18,41 +17,24 @@ UNSUPPORTED = {
 }
 
 
-class Sharding(NamedTuple):
-    """The options of the launcher's FSDP config."""
-
-    asked: bool = False
-    blocks: tuple[str, ...] = ()  # The names of the classes to shard.
-    reshards: bool = True  # Whether a block is sharded again between its forward and backward passes.
-    checkpoints_activations: bool = False
-
-
 def asks_for_fsdp() -> bool:
-    return _is_on("ACCELERATE_USE_FSDP")
-
-
-def launcher_sharding() -> Sharding:
-    if not asks_for_fsdp():
-        return Sharding()
-    names = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
-    reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
-    return Sharding(True, tuple(names), reshards, _is_on("FSDP_ACTIVATION_CHECKPOINTING"))
+    return is_switched_on("ACCELERATE_USE_FSDP")
 
 
 def require_supported_engine() -> None:
     for variable, engine in UNSUPPORTED.items():
-        if _is_on(variable):
+        if is_switched_on(variable):
             raise ToolkitError(f"The launcher asks for {engine}, which is not supported. Launch on DDP or FSDP2.")
     if not asks_for_fsdp():
         return
     if os.environ.get("FSDP_VERSION") != "2":
         raise ToolkitError("The launcher asks for FSDP1, which is not supported. Set fsdp_version to 2.")
     for name in ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "FSDP_IGNORED_MODULES"):
-        if _is_on(name):
+        if is_switched_on(name):
             raise ToolkitError(f"The launcher sets {name.lower()}, which is not supported. Take it out of its config.")
 
 
-def _is_on(variable: str) -> bool:
+def is_switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "none", "off")
 
 
@@ -94,7 +76,7 @@ def device_type() -> str:
     import torch  # `--help` imports this module, and should not wait for torch.
 
     device = torch.accelerator.current_accelerator(check_available=True)
-    if device is None or _is_on("ACCELERATE_USE_CPU"):
+    if device is None or is_switched_on("ACCELERATE_USE_CPU"):
         return "cpu"
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     return "cpu" if device.type == "mps" and several else device.type  # MPS has no collectives.

@@ -1,4 +1,4 @@
-"""Sums whose bits do not depend on the process count, as `--deterministic` needs.
+"""Adding up gradients in a fixed order, so that the sum's bits do not depend on the process count.
 
 Micro-batch i runs on rank i mod W. After each round of passes, the ranks exchange slices of that round's gradients, and
 each adds to its own slice in the order of the ranks. That gives the bits of plain accumulation on one process.
@@ -6,7 +6,6 @@ each adds to its own slice in the order of the ranks. That gives the bits of pla
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +14,7 @@ from torch import Tensor
 
 from toolkit.distributed.ranks import step_group
 
-if TYPE_CHECKING:
-    from toolkit.settings.run import Settings
-
 BUCKET = 2**22  # The number of elements exchanged at once, which bounds the temporary memory.
-PLANNED_PROCESSES = 2
 
 
 class OrderedSum:
@@ -38,7 +33,7 @@ class OrderedSum:
         for number, bucket in enumerate(self.buckets):
             parts = [self._take(weight) for weight in bucket]
             parts.append(parts[0].new_zeros(-sum(map(len, parts)) % self.accelerator.num_processes))
-            self.slices[number] = _add_in_order(self.slices.get(number), _exchange(torch.cat(parts)))
+            self.slices[number] = add_in_order(self.slices.get(number), exchange_slices(torch.cat(parts)))
 
     def finish(self) -> None:
         """Give each weight its summed gradient, on every rank. A weight that no pass used gets none."""
@@ -50,7 +45,7 @@ class OrderedSum:
         found = dict(zip(self.weights, ranks.tolist(), strict=True))
         for number, bucket in enumerate(self.buckets):
             sizes = [weight.numel() for weight in bucket]
-            total = _all_gather(self.slices.pop(number)).flatten()[: sum(sizes)]
+            total = stack_ranks(self.slices.pop(number)).flatten()[: sum(sizes)]
             for weight, part in zip(bucket, total.split(sizes), strict=True):
                 used, sparse = found[weight]
                 if used:
@@ -68,40 +63,6 @@ class OrderedSum:
         return gradient.to_dense().flatten().to(self.accelerator.device)
 
 
-class OrderedReduceScatter:
-    """The ordered sum for one FSDP2 unit, which calls this in place of its reduce-scatter.
-
-    FSDP would add a whole round's sum to the earlier ones. So FSDP is handed zeros, and keeps the first of those
-    tensors as the unit's gradients, into which `finish` writes the sum. `replicas` are the ranks that hold the same
-    shard.
-    """
-
-    def __init__(self, replicas: dist.ProcessGroup | None) -> None:
-        self.replicas = replicas
-        self.clear()
-
-    def clear(self) -> None:
-        self.total: Tensor | None = None
-        self.gradients: Tensor | None = None
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any) -> None:
-        by_rank = _exchange(input_tensor, group)
-        if self.replicas is not None:
-            by_rank = _all_gather(by_rank, self.replicas).flatten(0, 1)
-        self.total = _add_in_order(self.total, by_rank)
-        output_tensor.zero_()
-        if self.gradients is None:
-            self.gradients = output_tensor
-
-    def finish(self) -> None:
-        if self.gradients is not None and self.total is not None:
-            self.gradients.copy_(self.total)
-        self.clear()
-
-
 def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Group consecutive weights of one dtype, up to `BUCKET` elements in each group."""
     bucket: list[Tensor] = []
@@ -116,32 +77,23 @@ def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _exchange(flat: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def exchange_slices(flat: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """Return this rank's slice of every rank's `flat`, with shape [ranks, slice]."""
     received = torch.empty_like(flat)
     dist.all_to_all_single(received, flat, group=group)
     return received.view(dist.get_world_size(group), -1)
 
 
-def _all_gather(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def stack_ranks(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Return every rank's `tensor`, stacked along a new first dimension."""
     by_rank = tensor.new_empty(dist.get_world_size(group), *tensor.shape)
     dist.all_gather(list(by_rank), tensor, group)
     return by_rank
 
 
-def _add_in_order(total: Tensor | None, by_rank: Tensor) -> Tensor:
+def add_in_order(total: Tensor | None, by_rank: Tensor) -> Tensor:
+    """Add the rows of `by_rank` to `total` one by one, in place."""
     for part in by_rank:
         total = part.clone() if total is None else total.add_(part)
     assert total is not None
     return total
-
-
-def processes_planned_for(accelerator: Accelerator, settings: "Settings") -> int:
-    """Return the process count on which the default micro-batch size and the choice to compile depend."""
-    return PLANNED_PROCESSES if settings.deterministic else accelerator.num_processes
-
-
-def fix_threads(settings: "Settings", earlier: int | None = None) -> None:
-    """Use one thread, unless the settings or an `earlier` launch say more. A CPU's rounding depends on threads."""
-    if settings.deterministic:
-        torch.set_num_threads(settings.threads or earlier or 1)

@@ -9,9 +9,8 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import Context, ContextVar, copy_context
+from contextvars import ContextVar
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
@@ -30,7 +29,7 @@ SHARING_SECONDS = 90.0  # NFS may show a new file a minute late.
 SLOW_TIMEOUT = timedelta(days=14)
 TIMEOUT_MARGIN = timedelta(seconds=10)  # This lets a rank say what it waited for before its group breaks.
 
-_in_background = ContextVar("in_background", default=False)
+SLOW_GROUP = ContextVar("slow_group", default="slow")  # A thread names a group of its own here.
 # As in torch, groups belong to the process and not to an Accelerator. They end with the default group.
 _groups: WeakKeyDictionary[Any, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
 
@@ -40,9 +39,10 @@ def slow_group(accelerator: Accelerator) -> dist.ProcessGroup | None:
     if accelerator.num_processes == 1:
         return None
     groups = _cpu_groups(accelerator)
-    if _in_background.get() and "background" not in groups:
-        groups["background"] = dist.new_group(backend="gloo", timeout=SLOW_TIMEOUT)
-    return groups["background" if _in_background.get() else "slow"]
+    name = SLOW_GROUP.get()
+    if name not in groups:
+        groups[name] = dist.new_group(backend="gloo", timeout=SLOW_TIMEOUT)
+    return groups[name]
 
 
 def step_group(accelerator: Accelerator) -> dist.ProcessGroup:
@@ -65,25 +65,6 @@ def _cpu_groups(accelerator: Accelerator) -> dict[str, dist.ProcessGroup]:
         groups["slow"] = dist.new_group(backend="gloo", timeout=SLOW_TIMEOUT)
         groups["step"] = dist.new_group(backend="gloo", timeout=training_timeout(accelerator) + TIMEOUT_MARGIN)
     return groups
-
-
-def background_context(accelerator: Accelerator) -> Context:
-    """Return a context in which `slow_group` is a separate group. All ranks must make the first call."""
-    context = copy_context()
-    context.run(_in_background.set, True)
-    context.run(slow_group, accelerator)
-    return context
-
-
-def in_background(accelerator: Accelerator, work: Callable[[], T]) -> Future[T]:
-    """Start `work` in a thread on every rank. Only one such thread may run at a time.
-
-    The thread communicates through a group of its own, so its messages cannot cross those of the training.
-    """
-    threads = ThreadPoolExecutor(1)
-    future = threads.submit(background_context(accelerator).run, work)
-    threads.shutdown(wait=False)
-    return future
 
 
 def on_all(accelerator: Accelerator, work: Callable[[], T]) -> list[T]:

@@ -1,11 +1,12 @@
 """Sharding a model over the processes with FSDP2, block by block, and gathering it again to generate or export."""
 
 import copy
+import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,8 +28,8 @@ from toolkit.base.private import (
 )
 from toolkit.base.tensors import is_sharded, local, own_rows, whole
 from toolkit.base.wrappers import REPLACED, SHARDS, in_pass, shards_of, unwrap
-from toolkit.distributed.launcher import launcher_sharding
-from toolkit.distributed.ordered_sum import OrderedReduceScatter
+from toolkit.distributed.launcher import asks_for_fsdp, is_switched_on
+from toolkit.distributed.ordered_sum import add_in_order, exchange_slices, stack_ranks
 from toolkit.distributed.ranks import step_group
 from toolkit.models.blocks import is_stock, layerdrop_of
 from toolkit.precision import DTYPES, precision_of, upcast_weights
@@ -65,6 +66,57 @@ def _open_pass_in_forward(model: nn.Module) -> None:
     """Let the loop call the model anywhere, such as in another model's loss function."""
     forward = model.forward
     vars(model)["forward"] = wraps(forward)(lambda *args, **kwargs: in_pass(model, partial(forward, *args, **kwargs)))
+
+
+class Sharding(NamedTuple):
+    """The options of the launcher's FSDP config."""
+
+    asked: bool = False
+    blocks: tuple[str, ...] = ()  # The names of the classes to shard.
+    reshards: bool = True  # Whether a block is sharded again between its forward and backward passes.
+    checkpoints_activations: bool = False
+
+
+def launcher_sharding() -> Sharding:
+    if not asks_for_fsdp():
+        return Sharding()
+    names = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
+    reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
+    return Sharding(True, tuple(names), reshards, is_switched_on("FSDP_ACTIVATION_CHECKPOINTING"))
+
+
+class OrderedReduceScatter:
+    """The ordered sum for one FSDP2 unit, which calls this in place of its reduce-scatter.
+
+    FSDP would add a whole round's sum to the earlier ones. So FSDP is handed zeros, and keeps the first of those
+    tensors as the unit's gradients, into which `finish` writes the sum. `replicas` are the ranks that hold the same
+    shard.
+    """
+
+    def __init__(self, replicas: dist.ProcessGroup | None) -> None:
+        self.replicas = replicas
+        self.clear()
+
+    def clear(self) -> None:
+        self.total: Tensor | None = None
+        self.gradients: Tensor | None = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any) -> None:
+        by_rank = exchange_slices(input_tensor, group)
+        if self.replicas is not None:
+            by_rank = stack_ranks(by_rank, self.replicas).flatten(0, 1)
+        self.total = add_in_order(self.total, by_rank)
+        output_tensor.zero_()
+        if self.gradients is None:
+            self.gradients = output_tensor
+
+    def finish(self) -> None:
+        if self.gradients is not None and self.total is not None:
+            self.gradients.copy_(self.total)
+        self.clear()
 
 
 class Shards(nn.Module):
