@@ -13,13 +13,23 @@ from toolkit.accelerator import leave_out_cudnn_attention
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import SWAPS_KERNELS
-from toolkit.distributed.launcher import launcher_sharding
-from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import main_first, on_main
-from toolkit.models.fsdp import shard_model
+from toolkit.models.fsdp import launcher_sharding, shard_model
 from toolkit.settings.run import Settings
 
 M = TypeVar("M", bound=nn.Module)
+PLANNED_PROCESSES = 2  # With --deterministic, no default may depend on the real process count.
+
+
+def processes_planned_for(accelerator: Accelerator, settings: Settings) -> int:
+    """Return the process count on which the default micro-batch size and the choice to compile depend."""
+    return PLANNED_PROCESSES if settings.deterministic else accelerator.num_processes
+
+
+def fix_threads(settings: Settings, earlier: int | None = None) -> None:
+    """Use one thread, unless the settings or an `earlier` launch say more. A CPU's rounding depends on threads."""
+    if settings.deterministic:
+        torch.set_num_threads(settings.threads or earlier or 1)
 
 
 def asks_to_shard(settings: Settings) -> bool:

@@ -6,10 +6,10 @@ from toolkit.base.console import note
 from toolkit.base.errors import is_out_of_memory
 from toolkit.data.mixture import sample_of
 from toolkit.data.order import spread
-from toolkit.distributed.ordered_sum import processes_planned_for
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.models.compile import Compiled, is_worth_compiling
+from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import Feed, explained
 from toolkit.run.objective import is_built_in
 from toolkit.run.prepare import Prepared, kernel_options

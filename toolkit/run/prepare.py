@@ -23,15 +23,13 @@ from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, shards_of
 from toolkit.distributed.ddp import settle_buckets
-from toolkit.distributed.launcher import launcher_sharding
-from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.fsdp import shard_model
-from toolkit.models.placement import choose_kernels, should_shard
+from toolkit.models.fsdp import launcher_sharding, shard_model
+from toolkit.models.placement import choose_kernels, fix_threads, should_shard
 from toolkit.models.trial import Hooks, settle
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept

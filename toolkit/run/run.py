@@ -19,7 +19,7 @@ from toolkit.base.console import interruption, note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seed_all
 from toolkit.base.wrappers import all_modules, find_ddp, weights_of
-from toolkit.checkpoint.folder import Checkpoints
+from toolkit.checkpoint.background import BackgroundCheckpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
 from toolkit.data.mixture import is_streamed, parts_of, sample_of
@@ -165,7 +165,9 @@ class Run:
         self._last_evaluation: tuple[str, Evaluation] | None = None  # a digest of the final weights, and their scores
 
         run_id = newest.run_id if newest else None
-        self._checkpoints = Checkpoints(accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every)
+        self._checkpoints = BackgroundCheckpoints(
+            accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every
+        )
         self._saved_step = newest.step if newest else None  # None if the newest checkpoint is out of date
         self._saved_at = time.monotonic()
         self._prefetcher = Prefetcher(accelerator, self._feed)

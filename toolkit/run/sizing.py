@@ -18,11 +18,11 @@ from toolkit.base.wrappers import find_ddp, shards_of
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.data.order import spread
 from toolkit.distributed.launcher import usable_memory
-from toolkit.distributed.ordered_sum import processes_planned_for
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.models.blocks import output_layer
 from toolkit.models.flops import Flops
+from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examples, typical_length
 from toolkit.run.prepare import Prepared
 from toolkit.run.probes import check_independence, evaluation_needs_augment

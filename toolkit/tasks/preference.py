@@ -28,11 +28,10 @@ from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import Encoded, Tell
 from toolkit.data.mixture import Mixture, stored_lengths
 from toolkit.data.order import spread
-from toolkit.distributed.ordered_sum import fix_threads
 from toolkit.distributed.ranks import on_main
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.placement import choose_kernels
+from toolkit.models.placement import choose_kernels, fix_threads
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.batches import Batcher, typical_length
 from toolkit.run.evaluate import score_set
