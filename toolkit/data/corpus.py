@@ -121,10 +121,10 @@ def _documents(
         value = row.get("text")
         if value is None and row.used.isdisjoint(row.record.values):
             raise row.error(f"no {row.columns['text']!r}, which the first record has. Fix or remove the record.")
-        # A sheet stores a text such as 1984 as a number.
-        is_text = value is None or isinstance(value, str) or table.format == "workbook"
-        content: Any = as_text(value) if is_text else _token_ids(value, row)
-        if content.strip() if is_text else len(content) > 1:
+        if value is None or table.format == "workbook":  # A sheet stores a text such as 1984 as a number.
+            value = as_text(value)
+        content = value if isinstance(value, str) else _token_ids(value, row)
+        if content.strip() if isinstance(content, str) else len(content) > 1:
             yield Document(content, row.record.where)
         else:
             events["empty documents dropped"] += 1
