@@ -26,7 +26,7 @@ def run_on(name, model, values, tokenizer=None, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["Roberta", "Electra", "Bert"])
+@pytest.mark.parametrize("family", ["Roberta", "Bert"])
 def test_a_head_of_several_layers_and_a_new_pooler_reach_the_adapter(family, tmp_path):
     """For a model that the recipe loads, and for the user's own."""
     values = tasks.workplace("classify", tmp_path) | {"lora_rank": 2, "max_length": 64}

@@ -43,17 +43,13 @@ class Scored(NamedTuple):
 
 
 def score_logits(output: Any, targets: Tensor, *, accuracy: bool = False, temperature: float = 1.0) -> Scored:
-    """Score `targets`, [batch, length], under the logits. `output` is the logits, or a model's output with them."""
+    """Score `targets`, [batch, length], which are already shifted. `output` is the logits, or has them."""
     logits = getattr(output, "logits", output)
     correct = (logits.argmax(-1) == targets).sum(1) if accuracy else None
-    losses = token_losses(logits if temperature == 1 else logits.float() / temperature, targets)
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
+    losses = losses.view_as(targets)
     return Scored(output, losses.sum(1), (targets != IGNORED).sum(1), correct, losses)
-
-
-def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each target's cross-entropy in fp32. The targets must already be shifted."""
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="none")
-    return losses.view_as(targets)
 
 
 def target_places(targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
