@@ -18,7 +18,7 @@ from toolkit.base import private
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import local
-from toolkit.base.wrappers import evaluation_mode, in_pass, shards_of, unwrap
+from toolkit.base.wrappers import evaluation_mode, in_pass, reshard, shards_of, unwrap
 from toolkit.models.blocks import attention_configs, attention_of, layers_in_4_bits, use_attention
 from toolkit.precision import HALF, full_precision
 
@@ -41,7 +41,7 @@ def trial(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
             yield inner, input_ids
     except TRIAL_ERRORS as error:
         raise ToolkitError(f"{type(inner).__name__} failed on a trial batch: {first_line(error)}") from error
-    settle(inner)
+    reshard([inner])
     if shards_of(inner) is not None:
         inner.zero_grad()
 
@@ -66,7 +66,7 @@ def in_fp32(*models: nn.Module) -> Iterator[None]:
                 stack.enter_context(patch.multiple(layer, compute_dtype=torch.float32, compute_type_is_set=True))
             if "flash" in attention_of(model):
                 stack.enter_context(use_attention(attention_configs(model), "sdpa"))
-            stack.callback(settle, model)
+            stack.callback(reshard, [model])
             for part in model.modules():
                 for kind in (private.PARAMETERS, private.BUFFERS):
                     if any(getattr(tensor, "dtype", None) in HALF for tensor in vars(part)[kind].values()):
@@ -103,13 +103,6 @@ def _read_in_fp32(module: nn.Module, kind: str) -> Iterator[None]:
     finally:
         table.update(vars(module)[kind].items())  # FSDP replaces weights as it gathers and splits them
         vars(module)[kind] = table
-
-
-def settle(model: nn.Module) -> None:
-    """Split a sharded model's weights again, after passes that no backward pass has followed."""
-    shards = shards_of(model)
-    if shards is not None:
-        shards.settle()
 
 
 def depends(model: nn.Module, ids: Tensor, read: Callable[[], Tensor], source: Any) -> bool | None:

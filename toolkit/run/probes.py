@@ -14,11 +14,11 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
-from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept
+from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept, reshard
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import as_loss
 from toolkit.models.blocks import base_of, blocks_of, forward_replaced, has_experts
-from toolkit.models.trial import TRIAL_ERRORS, in_fp32, settle, without_dropout, zeros_filled
+from toolkit.models.trial import TRIAL_ERRORS, in_fp32, without_dropout, zeros_filled
 from toolkit.run.batches import trial_examples
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.objective import LossModule, Objective, is_built_in
@@ -237,7 +237,7 @@ def _outputs_by_row(model: Any, work: Callable[[], Any]) -> dict[tuple[int, ...]
         for block in blocks_of(inner)[-1:]:
             hooks.enter_context(block.register_forward_hook(lambda _block, _inputs, result: results.append(result)))
         in_pass(model, work)
-    settle(model)
+    reshard([model])
     return rows
 
 
