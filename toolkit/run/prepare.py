@@ -21,7 +21,7 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
-from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, shards_of
+from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, reshard, shards_of
 from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
@@ -30,7 +30,7 @@ from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import launcher_sharding, shard_model
 from toolkit.models.placement import choose_kernels, fix_threads, should_shard
-from toolkit.models.trial import Hooks, settle
+from toolkit.models.trial import Hooks
 from toolkit.precision import DTYPES, precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
 from toolkit.run.objective import LossModule, Objective, is_built_in
@@ -87,14 +87,14 @@ class Prepared:
             try:
                 yield
             finally:
-                settle(self.model)
+                reshard([self.model])
                 for buffer, before in buffers:
                     buffer.detach().copy_(before)
 
     def trial_pass(self, batch: Any) -> None:
         """Run a forward pass that bypasses DDP. Call it inside `trial`."""
         self.loss_module(batch_to_device(batch, self.accelerator.device))
-        settle(self.model)
+        reshard([self.model])
 
 
 def prepare(

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.tensors import to_device
-from toolkit.base.wrappers import shards_of
+from toolkit.base.wrappers import reshard
 from toolkit.distributed.ranks import step_group
 from toolkit.precision import full_precision
 from toolkit.window import Window
@@ -73,9 +73,9 @@ class WholeBatch:
             return loss
         del loss
         for number in range(1, len(self.window)):
-            _settle(module)
+            reshard([module])
             self._record(module, number)
-        _settle(module)
+        reshard([module])
         with seeded(self.window.info[0].seed, self.accelerator.device):
             return self._run(module, batch)
 
@@ -209,10 +209,3 @@ def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
 
 def _upcast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if tensor.is_floating_point() else tensor
-
-
-def _settle(module: nn.Module) -> None:
-    """Reset a sharded model after a forward pass that no backward pass follows."""
-    shards = shards_of(module)
-    if shards is not None:
-        shards.settle()
