@@ -6,9 +6,12 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -21,7 +24,7 @@ class Settings(tk.EmbedSettings):
         return {"learning_rate": 2e-4 if self.lora_rank else 2e-5, "epochs": 1}
 
 
-def loss(similarities: Any, scale: float) -> Any:
+def loss(similarities: "Tensor", scale: float) -> "Tensor":
     """Return each anchor's loss, [batch]: the cross-entropy of picking its positive from all the candidates.
 
     similarities: [batch, candidates] cosines, for the whole batch over all processes. The candidates are the positives

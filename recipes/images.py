@@ -7,9 +7,12 @@ Add --preview to see which label each file gets. Running the same command again 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -21,14 +24,14 @@ class Settings(tk.ImageSettings):
         return {"learning_rate": 1e-3 if self.lora_rank else 1e-4, "epochs": 3}
 
 
-def loss(logits: Any, labels: Any, weights: Any, task: str) -> Any:
+def loss(logits: "Tensor", labels: "Tensor", weights: "Tensor", task: str) -> "Tensor | tk.Loss":
     """Return each example's loss, [batch], or a `tk.Loss` of weighted losses and their weights.
 
     logits: [batch, classes]. A regression has [batch, 1], and a binary head's one output x arrives as (0, x).
     labels: [batch] class ids, [batch, classes] of 0 and 1, or [batch] numbers, which are standardised in training.
     weights: each label's `--class-weights`, in the shape of `labels`. They are 1 by default, and in evaluation.
     """
-    import torch.nn.functional as F  # Importing torch here keeps --help fast.
+    import torch.nn.functional as F  # Importing torch at the top would slow down --help.
 
     if task == "regression":
         return (logits[:, 0] - labels).square()

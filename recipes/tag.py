@@ -6,9 +6,12 @@ Add --preview to see the examples as the model will. Running the same command ag
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import toolkit as tk
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(kw_only=True)
@@ -20,14 +23,14 @@ class Settings(tk.TagSettings):
         return {"learning_rate": 1e-3 if self.lora_rank else 1e-4, "epochs": 3}
 
 
-def loss(logits: Any, tags: Any, weights: Any) -> Any:
+def loss(logits: "Tensor", tags: "Tensor", weights: "Tensor") -> "tk.Loss":
     """Return each sentence's summed loss and its summed weights, both [batch]. The run divides by the batch's total.
 
     logits: [batch, words, classes], from each word's first token.
     tags: [batch, words] class ids. Padding, and a tag that the model lacks, are -100.
     weights: [batch, words]. They are 0 where the tag is -100, and otherwise 1 or, in training, the `--class-weights`.
     """
-    import torch.nn.functional as F  # Importing torch here keeps --help fast.
+    import torch.nn.functional as F  # Importing torch at the top would slow down --help.
 
     losses = F.cross_entropy(logits.flatten(0, 1), tags.flatten(), reduction="none").view_as(tags)
     return tk.Loss((weights * losses).sum(1), weights.sum(1))

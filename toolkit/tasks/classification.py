@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
@@ -25,7 +25,7 @@ from toolkit.data.padding import pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
 from toolkit.settings.tasks import ClassifySettings, ClassSettings, Task
-from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
+from toolkit.tasks.built_in import BuiltInObjective, Formula, tokenize_within
 from toolkit.tasks.labels import (
     BOOLEANS,
     MOST_LABELS,
@@ -38,8 +38,6 @@ from toolkit.tasks.labels import (
     require_trained,
 )
 from toolkit.tasks.scorer import Scorer
-
-ClassificationLoss = Callable[[Tensor, Tensor, Tensor, str], Tensor | Loss]
 
 MISSING = "the label is missing. Fill it in, or leave such rows out with --drop-labels ''."
 LABEL_NAMES = "label labels", "category class intent sentiment target topic emotion tags categories", "score rating"
@@ -278,7 +276,7 @@ class Classification(BuiltInObjective):
         task: Task,
         metrics: Sequence[str] = (),
         *,
-        loss: ClassificationLoss = default_loss,
+        loss: Formula = default_loss,
     ) -> None:
         self.pad_id = getattr(tokenizer, "pad_token_id", 0)
         self._is_binary = task == "binary"

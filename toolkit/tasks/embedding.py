@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -26,7 +26,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.loading import DEFAULT_LENGTH, loading
 from toolkit.run.export import EXTRA_FILES
 from toolkit.settings.tasks import EmbedSettings
-from toolkit.tasks.built_in import BuiltInObjective, tokenize_within
+from toolkit.tasks.built_in import BuiltInObjective, Formula, tokenize_within
 from toolkit.tasks.scorer import Scorer
 
 POOLING_KEYS = {  # Every version of sentence-transformers reads these keys of the pooling modes.
@@ -383,7 +383,7 @@ class InBatchNegatives(BuiltInObjective):
         scale: float = 20.0,
         metrics: Sequence[str] = (),
         *,
-        loss: Callable[[Tensor, float], Tensor] = default_loss,
+        loss: Formula = default_loss,
     ) -> None:
         self.pad_id = tokenizer.pad_token_id
         self.embedder = embedder or Embedder()

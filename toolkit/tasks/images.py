@@ -32,7 +32,8 @@ from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
 from toolkit.settings.recipe import FinetuneSettings
 from toolkit.settings.tasks import ImageSettings, Task
-from toolkit.tasks.classification import Classification, ClassificationLoss, LabelEncoder, default_loss
+from toolkit.tasks.built_in import Formula
+from toolkit.tasks.classification import Classification, LabelEncoder, default_loss
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
 SUFFIXES |= {".avif", ".heic", ".heif", ".pnm", ".pbm", ".tga", ".psd", ".jxl", ".exr", ".svg", ".dcm", ".dng", ".cr2"}
@@ -270,7 +271,7 @@ class ImageClassification(Classification):
         metrics: Sequence[str] = (),
         augment: Sequence[str] = (),
         *,
-        loss: ClassificationLoss = default_loss,
+        loss: Formula = default_loss,
     ) -> None:
         super().__init__(processor, labels, task, metrics, loss=loss)
         self.processor = processor

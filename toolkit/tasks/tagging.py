@@ -4,7 +4,7 @@ import re
 import shlex
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.settings.tasks import TagSettings
-from toolkit.tasks.built_in import BuiltInObjective
+from toolkit.tasks.built_in import BuiltInObjective, Formula
 from toolkit.tasks.labels import Labels, label_text, refuse_unclear, require_trained
 from toolkit.tasks.scorer import Scorer
 
@@ -400,12 +400,7 @@ class Tagging(BuiltInObjective):
     """
 
     def __init__(
-        self,
-        tokenizer: Any,
-        labels: Sequence[str],
-        metrics: Sequence[str] = (),
-        *,
-        loss: Callable[[Tensor, Tensor, Tensor], Tensor | Loss] = default_loss,
+        self, tokenizer: Any, labels: Sequence[str], metrics: Sequence[str] = (), *, loss: Formula = default_loss
     ) -> None:
         self.pad_id = tokenizer.pad_token_id
         self.labels = list(labels)
