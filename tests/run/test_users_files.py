@@ -55,6 +55,7 @@ def test_overwriting_is_refused_where_it_would_delete_an_input(tmp_path):
     tasks.run("finetune", values, model=run / "model", lora_rank=2, output_dir=tmp_path / "lora")
     shutil.copy(values["data"], run / "checkpoints/step-1/mine.jsonl")
     shutil.copy(values["data"], run / "beside.jsonl")
+    shutil.copy(values["eval_data"], run / "predictions.jsonl")  # in a form that the recipe reads
     before = contents(run)
     for changes in (
         {"model": tmp_path / "lora/model"},
