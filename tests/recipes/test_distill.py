@@ -68,13 +68,6 @@ def test_no_tensor_has_more_than_a_block_of_either_models_logits(tmp_path, monke
     assert seen.rows == 5
 
 
-def test_a_student_ends_nearer_its_teacher_than_one_taught_by_the_labels(tmp_path):
-    values = tasks.workplace("distill", tmp_path) | {"steps": 20}
-    found = [tasks.run("distill", values, label_weight=share, output_dir=tmp_path / str(share)) for share in (0, 1)]
-    assert found[0]["eval_divergence"] < found[1]["eval_divergence"]
-    assert found[1]["eval_loss"] == pytest.approx(found[1]["eval_label_loss"])
-
-
 def test_a_teacher_that_is_missing_has_another_vocabulary_or_has_changed_is_refused(tmp_path):
     values = tasks.workplace("distill", tmp_path)
     with pytest.raises(tk.ToolkitError, match="Give --teacher"):

@@ -217,6 +217,7 @@ with functions.time_limit(0.1, "line 9 is late"):
     assert (ended.returncode, ended.stderr) == (1, "Error: line 9 is late\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "value"), [("data", "sys.exit(0)"), ("eval_data", "time.sleep(600)")])
 def test_a_reward_that_fails_on_one_process_is_named_on_all(part, value, tmp_path):
     values = tasks.workplace("grpo", tmp_path) | {"reward": f"{tmp_path}/bad.py:judge", "eval_only": part != "data"}

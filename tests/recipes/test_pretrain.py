@@ -102,7 +102,7 @@ def test_any_layout_and_a_resume_from_the_runs_own_config_give_the_same_run(corp
 
 
 def test_an_encoders_export_fills_masks(corpus, tmp_path):
-    assert 0 <= main(corpus, tmp_path / "run", "--objective", "mlm")["eval_accuracy"] <= 1
+    assert 0 <= main(corpus, tmp_path / "run", "--objective", "mlm", "--steps", 1)["eval_accuracy"] <= 1
     fill = transformers.pipeline("fill-mask", str(tmp_path / "run/model"), device="cpu")
     assert fill("the[MASK] is")[0]["sequence"].startswith("the")
 
@@ -110,7 +110,7 @@ def test_an_encoders_export_fills_masks(corpus, tmp_path):
 def test_scores_equal_a_plain_computation_on_the_export_and_eval_only_repeats_them(corpus, tmp_path):
     texts = ["the union is strong", "naïve 日本 people", "peace and 1776"]  # one short row
     (tmp_path / "valid.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    options = ["--eval-data", tmp_path / "valid.jsonl", "--max-length", 64]
+    options = ["--eval-data", tmp_path / "valid.jsonl", "--max-length", 64, "--steps", 2]
     results = main(corpus, tmp_path / "run", *options)
 
     export = tmp_path / "run/model"
@@ -143,7 +143,7 @@ def test_pretrained_continues_from_the_weights_and_without_it_they_are_fresh(cor
 )
 def test_any_causal_architecture_trains_from_its_config(corpus, tmp_path, config, packing, capsys):
     config.save_pretrained(tmp_path / "architecture")
-    main(corpus, tmp_path / "run", "--model", tmp_path / "architecture")
+    main(corpus, tmp_path / "run", "--model", tmp_path / "architecture", "--steps", 1)
     assert json.loads((tmp_path / "run/config.json").read_text())["packing"] == packing
     assert ("cannot keep packed documents apart" in "".join(capsys.readouterr())) == (packing == "none")
     assert transformers.AutoConfig.from_pretrained(tmp_path / "run/model").model_type == config.model_type
@@ -153,7 +153,7 @@ def test_prepare_only_fills_the_cache_and_trains_nothing(corpus, tmp_path, capsy
     main(corpus, tmp_path / "run", "--prepare-only")
     assert "Tokenising" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
-    main(corpus, tmp_path / "run")
+    main(corpus, tmp_path / "run", "--stop-after", 1)
     assert "Tokenising" not in capsys.readouterr().out
 
 

@@ -45,23 +45,15 @@ def trained_and_evaluated(model, loader, loss_fn):
 
 @pytest.mark.parametrize("build", [models.llama, bart])
 def test_each_position_is_scored_against_the_next_token_whoever_would_shift(build):
-    """L8."""
+    """L8, L9."""
     examples, reference = models.rows(3, lengths=[9, 2, 5]), build()
     expected = plain.mean_loss(reference, examples)
     expected.backward()
     loader = DataLoader(examples, 2, collate_fn=OBJECTIVE.collate)
     trained, gradients, evaluated = trained_and_evaluated(build(), loader, OBJECTIVE)
+    assert (trained.count, evaluated.count) == (13, 13)
     assert (trained.loss, evaluated.loss) == pytest.approx((expected.item(),) * 2, rel=1e-6)
     torch.testing.assert_close(gradients, gradients_of(reference))
-
-
-@pytest.mark.parametrize("build", [models.llama, bart])
-def test_two_causal_rows_of_five_labels_count_eight(build):
-    """L9."""
-    examples = [row | {"labels": row["input_ids"]} for row in models.rows(2, lengths=[5, 5])]
-    loader = DataLoader(examples, 2, collate_fn=OBJECTIVE.collate)
-    trained, _, evaluated = trained_and_evaluated(build(), loader, OBJECTIVE)
-    assert (trained.count, evaluated.count) == (8, 8)
 
 
 def test_an_encoder_decoder_is_scored_on_every_label_unshifted():

@@ -165,12 +165,6 @@ class DPO(CausalLM):
             batch["reference"] = torch.tensor([example["reference"] for example in examples])
         return batch
 
-    def log_probabilities(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
-        """Return the log-probabilities of the chosen and the rejected reply, as [pairs, 2]."""
-        fast_paths = self.fast_paths.of(model)
-        run_model = partial(self._forward, model, batch, fast_paths)
-        return -fast_paths.score_targets(run_model, batch["shift_labels"]).sums.view(-1, 2)
-
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
         policy = -scored.sums.view(-1, 2)
