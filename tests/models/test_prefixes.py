@@ -69,7 +69,7 @@ def test_nothing_is_shared_where_equal_rows_may_get_different_noise(build):
 
 
 def test_the_two_sides_of_a_pair_share_their_prompt():
-    model, objective = models.llama(), tk.DPO()
+    model, objective = models.llama(), tk.DPO(beta=1.0)
     prompts = [row["input_ids"] for row in models.rows(2, lengths=[9, 6])]
     replies = {"chosen": [1, 2, 3], "rejected": [4, 3]}
     pairs = [
@@ -81,7 +81,7 @@ def test_the_two_sides_of_a_pair_share_their_prompt():
     expected = -torch.stack([plain.summed_loss(model, pair[side])[0] for pair in pairs for side in replies])
     seen = watch_tokens(model)
     with objective.fast_paths.in_training():
-        found = objective.log_probabilities(model, objective.collate(pairs)).flatten()
+        found = objective(model, objective.collate(pairs)).predictions.flatten()
     torch.testing.assert_close(found, expected)
     assert seen == [(1, 9 + 6 + 2 * (2 + 1))]
 
