@@ -11,18 +11,17 @@ Nothing heavy is imported, so that a mistake in the flags is reported at once.
 """
 
 import json
-import shlex
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from toolkit.base.console import for_the_reader, say
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import EXPORTS, MARKER, checkpoint_paths
 from toolkit.checkpoint.migrate import migrate_run
-from toolkit.settings.fields import as_json, default_of, describe, flag, values_of, with_flags
+from toolkit.settings.fields import as_json, default_of, describe, values_of, with_flags
 from toolkit.settings.recipe import PRESETS
 from toolkit.settings.run import Settings
 
@@ -78,7 +77,7 @@ def saved_values(cls: type[Settings], given: Values, *, has_model: bool = False)
     taken = {name: origin.saved[name] for name in values if name in origin.saved and name not in left_out}
     shown = [name for name in with_flags(cls) if name in taken and taken[name] != as_json(values[name])]
     if shown:
-        say(for_the_reader(f"Settings from {origin.name}: {' '.join(_as_flag(name, taken[name]) for name in shown)}"))
+        say(f"Settings from {origin.name}: {', '.join(f'{name}={taken[name]!r}' for name in shown)}")
 
     changes = {name: new for name, new in origin.changes.items() if name in values and new != as_json(values[name])}
     if "model" in changes:
@@ -266,10 +265,3 @@ def _names_same_files(given: Values, saved: Values, settings: Collection[str] = 
 def _paths(names: Any) -> list[Path]:
     listed = names if isinstance(names, list | tuple) else [names]
     return [Path(str(name)).expanduser().resolve() for name in listed]
-
-
-def _as_flag(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    items = value if isinstance(value, list) else ["none" if value is None else value]
-    return shlex.join([flag(name), *map(str, items)])

@@ -1,8 +1,8 @@
 """Check that a training script's result does not depend on its layout.
 
 The script runs for a few steps in a scratch folder: twice in the same way, with another micro-batch size, on two
-processes, with its own micro-batch size, with --deterministic, killed and resumed, and in bf16. Each comparison shows
-its first difference. The exit status is 1 if any comparison fails. The bf16 comparison is only for information.
+processes, with its own micro-batch size, with --deterministic, and killed and resumed. Each comparison shows its first
+difference. The exit status is 1 if any comparison fails.
 
     toolkit check my_recipe.py --data train.jsonl
 
@@ -20,8 +20,7 @@ import tempfile
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -33,7 +32,6 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER, checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.cli.copy import recipes
-from toolkit.distributed.launcher import device_type
 from toolkit.distributed.processes import Group, describe_status, device_count
 from toolkit.reporting.log import is_number, read_rows
 
@@ -42,6 +40,7 @@ EVAL_EVERY = 3
 KILL_AFTER = 5  # a step between two saves, by which a save in the background has finished
 EVAL_EXAMPLES = 13  # a prime, so that no batch size or process count divides it
 MIN_PATIENCE = 90  # seconds without output before a launch counts as hung
+REQUIRED = ("output-dir", "steps", "micro-batch-size", "save-every")
 # These flags of a real run are not passed on.
 LEFT_OUT = ("epochs", "time-limit", "overwrite", "from-checkpoint", "log-with", "push-to-hub", "profile", "tf32")
 # A logged value with one of these words in its name describes the machine, so it is not compared.
@@ -51,10 +50,6 @@ MACHINE_WORDS |= {"eta", "speed", "throughput", "mfu", "memory", "mem"}
 
 class Skipped(Exception):
     """Says why a comparison cannot be made."""
-
-
-class Failed(Exception):
-    """Says why a launch gave nothing to compare, followed by the end of its output."""
 
 
 @dataclass
@@ -87,7 +82,7 @@ def compare_runs(first: Path, second: Path, tolerance: float = 0.0, before: floa
             comparison.differences.setdefault(name, text)
         for a, b in zip(ours, theirs, strict=False):
             if not _is_close(name, a, b, tolerance):
-                comparison.differences.setdefault(name, f"step {step}: {name} is {_shown(b, a)}, not {_shown(a, b)}")
+                comparison.differences.setdefault(name, f"step {step}: {name} is {b}, not {a}")
             if name.endswith("loss") and is_number(a) and is_number(b):
                 comparison.loss_gap = max(comparison.loss_gap, abs(a - b))
     if tolerance == 0 and before == math.inf:
@@ -120,12 +115,6 @@ def _is_close(name: str, a: Any, b: Any, tolerance: float) -> bool:
     return math.isclose(a, b, rel_tol=relative, abs_tol=tolerance)
 
 
-def _shown(value: Any, other: Any) -> str:
-    """Return a value with seven digits, or with all of them if that would look the same as the other value."""
-    are_floats = isinstance(value, float) and isinstance(other, float)
-    return f"{value:.7g}" if are_floats and f"{value:.7g}" != f"{other:.7g}" else str(value)
-
-
 def _weight_gap(first: Path, second: Path) -> float | None:
     """Return the largest difference in the last checkpoints and the exports, or None if there are none to read."""
     a, b = _last_weights(first), _last_weights(second)
@@ -156,10 +145,6 @@ def _last_step(folder: Path) -> int:
     return max((row["step"] for row in read_rows(folder / "metrics.jsonl")), default=0)
 
 
-def _count_losses(folder: Path) -> int:
-    return sum(is_number(row.get("loss")) for row in read_rows(folder / "metrics.jsonl"))
-
-
 class Script:
     """Launches a training script, which is known only by its `--help` and by the files that it writes."""
 
@@ -177,10 +162,10 @@ class Script:
         # The other flags limit the harm if the script ignores --help and trains.
         self._run("help", [str(path), "--help", "--output-dir", str(scratch / "help/run"), "--steps", "1"])
         self.help = (scratch / "help/process-0.log").read_text(encoding="utf-8", errors="replace")
-        if not (self.spelling("output-dir") and self.spelling("steps")):
+        if not all(map(self.spelling, REQUIRED)):
             raise ToolkitError(
-                f"The check needs --output-dir and --steps, but {path} --help does not list both. A script that ends "
-                "with toolkit.run_command(main, Settings) has all the common flags."
+                f"The check needs --{', --'.join(REQUIRED)}, but {path} --help does not list them all. A script that "
+                "ends with toolkit.run_command(main, Settings) has all the common flags."
             )
 
     def spelling(self, name: str) -> str | None:
@@ -226,11 +211,11 @@ class Script:
                 if kill and _last_step(folder / "run") >= KILL_AFTER:
                     return
                 if time.time() - group.logs[0].stat().st_mtime > self.patience:
-                    raise Failed(f"it printed nothing for {self.patience:.0f} s\n{_tail(group.logs[0])}")
+                    raise ToolkitError(f"It printed nothing for {self.patience:.0f} s\n{_tail(group.logs[0])}")
                 time.sleep(0.002 if kill else 0.05)
             for log, status in zip(group.logs, group.statuses(), strict=True):
                 if status:
-                    raise Failed(f"it {describe_status(status)}\n{_tail(log)}")
+                    raise ToolkitError(f"{self.path} {describe_status(status)}:\n{_tail(log)}")
 
 
 def _tail(log: Path) -> str:
@@ -238,7 +223,7 @@ def _tail(log: Path) -> str:
 
 
 class Check:
-    """Runs a script in a first layout. Each public method runs it in another layout, and yields what it compared."""
+    """Runs a script in a first layout. Each public method runs it in another layout, and compares the two."""
 
     def __init__(self, script: Script, steps: int, tolerance: float) -> None:
         self.script = script
@@ -259,50 +244,43 @@ class Check:
         started = time.monotonic()
         self.first = script.train("first", self.flags)
         script.patience = max(MIN_PATIENCE, 10 * (time.monotonic() - started))
-        if _count_losses(self.first) < 2:
+        losses = sum(is_number(row.get("loss")) for row in read_rows(self.first / "metrics.jsonl"))
+        if losses < 2:
             raise ToolkitError(
-                f"{script.path} logged {_count_losses(self.first)} finite losses in {steps} steps, which is too few. "
+                f"{script.path} logged {losses} finite losses in {steps} steps, which is too few. "
                 'It has to train, and write a line such as {"step": 1, "loss": 2.5} to metrics.jsonl for each step.'
             )
 
-    def repeat(self) -> Iterator[tuple[str, Comparison]]:
-        yield "", self._compare_until_killed(self.tolerance)
+    def repeat(self) -> tuple[str, Comparison]:
+        return "", self._compare_until_killed(self.tolerance)
 
-    def micro_batch_size(self) -> Iterator[tuple[str, Comparison]]:
-        self._require("micro-batch-size")
+    def micro_batch_size(self) -> tuple[str, Comparison]:
         batch_size = read_object(self.first / "config.json").get("batch_size") or self.script.number_given("batch-size")
         can_take_three = min(batch_size, self.script.number_given("micro-batch-size")) >= 3
         size = 3 if can_take_three else {1: 2, 2: 1}[self.size]
         other = self.script.train("micro-batch-size", self.flags | {"micro-batch-size": size}, dropout=False)
-        yield f"{size} against {self.size}, with no dropout", compare_runs(self._no_dropout, other, self.tolerance)
+        return f"{size} against {self.size}, with no dropout", compare_runs(self._no_dropout, other, self.tolerance)
 
-    def processes(self) -> Iterator[tuple[str, Comparison]]:
+    def processes(self) -> tuple[str, Comparison]:
         self._require_two_devices()
-        yield "", compare_runs(self.first, self.script.train("processes", self.flags, processes=2), self.tolerance)
+        return "", compare_runs(self.first, self.script.train("processes", self.flags, processes=2), self.tolerance)
 
-    def launch(self) -> Iterator[tuple[str, Comparison]]:
-        """Use the user's micro-batch size or the script's default, which may depend on the process count."""
-        self._require("micro-batch-size")
-        flags = self.flags | {"micro-batch-size": None}
-        one = self.script.train("launch", flags, dropout=False)
-        what = f"its own micro-batch size against {self.size}, with no dropout"
-        yield what, compare_runs(self._no_dropout, one, self.tolerance)
-        if device_count() != 1:
-            two = self.script.train("launch-on-two", flags, dropout=False, processes=2)
-            yield "two processes against one, with no dropout", compare_runs(one, two, self.tolerance)
+    def launch(self) -> tuple[str, Comparison]:
+        """Use the user's micro-batch size or the script's default, on two processes if that is possible."""
+        processes = 1 if device_count() == 1 else 2
+        other = self.script.train("launch", self.flags | {"micro-batch-size": None}, processes=processes, dropout=False)
+        return "its own micro-batch size, with no dropout", compare_runs(self._no_dropout, other, self.tolerance)
 
-    def deterministic(self) -> Iterator[tuple[str, Comparison]]:
-        self._require("deterministic")
+    def deterministic(self) -> tuple[str, Comparison]:
         self._require_two_devices()
-        if not (self.first / MARKER).exists():
-            raise Skipped("only a script with a Run promises identical bits")
+        if not (self.script.spelling("deterministic") and (self.first / MARKER).exists()):
+            raise Skipped("only a script with a Run and --deterministic promises identical bits")
         flags = self.flags | {"deterministic": True}
         one = self.script.train("deterministic", flags)
         two = self.script.train("deterministic-on-two", flags, processes=2)
-        yield "two processes against one", compare_runs(one, two)
+        return "two processes against one", compare_runs(one, two)
 
-    def resume(self) -> Iterator[tuple[str, Comparison]]:
-        self._require("save-every")
+    def resume(self) -> tuple[str, Comparison]:
         step = _last_step(self._killed)
         if step >= _last_step(self.first):
             raise Skipped("it ended before it could be killed. Flush each row of the log, or raise --steps")
@@ -314,24 +292,8 @@ class Check:
         log.write_bytes(re.sub(rb'"step"\s*:', b'"time_of_kill": 0, "step":', log.read_bytes()))
         resumed = self.script.train("killed", self.flags)
         if b"time_of_kill" not in log.read_bytes():
-            raise Failed(f"after the kill at step {step}, it began again from the start")
-        yield f"killed after step {step}", compare_runs(self.first, resumed, tolerance)
-
-    def bf16(self) -> Iterator[tuple[str, Comparison]]:
-        from toolkit.precision import has_native_bf16
-
-        self._require("precision")
-        flags = self.flags | {"precision": "bf16"}
-        if not has_native_bf16(device_type()):  # Emulation may be ten times slower.
-            flags["stop-after"] = EVAL_EVERY - 1
-        try:
-            folder = self.script.train("bf16", flags)
-        except Failed as failure:
-            raise Skipped(f"in bf16, {failure}") from failure
-        steps = _last_step(folder)
-        if not steps or _count_losses(folder) < min(steps, _count_losses(self.first)):
-            raise Skipped("in bf16, some losses are missing or not finite")
-        yield f"for {steps} steps", Comparison({}, compare_runs(self.first, folder, self.tolerance).loss_gap)
+            raise ToolkitError(f"After the kill at step {step}, it began again from the start.")
+        return f"killed after step {step}", compare_runs(self.first, resumed, tolerance)
 
     @cached_property
     def _no_dropout(self) -> Path:
@@ -341,15 +303,10 @@ class Check:
     @cached_property
     def _killed(self) -> Path:
         """A second run in the first layout. If it is too quick to kill, it stops itself before its last step."""
-        can_resume = bool(self.script.spelling("save-every"))
-        return self.script.train("killed", self.flags | {"stop-after": self.steps - 1}, kill=can_resume)
+        return self.script.train("killed", self.flags | {"stop-after": self.steps - 1}, kill=True)
 
     def _compare_until_killed(self, tolerance: float) -> Comparison:
         return compare_runs(self.first, self._killed, tolerance, before=_last_step(self._killed))
-
-    def _require(self, flag: str) -> None:
-        if not self.script.spelling(flag):
-            raise Skipped(f"the script has no --{flag}")
 
     def _require_two_devices(self) -> None:
         if device_count() == 1:
@@ -357,16 +314,14 @@ class Check:
 
 
 # Each key is the name that --waive takes.
-COMPARISONS: dict[str, tuple[str, Callable[[Check], Iterator[tuple[str, Comparison]]]]] = {
+COMPARISONS: dict[str, tuple[str, Callable[[Check], tuple[str, Comparison]]]] = {
     "repeat": ("The same command again", Check.repeat),
     "micro-batch-size": ("Another micro-batch size", Check.micro_batch_size),
     "processes": ("Two processes", Check.processes),
     "launch": ("As you would launch it", Check.launch),
     "deterministic": ("With --deterministic", Check.deterministic),
     "resume": ("Killed and resumed", Check.resume),
-    "bf16": ("bf16 against fp32", Check.bf16),
 }
-FAILURES = ("DIFFERS", "FAILS")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -377,8 +332,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="Let a known difference pass. Name a logged value, such as 'eval_bleu*', or a comparison: repeat, "
-        "micro-batch-size, processes, launch, deterministic or resume. The flag may be repeated.",
+        help=f"Let a logged value, such as 'eval_bleu*', or a comparison differ: {', '.join(COMPARISONS)}.",
     )
     parser.add_argument("script", metavar="SCRIPT", help="A Python file, or the name of a shipped recipe.")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="The script's flags.").required = False
@@ -390,64 +344,57 @@ def run(script: str, flags: list[str], steps: int, tolerance: float, waive: list
         raise ToolkitError(f"There is no file {script}. Name a script, or one of {', '.join(recipes())}.")
     if steps < KILL_AFTER + 2:
         raise ToolkitError(f"--steps must be at least {KILL_AFTER + 2}, so that a run can be killed and resumed.")
-    if not 0 <= tolerance < 1:
-        raise ToolkitError(f"--tolerance must be at least 0 and below 1, not {tolerance}.")
 
     say(f"Running {script} for {steps} steps in each layout.\n")
     scratch = Path(tempfile.mkdtemp(prefix="toolkit-check-"))
-    has_failed = False
+    # Like Ctrl-C, a CI timeout then ends the script's processes too.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with _exit_on_signals():
-            check = Check(Script(path if path.is_file() else recipes()[script], flags, scratch), steps, tolerance)
-            has_failed = not _print_comparisons(check, waive)
-    except Failed as failure:
-        raise ToolkitError(f"{script} failed before any comparison: {failure}") from None
+        check = Check(Script(path if path.is_file() else recipes()[script], flags, scratch), steps, tolerance)
+        passes = _print_comparisons(check, waive)
     finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
         _delete_weights(scratch)
-        if not has_failed:
-            shutil.rmtree(scratch, ignore_errors=True)
-    if has_failed:
+    if not passes:
         say(f"\n{script} does not pass. Each run's output and metrics are in {scratch}")
         sys.exit(1)
+    shutil.rmtree(scratch, ignore_errors=True)
     say(f"\n{script} passes.")
 
 
 def _print_comparisons(check: Check, waived: list[str]) -> bool:
     """Print each comparison as soon as it is known, and return whether none of them failed."""
     _print_row("Comparison", "Result", "Detail")
-    results: dict[str, str] = {}
+    failed = set()
     for key, (title, compare) in COMPARISONS.items():
         try:
-            if results.get("repeat") in FAILURES:
+            if "repeat" in failed:
                 raise Skipped("two equal runs disagree")
-            result, detail = _judge(compare(check), ["*"] if key in waived else waived)
+            result, detail = _judge(*compare(check), ["*"] if key in waived else waived)
         except Skipped as reason:
             result, detail = "skipped", str(reason)
-        except Failed as failure:
+        except ToolkitError as failure:
             result, detail = "FAILS", str(failure)
-        results[key] = "info" if (key, result) == ("bf16", "agrees") else result
-        _print_row(title, results[key], detail)
+        if result in ("DIFFERS", "FAILS"):
+            failed.add(key)
+        _print_row(title, result, detail)
         _delete_weights(check.script.scratch, keep=("first", "killed", "no-dropout"))
     if not any("eval_" in name for _, name in _logged_values(check.first)):
         _print_row("Evaluation scores", "skipped", "the script logs no value whose name begins with eval_")
-    return not any(result in FAILURES for result in results.values())
+    return not failed
 
 
-def _judge(comparisons: Iterator[tuple[str, Comparison]], waived: list[str]) -> tuple[str, str]:
+def _judge(what: str, comparison: Comparison, waived: list[str]) -> tuple[str, str]:
     """Return a row's result and detail, which is the first difference that matches none of the `waived` patterns."""
-    result = detail = ""
-    for what, comparison in comparisons:
-        prefix = f"{what}; " if what else ""
-        for name, difference in comparison.differences.items():
-            if not any(fnmatchcase(name, pattern) for pattern in waived):
-                return "DIFFERS", prefix + difference
-            if result != "waived":
-                result, detail = "waived", prefix + difference
-        if result != "waived":
-            losses = f"within {comparison.loss_gap:.2g}" if comparison.loss_gap else "identical"
-            weights = ", and so are the weights" if comparison.weight_gap == 0 else ""
-            result, detail = "agrees", f"{prefix}losses are {losses}{weights}"
-    return result, detail
+    prefix = f"{what}; " if what else ""
+    for name, difference in comparison.differences.items():
+        if not any(fnmatchcase(name, pattern) for pattern in waived):
+            return "DIFFERS", prefix + difference
+    if comparison.differences:
+        return "waived", prefix + next(iter(comparison.differences.values()))
+    losses = f"within {comparison.loss_gap:.2g}" if comparison.loss_gap else "identical"
+    weights = ", and so are the weights" if comparison.weight_gap == 0 else ""
+    return "agrees", f"{prefix}losses are {losses}{weights}"
 
 
 def _print_row(title: str, result: str, detail: str) -> None:
@@ -460,26 +407,11 @@ def _delete_weights(scratch: Path, keep: Sequence[str] = ()) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """Raise SystemExit on a signal, so that a closed terminal or a CI timeout also ends the script's processes."""
-    with ExitStack() as stack:
-        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda received, _: sys.exit(128 + received))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
-
-
-def _run_without_dropout() -> None:
-    """Run the script in `sys.argv[1]` with PyTorch's dropout turned off, also where no --dropout flag reaches."""
+if __name__ == "__main__":
+    # Run the script in `sys.argv[1]` with PyTorch's dropout turned off, also where no --dropout flag reaches.
     from toolkit.models.trial import without_dropout
 
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)  # as Python sets it for a script
     with without_dropout():
         runpy.run_path(sys.argv[0], run_name="__main__")
-
-
-if __name__ == "__main__":
-    _run_without_dropout()

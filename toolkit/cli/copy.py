@@ -4,13 +4,12 @@ An existing file is never overwritten.
 """
 
 import argparse
-import importlib.util
 import os
 import shlex
 from importlib import resources
 from pathlib import Path
 
-from toolkit.base.console import note, say
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 
 
@@ -34,17 +33,12 @@ def run(recipe: str, path: str) -> None:
     copy = Path(os.path.expanduser(path))
     if copy.is_dir() or path.endswith(("/", os.sep)):
         copy /= source.name
-    hides = copy.suffix == ".py" and copy.stem.isidentifier() and importlib.util.find_spec(copy.stem) is not None
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("xb") as file:
             file.write(source.read_bytes())
-    except FileExistsError as error:
-        raise ToolkitError(f"{error.filename} exists, and was left as it is. Give another PATH.") from error
     except OSError as error:
         raise ToolkitError(f"Could not write {copy}: {error.strerror}.") from error
     name = shlex.quote(str(copy))
     say(f"Wrote {copy}. Edit it, and then run these commands with its flags:\n")
     say(f"    toolkit check {name}\n    accelerate launch {name}")
-    if hides:
-        note(f"Python has a module named {copy.stem}, which this file would hide from the libraries. Rename it.")

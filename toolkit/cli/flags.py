@@ -5,19 +5,18 @@ tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compil
 """
 
 import argparse
-import difflib
 import json
 import sys
 import time
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 import yaml
 
-from toolkit.base.console import is_main_process, note
+from toolkit.base.console import is_main_process
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_files import MARKER
 from toolkit.checkpoint.migrate import migrate_config
@@ -27,23 +26,19 @@ from toolkit.settings.fields import default_of, describe, flag, with_flags, with
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
-MAX_CONFIG_VALUES = 1_000_000  # A few lines of YAML aliases can expand to billions of values.
 
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
     """Call `main` with the command line's settings. A user's mistake ends with one message and exit status 1."""
-    settings = None
     try:
-        settings = parse_settings(cls, description=sys.modules[main.__module__].__doc__)
-        main(settings)
+        main(parse_settings(cls, description=sys.modules[main.__module__].__doc__))
     except ToolkitError as error:
         if not is_main_process():
             time.sleep(5)  # If the main process has the same error, it prints it and the launcher ends this process.
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         if is_main_process():
-            without = " without --overwrite" if settings and settings.overwrite else ""
-            print(f"Interrupted. The same command{without} resumes from the last checkpoint.", file=sys.stderr)
+            print("Interrupted. The same command without --overwrite resumes from the last save.", file=sys.stderr)
         sys.exit(130)
     finally:
         if sys.exception() is None:
@@ -70,12 +65,7 @@ def _with_one_length(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_flags(cls: type[Settings], words: Sequence[str], description: str | None) -> dict[str, Any]:
-    parsed, unknown = _parser(cls, description).parse_known_args([_dashed(word) for word in words])
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        advice = _suggestion(name, map(flag, with_flags(cls))) or " The launcher's own flags go before the script."
-        raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
-    flags = vars(parsed)
+    flags = vars(_parser(cls, description).parse_args([_dashed(word) for word in words]))
     # The word "none" unsets an optional setting, which a flag could not otherwise take back from a saved run.
     for name, (hint, _) in describe(cls).items():
         is_optional = type(None) in typing.get_args(hint) and "none" not in typing.get_args(without_none(hint))
@@ -145,10 +135,8 @@ def _config_values(cls: type[Settings], path: Path, flags: dict[str, Any]) -> di
     named = values.get("output_dir")
     has_moved = isinstance(named, str) and Path(named).expanduser().resolve() != folder.resolve()
     if has_moved and (folder / MARKER).exists() and "output_dir" not in flags:
-        problem = f"{path} names the folder {named}, not its own"
         if (values | flags).get("overwrite"):
-            raise ToolkitError(f"{problem}. Say which to overwrite with --output-dir.")
-        note(f"{problem}. The run in {folder} is used. Pass --output-dir to use another.")
+            raise ToolkitError(f"{path} names the folder {named}, not its own. Choose one with --output-dir.")
         values["output_dir"] = str(folder)
     return values
 
@@ -156,62 +144,33 @@ def _config_values(cls: type[Settings], path: Path, flags: dict[str, Any]) -> di
 def _read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
     try:
         raw = path.read_bytes()  # Given bytes, both parsers handle byte-order marks and UTF-16.
-        entries = _json_entries(raw) if path.suffix.lower() == ".json" else _yaml_entries(raw)
-    except OSError as error:
-        raise ToolkitError(f"Could not read --config {path}: {error.strerror}.") from error
-    except (ValueError, yaml.YAMLError) as error:
-        raise ToolkitError(f"--config {path} is not valid: {' '.join(str(error).split())}") from error
-    except RecursionError as error:
-        raise ToolkitError(f"--config {path} is nested too deeply. Give each setting a value or a list.") from error
-    if entries is None:
+        entries = json.loads(raw) if path.suffix.lower() == ".json" else _read_yaml(raw)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ToolkitError(f"Could not read --config {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(entries, dict):
         raise ToolkitError(f"--config {path} must map names to values, such as `batch_size: 32`.")
-    values = {}
-    for key, value in entries:
-        name = key.strip().replace("-", "_")
-        if name in values:
-            raise ToolkitError(f"--config {path} sets {name} twice. Remove one.")
-        values[name] = value
+    values = {str(name).replace("-", "_"): value for name, value in entries.items()}
     known = describe(cls)
     values.pop("_defaults", None)  # which `dataclasses.asdict` includes
     values = migrate_config(values, known)
     for name in values:
         if name not in known:
-            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, known)}")
+            raise ToolkitError(f"--config {path} has the unknown setting {name!r}. See --help.")
     return values
 
 
-def _json_entries(raw: bytes) -> list[tuple[str, Any]] | None:
-    """Return a JSON object's entries, including any key that it repeats."""
-    values = json.loads(raw)
-    if not isinstance(values, dict):
-        return None
-    return [(key, values[key]) for key, _ in json.loads(raw, object_pairs_hook=list)]
-
-
-def _yaml_entries(raw: bytes) -> list[tuple[str, Any]] | None:
-    """Return a YAML mapping's entries. Numbers and dates stay text, since YAML reads 1.10 as 1.1 and 010 as 8."""
+def _read_yaml(raw: bytes) -> Any:
+    """Return a YAML mapping. Numbers and dates stay text, since YAML reads 1.10 as 1.1 and 010 as 8."""
+    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(raw)):  # A few can expand to billions of values.
+        raise ValueError("it has aliases. Write the settings out.")
     loader = yaml.SafeLoader(raw)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
-        return None if root else []
-    if _size(root, {}) > MAX_CONFIG_VALUES:
-        raise ValueError(f"its aliases come to over {MAX_CONFIG_VALUES:,} values. Write the settings out.")
+        return None
+    if len({str(key.value).replace("-", "_") for key, _ in root.value}) < len(root.value):
+        raise ValueError("it gives a setting twice.")
     for _, value in root.value:
         for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             if node.tag.endswith((":int", ":float", ":timestamp")):
                 node.tag = "tag:yaml.org,2002:str"
-    return [(str(key.value), loader.construct_object(value, deep=True)) for key, value in root.value]
-
-
-def _size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
-    """Count a node's values with its aliases written out."""
-    if isinstance(node, yaml.ScalarNode):
-        return 1
-    if node not in known:
-        parts = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
-        known[node] = 1 + sum(_size(part, known) for part in parts)
-    return known[node]
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), n=1))
+    return loader.construct_document(root)

@@ -21,11 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(folders: list[str], output: Path | None, by: str | None = None) -> None:
+    path = (output or Path(folders[0] if len(folders) == 1 else COMPARISON)).expanduser()
+    if path.is_dir():
+        path /= REPORT
     try:
-        runs = [SavedRun(folder) for folder in dict.fromkeys(map(Path, folders))]
+        runs = [SavedRun(folder) for folder in folders]
         table = [[" ".join(cell.split()) for cell in row] for row in ranking(runs, by)]
-    except OSError as error:
-        raise ToolkitError(f"Could not read {error.filename}: {error.strerror}.") from error
+        write_page(runs, path, by)
+    except (OSError, ValueError) as error:
+        raise ToolkitError(f"Could not make the report: {error}.") from error
     if len(runs) > 1:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         say("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in table))
@@ -34,11 +38,4 @@ def run(folders: list[str], output: Path | None, by: str | None = None) -> None:
         for label, text in saved.summary().items():
             say(f"  {label:15}" + text.replace("\n", "\n" + " " * 17))
         say("")
-    path = (output or (runs[0].path if len(runs) == 1 else Path(COMPARISON))).expanduser()
-    if path.is_dir():
-        path /= REPORT
-    try:
-        write_page(runs, path, by)
-    except ToolkitError as error:
-        raise ToolkitError(f"{error} Name another file with --output.") from error
     say(f"Wrote {path}")

@@ -8,20 +8,20 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from toolkit.base import atomic
 
-Row = dict[str, Any]
+LogRow = dict[str, Any]
 
 JOURNAL = "about.json"
 # These endings mark counts of the examples that could not be scored in full.
 INCOMPLETE = ("_dropped", "_truncated", "_truncated_references")
 
 
-def each_line(path: Path) -> Iterator[tuple[str, Row | None]]:
+def each_line(path: Path) -> Iterator[tuple[str, LogRow | None]]:
     """Yield each line of the log with its row, or with None if it is no row. A kill may have torn the last line."""
     if not path.exists():
         return
@@ -34,16 +34,16 @@ def each_line(path: Path) -> Iterator[tuple[str, Row | None]]:
             yield line, row if isinstance(row, dict) and is_number(row.get("step")) else None
 
 
-def each_row(path: Path) -> Iterator[Row]:
+def each_row(path: Path) -> Iterator[LogRow]:
     return (row for _, row in each_line(path) if row)
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[LogRow]:
     """Return all the rows of a short log."""
     return list(each_row(path))
 
 
-def is_training_row(row: Row) -> bool:
+def is_training_row(row: LogRow) -> bool:
     return "loss" in row
 
 
@@ -79,7 +79,7 @@ class MetricsLog:
         kept = (line for line, row in each_line(self.path) if row and row["step"] <= step and line.endswith("\n"))
         atomic.write_text(self.path, kept)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: LogRow) -> None:
         """Append a row. A step's second evaluation is merged into its first."""
         if not is_training_row(row):
             if row["step"] == self._last_evaluated:
@@ -93,7 +93,7 @@ class MetricsLog:
         with self.path.open("a") as file:
             os.fsync(file.fileno())
 
-    def _merged(self, row: Row) -> Iterator[str]:
+    def _merged(self, row: LogRow) -> Iterator[str]:
         for line, old in each_line(self.path):
             if old and old["step"] == row["step"] and not is_training_row(old):
                 row = old | row
@@ -109,7 +109,6 @@ class Journal:
     total_steps: int | None = None
     lines: dict[str, str] = field(default_factory=dict)  # the run's first lines, by their label
     events: dict[str, dict[str, int]] = field(default_factory=dict)  # what was dropped or altered, in which data
-    starts: list[int] = field(default_factory=list)  # the steps after which the loop began, or began again
     samples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # by step
 
     @staticmethod
@@ -120,14 +119,6 @@ class Journal:
             return Journal(**{item.name: saved[item.name] for item in fields(Journal) if item.name in saved})
         except (OSError, ValueError, TypeError):
             return Journal()
-
-    def write(self, run_folder: Path) -> None:
-        atomic.write_json(run_folder / JOURNAL, asdict(self))
-
-    def cut_after(self, step: int) -> None:
-        """Forget what came after a checkpoint, as the log does."""
-        self.starts = [start for start in self.starts if start <= step]
-        self.samples = {at: samples for at, samples in self.samples.items() if int(at) <= step}
 
 
 def data_events(**kinds: Iterable[Any]) -> dict[str, dict[str, int]]:

@@ -1,10 +1,8 @@
 """Sends what a run does to the console or notebook, the run folder and the trackers."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +10,19 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.base.console import note, say
+from toolkit.base import atomic
+from toolkit.base.console import in_notebook, note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.progress_bar import ProgressBar
+from toolkit.base.run_files import PROFILES
 from toolkit.base.wrappers import unwrap
 from toolkit.data.mixture import Mixture, is_streamed
-from toolkit.data.order import steps_per_epoch
 from toolkit.gradients import Update
 from toolkit.loss import Scores
 from toolkit.models.flops import Flops, product_rate
 from toolkit.precision import DTYPES
-from toolkit.reporting.live import LiveCurve, can_show_panels
-from toolkit.reporting.log import Journal, MetricsLog, Row, format_scores
-from toolkit.reporting.profile import Profile
+from toolkit.reporting.live import LiveCurve
+from toolkit.reporting.log import JOURNAL, Journal, LogRow, MetricsLog, format_scores
 from toolkit.reporting.report import REPORT, SavedRun, write_page
 from toolkit.reporting.trackers import Trackers
 from toolkit.settings.run import Settings
@@ -41,15 +39,14 @@ class Reporter:
         self.settings = settings
         self.total_steps = total_steps
         self.log = MetricsLog(run_folder / "metrics.jsonl")
-        self.profile = Profile(accelerator.device, run_folder if settings.profile and is_main else None)
         self.is_training = False
         self._has_trained = False
         self._folder = run_folder
         self._journal = Journal()
         self._trackers = Trackers(accelerator, settings, run_folder)
+        self._profiler: torch.profiler.profile | None = None
         self._bar: ProgressBar | LiveCurve | None = None
         self._halved_to: int | None = None  # a new micro-batch size that the next row has to record
-        self._noted_skips = {"no targets"}  # `backward` notes this reason itself.
         self._flops = flops
         self._peak_flops = 0.0
         if is_main and (accelerator.device.type != "cpu" or settings.profile):
@@ -63,8 +60,8 @@ class Reporter:
         """
         self.log.cut_after(step)
         earlier = Journal.read(self._folder)
-        self._journal = replace(earlier, total_steps=self.total_steps, lines=lines or earlier.lines, events=events)
-        self._journal.cut_after(step)
+        samples = {at: kept for at, kept in earlier.samples.items() if int(at) <= step}
+        self._journal = Journal(self.total_steps, lines or earlier.lines, events, samples)
         self._report(with_page=False)
 
     @contextmanager
@@ -72,9 +69,9 @@ class Reporter:
         """Wrap the training loop in a progress bar and trackers, and write the report when it ends."""
         self._trackers.start(steps_done)
         if not finished:
-            self._journal.starts.append(steps_done)
-            self._report(with_page=False)
-            if self.accelerator.is_main_process and can_show_panels():
+            if self.settings.profile and self.accelerator.is_main_process:
+                self._profiler = _start_profiler(self.accelerator.device, self._folder)
+            if self.accelerator.is_main_process and in_notebook():
                 self._bar = LiveCurve(self.total_steps, steps_done, SavedRun(self._folder).curves)
             else:
                 self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
@@ -86,6 +83,9 @@ class Reporter:
             self.is_training = False
             self._has_trained = True
             self.close_bar()
+            if self._profiler is not None:
+                self._profiler.stop()
+            self._profiler = None
             self._trackers.finish()
             self._report(with_page=True)
 
@@ -109,7 +109,7 @@ class Reporter:
         speed = self._tokens / seconds
         is_first_or_last = step in (1, self.total_steps)
         if is_first_or_last or step % self.settings.log_every == 0 or update.skipped or self._halved_to:
-            row: Row = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
+            row: LogRow = {"step": step, "loss": scores.loss, "learning_rate": learning_rate}
             row |= {"grad_norm": update.grad_norm, "tokens_per_second": round(speed, 1)}
             if self._peak_flops:
                 row["mfu"] = round(self._work / seconds / self._peak_flops, 4)
@@ -121,14 +121,15 @@ class Reporter:
             self._write(row)
             self._halved_to = None
             self._restart_clock()
-        if update.skipped and update.skipped not in self._noted_skips:
-            self._noted_skips.add(update.skipped)
-            note(f"step {step} was skipped ({update.skipped}). Any others are marked in metrics.jsonl.")
+        if update.skipped and update.skipped != "no targets":  # `backward` notes that reason itself.
+            note_once(f"a step was skipped ({update.skipped}). Skipped steps are marked in metrics.jsonl.")
         self._plot({"step": step, "loss": scores.loss})
         if self._bar is not None:
             reward = f"  reward {scores.terms['reward']:.4f}" if "reward" in scores.terms else ""
             status = f"loss {scores.loss:.4f}{reward}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s"
             self._bar.advance(1, status, always=is_first_or_last)
+        if self._profiler is not None:
+            self._profiler.step()
 
     def halved(self, step: int, size: int) -> None:
         """Report that a step ran out of memory, and goes on with a smaller micro-batch `size`."""
@@ -149,18 +150,12 @@ class Reporter:
         self._journal.samples[str(step)] = show_samples(samples)
         self._report(with_page=not self.is_training)
 
-    def stream_events(self, events: dict[str, dict[str, int]]) -> None:
-        """Record what the streams have dropped or altered so far."""
-        if events:
-            self._journal.events |= events
-            self._report(with_page=False)
-
     def _restart_clock(self) -> None:
         self._tokens = 0
         self._work = 0.0
         self._since = time.perf_counter()
 
-    def _plot(self, row: Row) -> None:
+    def _plot(self, row: LogRow) -> None:
         if isinstance(self._bar, LiveCurve):
             self._bar.curves.add(row)
 
@@ -168,7 +163,7 @@ class Reporter:
         if self.accelerator.is_main_process:
             write_report(self._folder, self._journal, with_page=with_page)
 
-    def _write(self, row: Row) -> None:
+    def _write(self, row: LogRow) -> None:
         if self.accelerator.is_main_process:
             try:
                 self.log.add(row)
@@ -177,14 +172,30 @@ class Reporter:
             self._trackers.log(row)
 
 
+def _start_profiler(device: torch.device, run_folder: Path) -> torch.profiler.profile:
+    """Return a profiler that records the third to fifth step from now, and then writes its table and trace."""
+
+    def write(profiler: torch.profiler.profile) -> None:
+        summary, trace = (run_folder / name for name in PROFILES)
+        column = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+        table = profiler.key_averages().table(sort_by=column, row_limit=15)
+        summary.write_text(table, encoding="utf-8")
+        profiler.export_chrome_trace(str(trace))
+        say(f"{table}\nThe trace is {trace}")
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, acc_events=True)
+    profiler.start()
+    say("Profiling the third to fifth step from here.")
+    return profiler
+
+
 def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) -> None:
     """Write `about.json` and, if `with_page`, the report. A failure does not end the run."""
     try:
-        journal.write(run_folder)
+        atomic.write_json(run_folder / JOURNAL, vars(journal))
         if with_page:
-            run = SavedRun(run_folder)
-            run.is_running = False  # This process may still hold the lock.
-            write_page([run], run_folder / REPORT)
+            write_page([SavedRun(run_folder)], run_folder / REPORT)
     except Exception as error:
         note(f"the run's report is not up to date: {error}")
 
@@ -205,32 +216,17 @@ def announce(
     model: nn.Module,
     optimizers: list[torch.optim.Optimizer],
     data: Any,
-    typical_length: float,
     steps: int,
-    data_from: int,
-    reuse: int,
-    groups: int,
+    has_groups: bool,
 ) -> dict[str, str]:
-    """Print a run's device, model, data and batch, and return those lines by their labels.
-
-    The run began on this data after step `data_from`, and takes `reuse` steps on each batch. If it keeps groups of
-    examples whole, `groups` is their number, and otherwise 0.
-    """
-    is_endless = isinstance(data, Mixture) or is_streamed(data)
-    epoch_size = math.inf if is_endless else groups or len(data)
-    batch_size = int(min(settings.batch_size, epoch_size))
-    micro_batch_size = 1 if groups else min(settings.micro_batch_size or 1, batch_size)
-    cut = "whole groups" if groups else f"in micro-batches of up to {micro_batch_size:,}"
-    batch = f"{batch_size:,} {cut}, for {steps:,} steps"
-    if not is_endless:
-        epochs = (steps - data_from) / reuse / steps_per_epoch(int(epoch_size), batch_size)
-        batch += f" ({epochs:.3g} epochs after step {data_from:,})" if data_from else f" ({epochs:.3g} epochs)"
-
+    """Print a run's device, model, data and batch, and return those lines by their labels."""
+    micro_batch_size = 1 if has_groups else min(settings.micro_batch_size or 1, settings.batch_size)
+    cut = "whole groups" if has_groups else f"in micro-batches of up to {micro_batch_size:,}"
     lines = {
         "Device": _describe_device(accelerator, settings),
         "Model": f"{describe_model(model)}, {' and '.join(type(optimizer).__name__ for optimizer in optimizers)}",
-        "Data": _describe_data(data, typical_length, (steps - data_from) // reuse * batch_size),
-        "Batch": batch,
+        "Data": _describe_data(data),
+        "Batch": f"up to {settings.batch_size:,} {cut}, for {steps:,} steps",
     }
     for label, text in lines.items():
         for line in text.splitlines():
@@ -238,21 +234,15 @@ def announce(
 
     if settings.tf32 and accelerator.device.type != "cuda":
         note("--tf32 is for NVIDIA GPUs, and has no effect here.")
-    processes = accelerator.num_processes
-    busy = math.ceil(batch_size / micro_batch_size)
-    if busy < processes:
-        share = batch_size // processes
-        remedy = f"Lower --micro-batch-size to {share}" if share else "Raise --batch-size"
-        note(f"only {busy} of the {processes} processes have work in each step. {remedy} to use them all.")
+    if settings.batch_size <= micro_batch_size * (accelerator.num_processes - 1):
+        note("some processes have no work in each step. Lower --micro-batch-size, or raise --batch-size.")
     return lines
 
 
 def _describe_device(accelerator: Accelerator, settings: Settings) -> str:
     device = accelerator.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    processes = _count(accelerator.num_processes, "process", "processes")
-    if device.type == "cpu":
-        processes += f" of {_count(torch.get_num_threads(), 'thread', 'threads')}"
+    processes = f"{accelerator.num_processes} process{'es' * (accelerator.num_processes > 1)}"
     options = [word for word, is_on in {"sharded": settings.shard, "compiled": settings.compile}.items() if is_on]
     return ", ".join([name, processes, settings.precision, *options])
 
@@ -264,22 +254,15 @@ def describe_model(model: nn.Module) -> str:
     return f"{type(unwrap(model)).__name__}, {total:,} parameters{frozen}"
 
 
-def _describe_data(data: Any, typical_length: float = 1, examples_read: int = 0) -> str:
+def _describe_data(data: Any) -> str:
     """Describe the size of the data. A mixture has one line for each source."""
     if isinstance(data, Mixture):
-        taken = data.taken(examples_read)
-        lines = []
-        for name, part in data.sources.items():
-            epochs = "" if is_streamed(part) else f", {taken[name] / len(part):.3g} epochs"
-            lines.append(f"{name}: {float(data.shares[name]):.1%} of the examples, from {_describe_data(part)}{epochs}")
-        return "\n".join(lines)
+        return "\n".join(
+            f"{name}: {float(data.shares[name]):.1%} of the examples, from {_describe_data(part)}"
+            for name, part in data.sources.items()
+        )
     if is_streamed(data):
         return "a stream"
-    examples = _count(len(data), "example", "examples")
-    if isinstance(getattr(data, "token_count", None), int):
-        return f"{examples}, {data.token_count:,} tokens" if data.token_count > len(data) else examples
-    return f"{examples}, about {round(typical_length * len(data)):,} tokens" if typical_length > 1 else examples
-
-
-def _count(number: int, one: str, several: str) -> str:
-    return f"{number:,} {one if number == 1 else several}"
+    tokens = getattr(data, "token_count", None)
+    has_tokens = isinstance(tokens, int) and tokens > len(data)
+    return f"{len(data):,} examples, {tokens:,} tokens" if has_tokens else f"{len(data):,} examples"

@@ -85,7 +85,7 @@ class Settings:
 
     log_every: int = setting(10, "Steps between rows of metrics.jsonl.", at_least=1)
     log_with: list[str] = setting([], "Accelerate trackers to log to, such as tensorboard or wandb.")
-    profile: bool = setting(False, "Write a trace of three steps, and print where their time went.", kind="action")
+    profile: bool = setting(False, "Profile this launch's third to fifth step.", kind="action")
     eval_every: Interval = setting(
         500, "Steps between evaluations, or 'epoch'. 0 evaluates only at the end.", at_least=0
     )
@@ -156,8 +156,6 @@ class Settings:
             seconds_in(self.time_limit)
         # `--push-to-hub false` must not create a repository named "false".
         self.push_to_hub = SWITCHES.get(str(self.push_to_hub).lower(), self.push_to_hub)
-        if not isinstance(self.push_to_hub, str | bool | None):
-            raise ToolkitError(f"--push-to-hub takes a repository's name, or true, not {self.push_to_hub!r}.")
         if not self.output_dir:
             raise ToolkitError("--output-dir is empty. Name a folder.")
         for name in ("output_dir", "from_checkpoint", "cache_dir"):
