@@ -14,7 +14,7 @@ from toolkit.cli.main import main
 
 PLANTED, FOREIGN = (Path(__file__).with_name(name) for name in ("planted.py", "foreign.py"))
 KEYS = {title: key for key, (title, _) in COMPARISONS.items()}
-PASSES = dict.fromkeys(COMPARISONS, "agrees") | {"bf16": "info"}
+PASSES = dict.fromkeys(COMPARISONS, "agrees")
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def check(quick_processes, tmp_path, monkeypatch, capsys):
         except SystemExit as ending:
             status = ending.code
         print(shown := capsys.readouterr().out)
-        rows = re.findall(r"^(\S.{24}) (agrees|DIFFERS|FAILS|waived|skipped|info) +(.*(?:\n {35}.*)*)", shown, re.M)
+        rows = re.findall(r"^(\S.{24}) (agrees|DIFFERS|FAILS|waived|skipped) +(.*(?:\n {35}.*)*)", shown, re.M)
         rows = [(KEYS.get(title.strip(), title.strip()), result, detail) for title, result, detail in rows]
         return status, {key: result for key, result, _ in rows}, {key: detail for key, _, detail in rows}
 
@@ -71,7 +71,6 @@ def test_a_right_script_passes_whatever_its_flags_and_config_ask_and_leaves_noth
     status, results, details = check(PLANTED, *flags)
     assert (status, results) == (0, PASSES)
     assert details["resume"].endswith("losses are identical, and so are the weights")
-    assert 1e-5 < float(details["bf16"].split()[-1]) < 0.1
     assert not (tmp_path / "mine").exists()
     assert not list(tmp_path.glob("scratch/toolkit-check-*"))
 
@@ -82,7 +81,7 @@ def test_a_right_script_passes_whatever_its_flags_and_config_ask_and_leaves_noth
     [
         ("mean of means", "micro-batch-size", r"step 1: loss is"),
         ("per-rank score", "processes", r"step 3: eval_error is"),
-        ("follows the process count", "launch", r"two processes against one.*step 2: loss is"),
+        ("follows the process count", "launch", r"its own micro-batch size.*step 2: loss is"),
         ("rounding", "deterministic", r"step [2-8]: \w+ is"),
         ("lost scale", "resume", r"step [3-8]: loss is"),
         ("lost average", "resume", r"the last weights differ"),
@@ -129,15 +128,14 @@ def test_a_hang_is_a_failure(check, monkeypatch):
     monkeypatch.setattr(Script, "train", impatient)
     status, results, details = check(PLANTED, "--fault", "hang", only=["processes"])
     assert (status, results) == (1, {"processes": "FAILS"})
-    assert details["processes"].startswith("it printed nothing")
+    assert details["processes"].startswith("It printed nothing")
 
 
 def test_a_script_that_knows_nothing_of_the_toolkit_is_checked_as_far_as_its_flags_go(check):
     status, results, details = check(FOREIGN, "--micro_batch_size", 2)
-    assert (status, results) == (0, PASSES | dict.fromkeys(["deterministic", "bf16", "Evaluation scores"], "skipped"))
+    assert (status, results) == (0, PASSES | dict.fromkeys(["deterministic", "Evaluation scores"], "skipped"))
     assert details["resume"] == "killed after step 5; losses are identical"
     assert details["micro-batch-size"].startswith("1 against 2")
-    assert details["bf16"] == "the script has no --precision"
 
 
 @pytest.mark.parametrize(
@@ -175,10 +173,10 @@ def test_the_manuals_custom_loss_passes_in_a_copy(check, tmp_path):
         (None, ["missing.py"], "There is no file missing.py"),
         (None, ["--steps", 3, PLANTED], "--steps must be at least 7"),
         (None, ["--seed", 1, PLANTED], "unrecognized arguments: --seed"),
-        (None, [PLANTED, "--fualt", "x"], "before any comparison: it exited with status 1\nError: Unknown argument"),
+        (None, [PLANTED, "--fualt", "x"], "exited with status 1:\nError: unrecognized arguments"),
         ("print('--steps')", ["s.py"], "The check needs --output-dir"),
         ("import not_there", ["s.py"], "No module named 'not_there'"),
-        ("print('--steps --output-dir')", ["s.py"], "logged 0 finite losses"),
+        ("print('--steps --output-dir --micro-batch-size --save-every')", ["s.py"], "logged 0 finite losses"),
     ],
 )
 def test_what_cannot_be_checked_is_an_error_that_says_why(source, words, message, check, tmp_path):

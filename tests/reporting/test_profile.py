@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 import torch
@@ -10,19 +9,17 @@ from toolkit.models.flops import Flops
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("steps", "recorded"), [(8, (3, 5)), (2, (1, 2))])
-def test_a_profile_covers_a_few_steps_and_changes_no_result(tmp_path, capsys, steps, recorded):
+def test_a_profile_covers_a_few_steps_and_changes_no_result(tmp_path, capsys):
     for name in ("plain", "profiled"):
-        runs.train(tmp_path / name, dropout=0.2, steps=steps, profile=name == "profiled")
+        runs.train(tmp_path / name, dropout=0.2, steps=6, profile=name == "profiled")
     folder = tmp_path / "profiled"
     plain.assert_same_run(tmp_path / "plain", folder)
     split = (folder / "profile.txt").read_text()
-    assert split.startswith("Steps {} to {} took".format(*recorded))
     assert split in capsys.readouterr().out
-    assert re.findall(r"% +(\w+)", split)[:4] == ["data", "forward", "backward", "update"]
+    assert "aten::" in split
     events = json.loads((folder / "profile.trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "update" for event in events) == recorded[1] - recorded[0] + 1
-    assert list(plain.logged(folder, "mfu")) == list(range(1, steps + 1))
+    assert sum(event["name"].startswith("ProfilerStep") for event in events) == 3
+    assert list(plain.logged(folder, "mfu")) == list(range(1, 7))
     runs.train(folder, steps=1, overwrite=True)
     assert not list(folder.glob("profile*"))
 

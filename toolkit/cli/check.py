@@ -33,7 +33,7 @@ from toolkit.base.run_files import MARKER, checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.cli.copy import recipes
 from toolkit.distributed.processes import Group, describe_status, device_count
-from toolkit.reporting.log import is_number, read_rows
+from toolkit.reporting.log import each_row, is_number
 
 SAVE_EVERY = 2
 EVAL_EVERY = 3
@@ -94,7 +94,7 @@ def compare_runs(first: Path, second: Path, tolerance: float = 0.0, before: floa
 
 def _logged_values(folder: Path) -> dict[tuple[int, str], list[Any]]:
     """Return a run's values by step and name. The scores in `results.json` count as values of the last step."""
-    rows = read_rows(folder / "metrics.jsonl")
+    rows = list(each_row(folder / "metrics.jsonl"))
     if not rows:
         raise ToolkitError(f"{folder} has no rows in metrics.jsonl, so there is nothing to compare.")
     scores = {name: value for name, value in read_object(folder / "results.json").items() if name.startswith("eval_")}
@@ -142,7 +142,7 @@ def _last_weights(folder: Path) -> dict[str, Any]:
 
 
 def _last_step(folder: Path) -> int:
-    return max((row["step"] for row in read_rows(folder / "metrics.jsonl")), default=0)
+    return max((row["step"] for row in each_row(folder / "metrics.jsonl")), default=0)
 
 
 class Script:
@@ -244,7 +244,7 @@ class Check:
         started = time.monotonic()
         self.first = script.train("first", self.flags)
         script.patience = max(MIN_PATIENCE, 10 * (time.monotonic() - started))
-        losses = sum(is_number(row.get("loss")) for row in read_rows(self.first / "metrics.jsonl"))
+        losses = sum(is_number(row.get("loss")) for row in each_row(self.first / "metrics.jsonl"))
         if losses < 2:
             raise ToolkitError(
                 f"{script.path} logged {losses} finite losses in {steps} steps, which is too few. "

@@ -5,7 +5,6 @@ An existing file is never overwritten.
 
 import argparse
 import os
-import shlex
 from importlib import resources
 from pathlib import Path
 
@@ -39,6 +38,4 @@ def run(recipe: str, path: str) -> None:
             file.write(source.read_bytes())
     except OSError as error:
         raise ToolkitError(f"Could not write {copy}: {error.strerror}.") from error
-    name = shlex.quote(str(copy))
-    say(f"Wrote {copy}. Edit it, and then run these commands with its flags:\n")
-    say(f"    toolkit check {name}\n    accelerate launch {name}")
+    say(f"Wrote {copy}. After editing it, test it with `toolkit check`.")

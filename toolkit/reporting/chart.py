@@ -70,7 +70,12 @@ def chart(title: str, curves: Sequence[Curve], last_step: int) -> str:
         parts.append(_text(LEFT - 6, y(tick) + 4, f"{tick:,g}", "end"))
     parts += [_text(x(tick), BOTTOM + 16, f"{tick:,.0f}", "middle") for tick in x.ticks()]
     for curve in curves:
-        parts += _draw(curve, x, y)
+        line = " ".join(f"{x(step)},{y(value)}" for step, value in curve.points)
+        parts.append(f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.5"/>')
+        has_dots = len(curve.points) == 1 or (curve.marked and len(curve.points) <= 100)
+        for step, value in curve.points if has_dots else ():
+            tip = f"<title>{escape(curve.label)}, step {step:,}: {value:.5g}</title>"
+            parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
     return (
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}" font-size="13" '
         f'font-family="sans-serif" style="width:100%">{"".join(parts)}</svg>'
@@ -105,18 +110,6 @@ class _Axis:
         unit = 10.0 ** math.floor(math.log10(least))
         gap = next(times * unit for times in (1, 2, 5, 10) if times * unit >= least)
         return [number * gap for number in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
-
-
-def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
-    points = curve.points
-    label = escape(curve.label)
-    line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-    parts = [f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.5"/>']
-    has_dots = len(points) == 1 or (curve.marked and len(points) <= 100)
-    for step, value in points if has_dots else ():
-        tip = f"<title>{label}, step {step:,}: {value:.5g}</title>"
-        parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
-    return parts
 
 
 def _text(x: float, y: float, text: str, anchor: str) -> str:

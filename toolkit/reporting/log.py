@@ -38,11 +38,6 @@ def each_row(path: Path) -> Iterator[LogRow]:
     return (row for _, row in each_line(path) if row)
 
 
-def read_rows(path: Path) -> list[LogRow]:
-    """Return all the rows of a short log."""
-    return list(each_row(path))
-
-
 def is_training_row(row: LogRow) -> bool:
     return "loss" in row
 

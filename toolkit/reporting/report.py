@@ -237,7 +237,7 @@ def _records(records: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    text = f"{value:.4g}" if is_number(value) and isinstance(value, float) else _as_text(value)
+    text = f"{value:.4g}" if is_number(value) and isinstance(value, float) else str(value)
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
 
@@ -245,8 +245,4 @@ def _cell(value: Any) -> str:
 def _table(columns: list[dict[str, Any]], missing: str = "(unset)") -> dict[str, list[str]]:
     """Return each name that any column has, with every column's value for it."""
     names = dict.fromkeys(name for column in sorted(columns, key=len, reverse=True) for name in column)
-    return {name: [_as_text(column.get(name, missing)) for column in columns] for name in names}
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return {name: [str(column.get(name, missing)) for column in columns] for name in names}

@@ -222,8 +222,12 @@ def announce(
     """Print a run's device, model, data and batch, and return those lines by their labels."""
     micro_batch_size = 1 if has_groups else min(settings.micro_batch_size or 1, settings.batch_size)
     cut = "whole groups" if has_groups else f"in micro-batches of up to {micro_batch_size:,}"
+    device = accelerator.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    processes = f"{accelerator.num_processes} process{'es' * (accelerator.num_processes > 1)}"
+    options = [word for word, is_on in {"sharded": settings.shard, "compiled": settings.compile}.items() if is_on]
     lines = {
-        "Device": _describe_device(accelerator, settings),
+        "Device": ", ".join([name, processes, settings.precision, *options]),
         "Model": f"{describe_model(model)}, {' and '.join(type(optimizer).__name__ for optimizer in optimizers)}",
         "Data": _describe_data(data),
         "Batch": f"up to {settings.batch_size:,} {cut}, for {steps:,} steps",
@@ -232,19 +236,11 @@ def announce(
         for line in text.splitlines():
             say(f"{label:8}{line}")
 
-    if settings.tf32 and accelerator.device.type != "cuda":
+    if settings.tf32 and device.type != "cuda":
         note("--tf32 is for NVIDIA GPUs, and has no effect here.")
     if settings.batch_size <= micro_batch_size * (accelerator.num_processes - 1):
         note("some processes have no work in each step. Lower --micro-batch-size, or raise --batch-size.")
     return lines
-
-
-def _describe_device(accelerator: Accelerator, settings: Settings) -> str:
-    device = accelerator.device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    processes = f"{accelerator.num_processes} process{'es' * (accelerator.num_processes > 1)}"
-    options = [word for word, is_on in {"sharded": settings.shard, "compiled": settings.compile}.items() if is_on]
-    return ", ".join([name, processes, settings.precision, *options])
 
 
 def describe_model(model: nn.Module) -> str:

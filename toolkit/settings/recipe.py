@@ -92,6 +92,9 @@ class RecipeSettings(Settings):
         if self.eval_only and self.push_to_hub:
             raise ToolkitError("--eval-only exports nothing to upload. Leave out --push-to-hub.")
         self.model = self.model.rstrip("/") or self.model
+        is_a_run = os.path.exists(os.path.join(os.path.expanduser(self.model), MARKER))
+        if self.model and is_a_run and self.model not in PRESETS:
+            raise ToolkitError(f"--model {self.model} is a run's folder. Its export is {self.model}/model.")
 
 
 @dataclass(kw_only=True)
