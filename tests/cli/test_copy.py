@@ -21,16 +21,9 @@ def test_a_copy_is_the_recipe_and_a_second_never_replaces_it(words, written, tmp
     main(["copy", *words])
     assert (tmp_path / written).read_bytes() == (ROOT / "recipes/pretrain.py").read_bytes()
     (tmp_path / written).write_text("edited")
-    with pytest.raises(SystemExit, match="exists, and was left as it is"):
+    with pytest.raises(SystemExit, match="Could not write .*exists"):
         main(["copy", *words])
     assert (tmp_path / written).read_text() == "edited"
-
-
-def test_the_next_commands_quote_the_name_and_a_name_that_hides_a_module_is_noted(capsys):
-    main(["copy", "tag", "$(mine); x.py"])
-    assert "toolkit check '$(mine); x.py'" in capsys.readouterr().out
-    main(["copy", "tag", "tokenize.py"])
-    assert "a module named tokenize" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

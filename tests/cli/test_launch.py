@@ -63,7 +63,7 @@ def test_what_cannot_travel_is_named():
         tk.launch(lambda: accelerator.device, processes=2)
     with pytest.raises(TypeError, match=r"cannot pickle.*lock"):
         tk.launch(lambda: lock.locked(), processes=2)
-    with pytest.raises(TypeError, match="cannot pickle.*generator"):
+    with pytest.raises(TypeError, match=r"cannot pickle.*generator"):
         tk.launch(lambda: (n for n in ()), processes=1)
 
 
