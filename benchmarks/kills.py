@@ -23,7 +23,7 @@ from typing import Any
 import toolkit as tk
 from toolkit.cli.check import compare_runs
 from toolkit.distributed.processes import free_port
-from toolkit.reporting.log import read_rows
+from toolkit.reporting.log import each_row
 
 CONTEXT = multiprocessing.get_context("forkserver")  # which imports torch once, not at every start
 LOADED = ["toolkit.run.run", "toolkit.models.loading", "transformers.models.qwen3.modeling_qwen3"]
@@ -85,7 +85,7 @@ def kill_once(folder: Path, flags: list[str], processes: int, aim: str, step: in
 
     signs = {"export": ".model.draft", "save": "checkpoints/.step-*.draft", "training": "metrics.jsonl"}
     while aim in ("save", "training") and any(rank.is_alive() for rank in ranks):
-        if max((row["step"] for row in read_rows(folder / "metrics.jsonl")), default=0) >= step:
+        if max((row["step"] for row in each_row(folder / "metrics.jsonl")), default=0) >= step:
             break
         time.sleep(0.1)
     if aim != "start":

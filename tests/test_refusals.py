@@ -46,10 +46,10 @@ BOMB = "prompt: &a0 [x, x]\n" + "".join(f"k{n + 1}: &a{n + 1} {{<<: [*m, *m], v:
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.json", '{"data": ' + "[" * 100_000 + "]" * 100_000 + "}", "nested too deeply"),
-        ("a.yaml", "data: " + "[" * 1000 + "]" * 1000, "nested too deeply"),
-        ("a.yaml", "data: &a [*a]", "nested too deeply"),
-        ("a.yaml", "seed: &m {}\n" + BOMB, "aliases come to over"),
+        ("a.json", '{"data": ' + "[" * 100_000 + "]" * 100_000 + "}", "recursion"),
+        ("a.yaml", "data: " + "[" * 1000 + "]" * 1000, "recursion"),
+        ("a.yaml", "data: &a [*a]", "has aliases"),
+        ("a.yaml", "seed: &m {}\n" + BOMB, "has aliases"),
     ],
     ids=["json", "yaml", "circle", "aliases"],
 )

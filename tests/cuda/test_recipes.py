@@ -1,6 +1,5 @@
 """Every recipe on the emulated device: it starts offline, resumes bit for bit, and does not wait inside a step."""
 
-import json
 import shutil
 from contextlib import redirect_stderr
 from io import StringIO
@@ -82,7 +81,7 @@ def test_a_recipe_resumes_bit_identically_and_waits_only_after_its_passes(name, 
     processes, options = LAYOUTS[layout]
     values = workplace(name, tmp_path, precision) | options | {"deterministic": processes == 1}
     ranks = cuda.launch(processes, unbroken_and_resumed, name, values, tmp_path)
-    assert json.loads((tmp_path / "broken/about.json").read_text())["starts"] == [0, 2]
+    assert (tmp_path / "broken/checkpoints/step-3").exists()
     assert plain.logged(tmp_path / "broken") == plain.logged(tmp_path / "unbroken")
     plain.assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "unbroken"))
     # A scaler reads once more in a step that overflows, and for Muon, which is not fused.

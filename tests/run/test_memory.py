@@ -10,7 +10,7 @@ from tests.support import models, plain
 from tests.support.processes import launch, outcomes
 from tests.support.runs import TRAIN, checkpoints, settings, train
 from toolkit.distributed import launcher
-from toolkit.reporting.log import read_rows
+from toolkit.reporting.log import each_row
 
 
 def exhaust(*_):
@@ -51,7 +51,7 @@ def test_a_step_that_runs_out_is_redone_in_halves_on_the_same_batch(processes, w
     train(tmp_path / "roomy", steps=6, batch_size=23, micro_batch_size=4)
     for name in ("loss", "grad_norm"):
         assert plain.logged(tmp_path / "run", name) == pytest.approx(plain.logged(tmp_path / "roomy", name), abs=1e-5)
-    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    rows = list(each_row(tmp_path / "run/metrics.jsonl"))
     assert [(row["step"], row["micro_batch_size"]) for row in rows if "micro_batch_size" in row] == [(3, 2)]
     assert json.loads((tmp_path / "run/results.json").read_text())["layout"]["micro_batch_size"] == 2
 

@@ -54,12 +54,11 @@ def test_the_first_lines_say_what_is_about_to_run(tmp_path, capfd):
     model = models.llama()
     tk.Run(model, TRAIN, LM, settings(tmp_path, steps=2)).fit()
     output = capfd.readouterr()
-    tokens, parameters = sum(len(row["input_ids"]) for row in TRAIN), model.num_parameters()
+    parameters = model.num_parameters()
     for fact in (
         "cpu, 1 process",
         "fp32",
         f"{parameters:,} parameters",
-        f"{tokens} tokens",
         "7 in micro-batches of up to 2",
     ):
         assert fact in output.out

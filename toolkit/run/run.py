@@ -180,7 +180,7 @@ class Run:
         self._updates = 0  # how many have been made from the present batch
         self._awaits_update = False  # true between a step's first backward pass and its first update
         self._bad_before = 0  # how many steps in a row were not finite before the present one
-        self._open(length)
+        self._open()
 
     # The loop
 
@@ -255,7 +255,6 @@ class Run:
         with (
             freed_memory_kept(device) if settings.fast_paths else nullcontext(),
             kernel_options(device, settings),
-            self._reporter.profile.over(range(self.steps_done + 1, last_step + 1)),
             self._feed.reading(self.accelerator, self._record.cursors),
             closing(self._prefetcher),
         ):
@@ -279,9 +278,7 @@ class Run:
         self._cut_examples = None
         self._window = None
         self._updates = 0
-        self._reporter.profile.before(step)
-        with self._reporter.profile.part("data"):
-            batch = self._prefetcher.take(step)
+        batch = self._prefetcher.take(step)
         self._versions = versions_of(batch)
         self._cursors = self._feed.cursors_after(step)
         # This seed is for the user's loop and optimizer. Forward passes have their own seeds.
@@ -374,18 +371,15 @@ class Run:
     def _run_passes(self, window: Window, options: dict[str, Any]) -> Scores | None:
         """Run each micro-batch forward and backward. If any process runs out of memory, return None on all of them."""
         model = self._prepared.wrapped  # Calling it on a micro-batch returns the objective's loss.
-        profile = self._reporter.profile
         guard = OutOfMemoryGuard(self.accelerator, model, self.settings, passes=len(window))
         whole_batch = WholeBatch(self.accelerator, window, options, before_exchange=guard.before_whole_batch)
 
         def loss_fn(model: nn.Module, micro_batch: Any) -> Loss:
-            with profile.part("forward"):
-                loss = whole_batch(model, micro_batch) if self.settings.whole_batch else model(micro_batch, **options)
+            loss = whole_batch(model, micro_batch) if self.settings.whole_batch else model(micro_batch, **options)
             guard.after_forward()
             return loss
 
         with (
-            profile.part("passes"),
             self._compiled.in_use() if self.settings.compile else nullcontext(),
             self._prepared.fast_paths.in_training(),
             frozen_weights_reduced(find_ddp(model)),
@@ -417,7 +411,7 @@ class Run:
         learning_rate = float(optimizers[0].param_groups[0]["lr"])
         remedy = "Use a smaller --model, or train fewer of its weights."
         with self._preemption.deferred():
-            with self._reporter.profile.part("update"), explained("in the optimizer's update", remedy):
+            with explained("in the optimizer's update", remedy):
                 self._optimizers.apply_loss_scale(power=1)
                 outcome = update(self.accelerator, optimizers, scores, max_grad_norm=self.settings.max_grad_norm)
                 self._optimizers.apply_loss_scale(power=-1)  # Some gradients may be left for another optimizer.
@@ -476,8 +470,7 @@ class Run:
 
     def _cut(self) -> Window:
         """Cut the present batch's examples into micro-batches of the present size."""
-        with self._reporter.profile.part("data"):
-            (window,) = on_device(self.accelerator, [self._feed.window(self._batch_step, self._cut_examples)])
+        (window,) = on_device(self.accelerator, [self._feed.window(self._batch_step, self._cut_examples)])
         self._versions = versions_of(window)
         return window
 
@@ -630,7 +623,6 @@ class Run:
         keep = None if self._record.bad_in_a_row else self._steps_to_keep()
         background = self._in_loop and self.settings.background_saves
         with self._reporter.paused():
-            self._reporter.stream_events(self._feed.stream_events(self._record.cursors))
             self._checkpoints.save(self.steps_done, self._state, info, keep, add_files, background=background)
         self._saved_step = self.steps_done
         self._saved_at = time.monotonic()
@@ -715,16 +707,18 @@ class Run:
         shard_mirrors(self.accelerator, self.model, [self._average, *extra.values()])
         return State({name: item for name, item in own.items() if item is not None} | extra)
 
-    def _open(self, length: float) -> None:
-        """Claim the folder, and say what is about to run. `length` is the number of tokens in a typical example."""
+    def _open(self) -> None:
+        """Claim the folder, and say what is about to run."""
         accelerator, settings, feed, start = self.accelerator, self.settings, self._feed, self._start
         warmup = warmup_steps(settings, self.total_steps)
         if self._optimizers.follow_the_settings and warmup > self.total_steps:
             note(f"--warmup is {warmup:,} steps and the run {self.total_steps:,}, so the rate never reaches its peak.")
         with self._folder.locked(create=True):
             on_main(accelerator, lambda: self._folder.open(is_trained=self.finished))
-            sizes = length, self.total_steps, feed.data_from, feed.reuse, len(feed.groups or ())
-            lines = announce(accelerator, settings, self.model, self._optimizers.select(None), feed.data, *sizes)
+            optimizers = self._optimizers.select(None)
+            lines = announce(
+                accelerator, settings, self.model, optimizers, feed.data, self.total_steps, bool(feed.groups)
+            )
             events = data_events(training=parts_of(feed.data), evaluation=self._validation.sets.values())
             events |= feed.stream_events(self._record.cursors)
             last_logged = self.steps_done if start.resumes else -1
