@@ -68,11 +68,11 @@ def test_a_rewards_arguments_are_passed_by_name():
     def swapped(completion, prompt):
         return int(prompt[1])
 
-    def by_place(size, completion, /, scale=2, *, completion_column):
+    def scaled(size, completion, scale=2, *, completion_column):
         return scale * size + completion_column
 
     prompts = [PROMPTS[3] | {"columns": {"size": 10, "completion": 1, "other": 0}}]
-    assert rollouts_of(tasks.writer(), [swapped, by_place], prompts)[0]["rewards"] == {"swapped": 3, "by_place": 21}
+    assert rollouts_of(tasks.writer(), [swapped, scaled], prompts)[0]["rewards"] == {"swapped": 3, "scaled": 21}
 
 
 @pytest.mark.parametrize(
@@ -206,9 +206,9 @@ def test_a_reward_that_fails_is_named_with_its_prompt(action, message):
 def test_code_that_survives_its_interruption_ends_the_process():
     program = """
 import contextlib, time
-from toolkit.base import functions
-functions.GRACE_SECONDS = 0.1
-with functions.time_limit(0.1, "line 9 is late"):
+from toolkit.tasks import grpo
+grpo.GRACE_SECONDS = 0.1
+with grpo.time_limit(0.1, "line 9 is late"):
     while True:
         with contextlib.suppress(BaseException):
             time.sleep(600)
@@ -253,9 +253,9 @@ def test_until_rewards_differ_the_gradient_is_exactly_zero(beta, tmp_path):
     assert moved == [False, False, True, bool(beta)]
 
 
-def test_a_column_of_text_is_refused_unless_a_reward_takes_it_or_it_is_the_solution(tmp_path):
+def test_a_column_of_text_is_refused_unless_a_reward_takes_it(tmp_path):
     (tmp_path / "r.py").write_text("def takes(completion, passage): return 1\ndef other(completion): return 1")
-    rows = [{"question": "Where?", "passage": "It is in the attic.", "solution": "So it is in the attic."}]
+    rows = [{"question": "Where?", "passage": "It is in the attic."}]
 
     def load(name):
         settings = tk.GRPOSettings(eval_data=rows, eval_only=True, max_length=512, reward=f"{tmp_path}/r.py:{name}")

@@ -73,6 +73,7 @@ def test_perplexity_stays_that_of_the_cross_entropy_when_the_loss_is_edited(tmp_
     monkeypatch.setattr(finetune, "loss", lambda losses, is_target: tk.Loss(3 * losses.sum(1), is_target.sum(1)))
     results = tasks.run("finetune", tasks.workplace("finetune", tmp_path), steps=1, samples=0)
     assert results["eval_perplexity"] == pytest.approx(math.exp(results["eval_loss"] / 3), rel=1e-5)
+    assert not [name for name in results if "cross_entropy" in name]
 
 
 def test_an_edited_loss_that_depends_on_the_micro_batch_is_noticed(tmp_path, capsys):

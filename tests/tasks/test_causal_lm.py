@@ -207,10 +207,5 @@ def test_a_subclass_may_pass_further_fields_to_the_model():
     torch.testing.assert_close(objective(model, objective.collate([row])).sums[0], expected)
 
 
-def test_a_batch_from_another_collator_is_refused():
-    with pytest.raises(tk.ToolkitError, match="collate_fn"):
-        OBJECTIVE(models.llama(), {"input_ids": torch.tensor([[5, 6]]), "labels": torch.tensor([[5, 6]])})
-
-
 def test_a_diverged_models_perplexity_is_infinite():
     assert OBJECTIVE.metrics(tk.Scores(1000.0, 1, 1)) == {"perplexity": math.inf}

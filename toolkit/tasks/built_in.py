@@ -19,6 +19,7 @@ from toolkit.models.lm_loss import Scored
 from toolkit.run.objective import Objective, has_users_code
 
 Formula = Callable[..., Any]  # A loss on tensors, which a recipe passes as `loss=`.
+CROSS_ENTROPY = "_cross_entropy"  # This term keeps perplexity right under any formula. A run does not report it.
 OTHER_INPUTS = {"pixel_values", "pixel_values_videos", "input_features", "input_values", "inputs_embeds"}
 
 
@@ -98,12 +99,12 @@ class LanguageObjective(BuiltInObjective):
         """Apply the formula to each target's cross-entropy."""
         if self._formula is None:
             return Loss(scored.sums, scored.counts)
-        # Perplexity has to keep its meaning, whatever the formula is.
-        terms = {} if model.training else {"cross_entropy": scored.sums}
+        terms = {} if model.training else {CROSS_ENTROPY: scored.sums}
         return with_terms(self._formula(scored.losses, targets != IGNORED), terms, scored.counts)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
-        return {"perplexity": perplexity(scores.terms.get("cross_entropy", scores.loss))}
+        cross_entropy = scores.terms.get(CROSS_ENTROPY, scores.loss)
+        return {"perplexity": math.inf if cross_entropy > 700 else math.exp(cross_entropy)}
 
     def check(self, model: Any, data: Any) -> None:
         inner = model.get_base_model() if hasattr(model, "get_base_model") else unwrap(model)
@@ -132,7 +133,3 @@ def with_terms(result: Loss | Tensor, terms: Mapping[str, Any], counts: Tensor |
     if counts is not loss.counts:
         terms = {name: (sums, torch.ones_like(sums) if counts is None else counts) for name, sums in terms.items()}
     return loss._replace(terms={**(loss.terms or {}), **terms})
-
-
-def perplexity(cross_entropy: float) -> float:
-    return math.inf if cross_entropy > 700 else math.exp(cross_entropy)

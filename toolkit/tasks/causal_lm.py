@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,9 @@ from toolkit.data.padding import IGNORED, pad
 from toolkit.loss import Loss
 from toolkit.models.attention import first_copies
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.lm_loss import LazyLogits, Scored
-from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
+from toolkit.models.trial import TRIAL_ERRORS, depends, draws_in_training, is_close, precisely, trial, zeros_filled
 from toolkit.models.unpadding import flash_bounds
 from toolkit.tasks.built_in import LanguageObjective, with_terms
-from toolkit.tasks.experts import balancing_loss, balancing_weight, experts_per_token, routing
 
 WORTH_SHARING = 0.05  # Shared prefixes are run only once if they are at least this share of a sample's tokens.
 NEARLY_FULL = 0.98  # In a batch that is fuller than this, removing the padding costs more than it saves.
@@ -76,11 +74,21 @@ class CausalLM(LanguageObjective):
         return row
 
     def _forward(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
-        return forward_batch(model, batch, fast_paths, **options)
+        """Run the model without the padding if the fast paths allow that."""
+        unpadding = fast_paths.unpadding_now()
+        if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
+            return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
+        # The output is needed up to each row's last target, or for every token that the balancing loss covers.
+        if ROUTED in batch:
+            real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
+        else:
+            real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
+        real[:, 0] = True
+        if real.float().mean() > NEARLY_FULL:
+            real[:] = True
+        return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
-        if "shift_labels" not in batch:
-            raise ToolkitError("CausalLM needs its own batches. Give the DataLoader collate_fn=objective.collate.")
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
         loss = self._token_loss(model, scored, batch["shift_labels"])
         if "bytes" in batch and not model.training:  # A row's share of the bytes is exact only over a whole set.
@@ -88,7 +96,10 @@ class CausalLM(LanguageObjective):
         return self._with_balancing(loss, model, batch, scored.output)
 
     def _with_balancing(self, loss: Loss, model: Any, batch: Mapping[str, Any], output: Any) -> Loss:
-        """Add the balancing loss of a mixture of experts as a penalty. A row with no targets has no part in it."""
+        """Add the balancing loss of a mixture of experts (Fedus et al., 2021), over the whole batch's real tokens.
+
+        A model's own covers one micro-batch and its padding. A row with no targets has no part in this one.
+        """
         balancing = getattr(output, "aux_loss", None)
         if not isinstance(balancing, Tensor):
             return loss
@@ -105,7 +116,9 @@ class CausalLM(LanguageObjective):
         super().check(model, data)
         rows = [self._shifted(data[index]) for index in spread(len(data), 8)]
         packed = any("position_ids" in row for row in rows)
-        if _sees_ahead(model):
+        with trial(model) as (inner, ids), zeros_filled(inner):
+            sees_ahead = depends(inner, ids, lambda: _logits(inner, ids)[FIRST_HALF], SECOND_HALF)
+        if sees_ahead:
             raise ToolkitError(
                 f"{type(unwrap(model)).__name__} lets a token see later ones, so it would only learn to copy them. "
                 "Use a causal model, or --objective mlm for an encoder."
@@ -115,7 +128,7 @@ class CausalLM(LanguageObjective):
                 f"{type(unwrap(model)).__name__} cannot keep packed documents apart by their position ids. "
                 "Use --packing none for one document per row, or --packing joined to let them see one another."
             )
-        self._top_k = experts_per_token(model, forward)
+        self._top_k = experts_per_token(model)
         self._try_fast_paths(model, pad((row["input_ids"] for row in rows), -1), packed=packed)
 
     def _try_fast_paths(self, model: nn.Module, sample: Tensor, *, packed: bool) -> None:
@@ -145,40 +158,9 @@ class CausalLM(LanguageObjective):
             return leaks is False and precisely(inner, counts_from_zero)
 
 
-def _sees_ahead(model: nn.Module) -> bool:
-    """Return whether a position's logits depend on later tokens."""
-    with trial(model) as (inner, ids), zeros_filled(inner):
-        found = depends(inner, ids, lambda: _logits(inner, ids)[FIRST_HALF], SECOND_HALF)
-        if found is not None:
-            return found
-
-        def differs(tolerance: float) -> bool:
-            own = _logits(inner, ids)[FIRST_HALF]
-            other = _logits(inner, torch.cat([ids[FIRST_HALF], ids[SECOND_HALF].flip(0)], dim=1))[FIRST_HALF]
-            return bool((own - other).norm() > tolerance / 10 * own.norm())
-
-        return precisely(inner, differs)
-
-
 def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
     output = in_pass(model, partial(forward, model, input_ids, position_ids))
     return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # A banned token's logit is infinite.
-
-
-def forward_batch(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
-    """Run the model on a batch from `CausalLM.collate`, without the padding if the fast paths allow that."""
-    unpadding = fast_paths.unpadding_now()
-    if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
-        return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
-    # The output is needed up to each row's last target, or for every token that the balancing loss covers.
-    if ROUTED in batch:
-        real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
-    else:
-        real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
-    real[:, 0] = True
-    if real.float().mean() > NEARLY_FULL:
-        real[:] = True
-    return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
 
 
 def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, **options: Any) -> Any:
@@ -198,28 +180,60 @@ def _options(model: Any, position_ids: Tensor | None) -> dict[str, Any]:
     return options
 
 
-class FrozenModel:
-    """A teacher or a reference. It skips padding whenever the model that trains does, whose paths are `like`."""
+def frozen_paths(model: nn.Module, like: FastPaths) -> FastPaths:
+    """Freeze a teacher or a reference, and return its fast paths, which are off if those in `like` are."""
+    model.eval().requires_grad_(False)
+    paths = FastPaths(None if like.model is None else model)
+    paths.try_fused_loss(forward)
+    return paths
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.paths = FastPaths()
 
-    def check(self, like: FastPaths) -> None:
-        """Freeze the model, and try the fast paths on it."""
-        self.model.eval().requires_grad_(False)
-        self.paths = FastPaths(None if like.model is None else self.model)
-        self.paths.try_fused_loss(forward)
-        if like.unpadding is not None:
-            self.paths.try_unpadding(causal=True, prefixes=like.unpadding.shares_prefixes)
+def balancing_weight(model: Any) -> float:
+    """Return the weight that a mixture of experts gives its balancing loss, or 0 for any other model."""
+    return _configured(model, "router_aux_loss_coef", "aux_loss_coef") or 0.0
 
-    def logits(self, batch: Mapping[str, Any], like: FastPaths) -> LazyLogits:
-        return self._run(self.paths.lazy_logits, batch, like)
 
-    def score(self, batch: Mapping[str, Any], like: FastPaths, temperature: float) -> Scored:
-        score = partial(self.paths.score_targets, targets=batch["shift_labels"], temperature=temperature)
-        return self._run(score, batch, like)
+def _configured(model: Any, *names: str) -> Any:
+    inner = unwrap(model)
+    config: Any = getattr(inner, "config", None)
+    holders = [config.get_text_config() if hasattr(config, "get_text_config") else config, inner]
+    values = (getattr(holder, name, None) for holder in holders for name in names)
+    return next((value for value in values if value is not None), None)
 
-    def _run(self, read: Callable[..., Any], batch: Mapping[str, Any], like: FastPaths) -> Any:
-        with torch.no_grad(), self.paths.in_training() if like.unpadding_now() else nullcontext():
-            return in_pass(self.model, lambda: read(partial(forward_batch, self.model, batch, self.paths)))
+
+def routing(output: Any, real: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Return how often each expert was among the `top_k`, and its summed probability. Both are [batch, experts].
+
+    The sums are over all layers, and over the tokens where `real`, [batch, length], is true.
+    """
+    assignments = []
+    probabilities = []
+    for logits in output.router_logits:
+        layer = logits.view(*real.shape, -1).softmax(-1, dtype=torch.float32)
+        is_chosen = torch.zeros_like(layer).scatter(-1, layer.topk(top_k).indices, 1.0)
+        assignments.append(is_chosen.where(real[..., None], 0).sum(1))
+        probabilities.append(layer.where(real[..., None], 0).sum(1))
+    return torch.stack(assignments).sum(0), torch.stack(probabilities).sum(0)
+
+
+def balancing_loss(assignments: Tensor, probabilities: Tensor, counts: Tensor) -> Tensor:
+    """Return the balancing loss of all these rows together, times each row's count of targets."""
+    decisions = probabilities.detach().sum().clamp(min=1)  # This is the number of tokens times the number of layers.
+    return assignments.shape[1] * (assignments.sum(0) / decisions * probabilities.sum(0) / decisions).sum() * counts
+
+
+def experts_per_token(model: nn.Module) -> int | None:
+    """Return how many experts each token goes to, if `balancing_loss` equals the model's own on a trial batch."""
+    top_k = balancing_weight(model) and _configured(model, "num_experts_per_tok")
+    if not top_k:
+        return None
+
+    def agrees(tolerance: float) -> bool:
+        output = in_pass(inner, lambda: forward(inner, ids, output_router_logits=True))
+        with suppress(*TRIAL_ERRORS):  # Some models return no router logits for each token.
+            found = balancing_loss(*routing(output, ids >= 0, top_k), ids.new_ones(1))
+            return is_close(found, output.aux_loss, tolerance)
+        return False
+
+    with trial(model) as (inner, ids):
+        return top_k if precisely(inner, agrees) else None

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit.base.errors import ToolkitError
+from toolkit.base.wrappers import in_pass
 from toolkit.data.padding import IGNORED
-from toolkit.loss import Loss, Scores
+from toolkit.loss import Loss
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import at_places, target_places
 from toolkit.settings.tasks import DistillSettings
-from toolkit.tasks.built_in import Formula, perplexity
-from toolkit.tasks.causal_lm import FrozenModel
+from toolkit.tasks.built_in import CROSS_ENTROPY, Formula
+from toolkit.tasks.causal_lm import forward, frozen_paths
 from toolkit.tasks.chat_template import ChatTemplate
 from toolkit.tasks.generation import stop_generation_at, stop_ids_of
 from toolkit.tasks.replies import Replies
@@ -58,7 +59,7 @@ class Distillation(Replies):
     ) -> None:
         super().__init__(tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern)
         self.teacher = teacher  # A `Run` places the modules that its objective holds on the device.
-        self._frozen = FrozenModel(teacher)
+        self._teachers_paths = FastPaths()
         self.stop_ids += _teachers_stop_ids(teacher, settings.teacher)
         self._block_loss = loss or partial(distillation_loss, settings=settings)
 
@@ -66,11 +67,13 @@ class Distillation(Replies):
         super().check(model, data)
         if hasattr(model, "generation_config"):
             stop_generation_at(model, self.stop_ids)  # The student learns to end a reply as its teacher does.
-        self._frozen.check(self.fast_paths)
+        self._teachers_paths = frozen_paths(self.teacher, self.fast_paths)
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         student = fast_paths.lazy_logits(run_model)
-        teacher = self._frozen.logits(batch, self.fast_paths)
+        run_teacher = partial(forward, self.teacher, batch["input_ids"], batch.get("position_ids"))
+        with torch.no_grad():
+            teacher = in_pass(self.teacher, partial(self._teachers_paths.lazy_logits, run_teacher))
         is_training = model.training
 
         def score_block(student_rows: Tensor, teacher_rows: Tensor, wanted: Tensor) -> dict[str, Tensor]:
@@ -78,9 +81,8 @@ class Distillation(Replies):
             values = self._block_loss(logits, teacher.project(teacher_rows)[:, : student.vocabulary], wanted)
             if is_training:
                 return values
-            # Perplexity comes from `label_loss`, so in evaluation that is the plain cross-entropy whatever the formula.
-            label_loss = F.cross_entropy(logits, wanted, reduction="none")
-            return values | {"label_loss": label_loss, "correct": logits.argmax(1) == wanted}
+            cross_entropy = F.cross_entropy(logits, wanted, reduction="none")
+            return values | {CROSS_ENTROPY: cross_entropy, "correct": logits.argmax(1) == wanted}
 
         targets = batch["shift_labels"]
         places, wanted = target_places(targets, student.vocabulary)
@@ -95,9 +97,6 @@ class Distillation(Replies):
         counts = (targets != IGNORED).sum(1)
         loss = self._with_balancing(Loss(sums["loss"], counts, terms), model, batch, student.output)
         return loss if is_training else self._with_predictions(loss, model, batch, counts, sums["correct"])
-
-    def metrics(self, scores: Scores) -> dict[str, float]:
-        return super().metrics(scores) | {"perplexity": perplexity(scores.terms["label_loss"])}
 
 
 def _teachers_stop_ids(teacher: Any, source: str | None) -> list[int]:

@@ -3,13 +3,16 @@
 Every token of the batch has the same weight, and the rollouts are the same on any number of processes.
 """
 
-import difflib
 import inspect
 import json
 import math
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
+from difflib import get_close_matches
 from functools import partial
 from inspect import Parameter
 from itertools import cycle, islice, product
@@ -24,11 +27,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.functions import is_number, load_function, time_limit, users_code
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.tensors import to_device
-from toolkit.base.wrappers import evaluation_mode
-from toolkit.data.columns import Columns, Row, match
+from toolkit.base.wrappers import evaluation_mode, in_pass
+from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
 from toolkit.data.order import cut, spread
 from toolkit.data.padding import IGNORED
@@ -39,10 +41,11 @@ from toolkit.models.fsdp import gathered
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.built_in import Formula, with_terms
-from toolkit.tasks.causal_lm import FrozenModel
+from toolkit.tasks.causal_lm import forward, frozen_paths
 from toolkit.tasks.chat import ChatEncoder, is_conversation, prompt_part
 from toolkit.tasks.generation import complete, count_truncated, decode_reply, is_exact, stop_ids_of
 from toolkit.tasks.replies import Replies
+from toolkit.tasks.scorer import is_number, load_function, users_code
 
 ANSWER_NAMES = "answer", "ground_truth final_answer", "solution target", "completion output response label"
 RENAMED = {"prompt": "prompt_column", "completion": "completion_column"}  # A reward gets these columns by other names.
@@ -50,6 +53,7 @@ LARGEST = 1e30  # A reward is below this, so that fp32 can hold a sum of rewards
 ROUNDING = 1e-5  # A gap of fewer nats from the reference is rounding, which Adam would magnify into a whole step.
 EPSILON = 1e-4  # This is added to a group's standard deviation.
 TIE = 1e-12  # A smaller standard deviation comes from adding floats, as in 0.1 + 0.2 against 0.3.
+GRACE_SECONDS = 10.0  # An interrupted reward has this long to stop, before its process is ended.
 TOKENS_PER_DRAW = 32  # The noise for this many tokens goes to the device at once.
 
 
@@ -74,12 +78,8 @@ class PromptEncoder(ChatEncoder):
             if answer is None:
                 raise columns.unclear("without a --reward function, there must be answers to match", "--answer-column")
             parts["answer"] = answer
-        others = columns.others(parts.values())
-        # A worked solution is a text that the model is not meant to see, so leaving it unused is no mistake.
-        texts = [name for name in others if " " in str(columns.first.values[name])]
-        solutions = ",".join(name for name in texts if match(name, " ".join(ANSWER_NAMES).split()))
-        arguments = ",".join(filter(self._rewards.reads, others))
-        return parts | {"the rewards' arguments": arguments or None, "unseen solutions": solutions or None}
+        arguments = ",".join(filter(self._rewards.reads, columns.others(parts.values())))
+        return parts | {"the rewards' arguments": arguments or None}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         settings = self.settings
@@ -133,20 +133,18 @@ class Rewards:
         return any(_takes(parameters, RENAMED.get(column, column)) for parameters in self.parameters.values())
 
     def check(self, example: Mapping[str, Any]) -> None:
-        """Refuse a function that has a parameter for which the example has no value, or that takes no completion."""
-        offered = [*_offered(example, "")]
-        advice = f"Name its parameters from {offered}."
+        """Refuse a function with a parameter that has no value in the example, or that looks like a misspelled one."""
+        offered = _offered(example, "")
         for name, parameters in self.parameters.items():
-            spare = [key for key in offered if key not in (parameter.name for parameter in parameters)]
-            subject = _subject(name, example)
+            spare = offered.keys() - {parameter.name for parameter in parameters}
             for parameter in parameters:
-                if parameter.name in offered or parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-                    continue
-                is_misspelled = difflib.get_close_matches(parameter.name, spare, 1, 0.85)
-                if parameter.default is Parameter.empty or is_misspelled:
-                    raise ToolkitError(f"{subject} takes {parameter.name!r}, which matches nothing. {advice}")
+                is_needed = parameter.default is Parameter.empty or get_close_matches(parameter.name, spare, 1, 0.85)
+                if is_needed and parameter.name not in offered and parameter.kind is not Parameter.VAR_KEYWORD:
+                    raise ToolkitError(
+                        f"{_subject(name, example)} takes {parameter.name!r}, which matches nothing in {[*offered]}."
+                    )
             if not _takes(parameters, "completion"):
-                raise ToolkitError(f"{subject} has no parameter 'completion'. {advice}")
+                raise ToolkitError(f"{_subject(name, example)} has no parameter 'completion'. Add one.")
 
     def _score(self, name: str, example: Mapping[str, Any], completion: str) -> float:
         function = self.functions[name]
@@ -154,12 +152,11 @@ class Rewards:
             return float(is_exact(completion, example["answer"], self.answer_pattern))
         parameters = self.parameters[name]
         given = {key: deepcopy(cell) for key, cell in _offered(example, completion).items() if _takes(parameters, key)}
-        by_place = [given.pop(item.name, item.default) for item in parameters if item.kind is Parameter.POSITIONAL_ONLY]
         subject = _subject(name, example)
         case = f"The prompt was {example['prompt']!r:.200}, and the completion {completion!r:.200}."
         late = f"{subject} did not return within --reward-timeout {self.timeout:g} seconds. {case}"
         with time_limit(self.timeout, late), users_code(subject, case):
-            value = function(*by_place, **given)
+            value = function(**given)
         if not is_number(value) or isinstance(value, complex) or not abs(float(value)) < LARGEST:
             raise ToolkitError(f"{subject} returned {value!r:.60}, which is not a finite number. {case}")
         return float(value)
@@ -176,6 +173,42 @@ def _takes(parameters: list[Parameter], name: str) -> bool:
 
 def _subject(name: str, example: Mapping[str, Any]) -> str:
     return f"{example.get(ORIGIN, 'An example')}: the reward {name}"
+
+
+class _Timeout(BaseException):
+    """Interrupts a reward. It is not an `Exception`, so that the usual handlers let it pass."""
+
+
+@contextmanager
+def time_limit(seconds: float, message: str) -> Iterator[None]:
+    """Raise `ToolkitError(message)` if the block takes longer than `seconds`. With 0, there is no limit.
+
+    The block stays in its thread, since it may use signals or thread-local state. An alarm interrupts it. If it
+    survives the alarm, or is outside the main thread and gets none, its process prints the message and ends.
+    """
+    expired = threading.Event()
+
+    def interrupt(*_: Any) -> None:
+        expired.set()
+        raise _Timeout
+
+    def end_process() -> None:
+        os.write(2, f"Error: {message}\n".encode(errors="replace"))
+        os._exit(1)
+
+    with suppress(_Timeout), ExitStack() as undo:
+        if seconds:
+            watchdog = threading.Timer(seconds + GRACE_SECONDS, end_process)
+            watchdog.start()
+            undo.callback(watchdog.cancel)
+        if seconds and hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
+            old_handler = signal.signal(signal.SIGALRM, interrupt) or signal.SIG_DFL
+            undo.callback(signal.signal, signal.SIGALRM, old_handler)
+            old_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, *old_timer)
+        yield
+    if expired.is_set():  # The block may have caught the interruption.
+        raise ToolkitError(message)
 
 
 def grpo_loss(
@@ -238,7 +271,7 @@ class GRPO(Replies):
         self.rows_per_example = settings.group_size
         self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
         self.reference = reference  # A `Run` places the modules that its objective holds on the device.
-        self._frozen = FrozenModel(reference)
+        self._reference_paths = FastPaths()
         self._policy_loss = loss or partial(grpo_loss, settings=settings)
         self._skips_ties = not settings.beta and _ignores_ties(self._policy_loss)
         self._failure = ""  # This is a reward's first error in evaluation, which `metrics` raises on every process.
@@ -255,7 +288,7 @@ class GRPO(Replies):
         if "answer" in data[0]:
             self.scorer.rehearse([data[place]["answer"] for place in spread(len(data), 64)])
         if self.reference is not None:
-            self._frozen.check(self.fast_paths)
+            self._reference_paths = frozen_paths(self.reference, self.fast_paths)
 
     def length(self, example: Any) -> int:
         if "advantage" in example:
@@ -298,16 +331,20 @@ class GRPO(Replies):
         if "prompts" in batch and not model.training:
             return self._evaluated(model, batch)
         mask = batch["completion_mask"]
-        places = batch["completion_places"]
-        temperature = self.settings.temperature
-        score = partial(fast_paths.score_targets, targets=batch["shift_labels"], temperature=temperature)
+
+        def log_probabilities(paths: FastPaths, run: Callable[[], Any]) -> Tensor:
+            scored = paths.score_targets(run, batch["shift_labels"], temperature=self.settings.temperature)
+            return -scored.losses.gather(1, batch["completion_places"])
+
         reference = None
         if self.settings.beta and self.reference is not None:
-            reference = -self._frozen.score(batch, fast_paths, temperature).losses.gather(1, places)
+            run_reference = partial(forward, self.reference, batch["input_ids"])
+            with torch.no_grad():
+                reference = in_pass(self.reference, partial(log_probabilities, self._reference_paths, run_reference))
         elif self.settings.beta:
             with torch.no_grad(), _adapter_off(model):
-                reference = -score(partial(self._forward, model, batch, fast_paths)).losses.gather(1, places)
-        policy = -score(run_model).losses.gather(1, places).where(mask, 0)
+                reference = log_probabilities(fast_paths, partial(self._forward, model, batch, fast_paths))
+        policy = log_probabilities(fast_paths, run_model).where(mask, 0)
         if reference is not None:
             differs = mask & batch["has_kl"] & ((reference - policy).abs() > ROUNDING)
             reference = reference.where(differs, policy.detach())

@@ -73,7 +73,7 @@ class ReplyEncoder(ChatEncoder):
         if "text" in row.columns:
             yield from self._windows(row, tell)
             return
-        group, rows = self._tokenize(row, tell)
+        group, rows = self._tokenize(row)
         if not rows:
             tell("records dropped because they have no reply")
         for whole in rows:
@@ -87,7 +87,7 @@ class ReplyEncoder(ChatEncoder):
                 kept[UNCUT] = list(takewhile(lambda label: label != IGNORED, rest))
             yield Encoded(kept, group or kept["input_ids"])
 
-    def _tokenize(self, row: Row, tell: Tell) -> tuple[Any, list[dict[str, list[int]]]]:
+    def _tokenize(self, row: Row) -> tuple[Any, list[dict[str, list[int]]]]:
         """Return what precedes the last reply, and the row's examples before they are cut."""
         if "messages" in row.columns:
             if row.require("messages") != [] and not is_conversation(row.get("messages")):
@@ -106,7 +106,7 @@ class ReplyEncoder(ChatEncoder):
             return None, []
         if isinstance(prompt, str):
             return prompt, [self.tokenize_text(row, prompt, reply)]
-        return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply, tell)
+        return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply)
 
     def _windows(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         row.require("text")

@@ -1,16 +1,19 @@
-"""Scores of predictions: a task's own, and the user's `--metric` modules and functions."""
+"""Scores of predictions: a task's own, and the user's modules and functions."""
 
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from numbers import Number
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.functions import is_number, load_function, users_code
 from toolkit.settings.tasks import EXACT_MATCH
 from toolkit.tasks.generation import NAMED_PATTERNS, Truncated, find_answer, is_exact, true_answer
 
@@ -69,7 +72,6 @@ class Scorer:
                     f"--answer-pattern finds {answers[0][:40]!r} in every true text that was tried. Put the answer in "
                     "a group, as in 'answer is (.*)'."
                 )
-            say(f"Answers such as {', '.join(repr(answer[:40]) for answer in answers[:4])}")
 
     def _compute_extra(self, spec: str, predictions: Any, references: Any) -> tuple[str, dict[str, float]]:
         """Return an extra metric's name and its scores."""
@@ -90,7 +92,7 @@ class Scorer:
 
     def _call(self, spec: str, predictions: Any, references: Any, options: dict[str, Any]) -> Any:
         """Call a function by keyword, since libraries differ on which of the two arguments comes first."""
-        function = self._loaded[spec] = self._loaded.get(spec) or load_function("--metric", spec)
+        function = load_function("--metric", spec)
         names = inspect.signature(function).parameters.keys()
         if not names >= {"predictions", "references"} and not names >= {"prediction", "reference"}:
             raise ToolkitError(
@@ -137,3 +139,38 @@ def _value(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
+
+
+def load_function(option: str, spec: str) -> Callable[..., Any]:
+    """Return the function. Its file is run once, and may import its neighbours. `option` is the flag, for messages."""
+    source, _, name = spec.rpartition(":")
+    path = Path(source).expanduser().resolve()
+    if not source.endswith(".py") or not path.is_file():
+        raise ToolkitError(f"{option} {spec} does not name a function in a file. Write it as file.py:function.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    with users_code(f"{option}: loading {source}"):
+        names = _run_file(path, path.read_bytes())
+    if not callable(names.get(name)):
+        raise ToolkitError(f"{option}: {source} has no function {name!r}.")
+    return names[name]
+
+
+@lru_cache(16)
+def _run_file(path: Path, _content: bytes) -> dict[str, Any]:
+    return runpy.run_path(str(path), run_name=f"_{path.stem}")
+
+
+def is_number(value: Any) -> bool:
+    """Return whether `value` is one number, of Python, NumPy or torch."""
+    return isinstance(value, Number) or (getattr(value, "ndim", 1) == 0 and not isinstance(value, str))
+
+
+@contextmanager
+def users_code(subject: str, way_out: str = "") -> Iterator[None]:
+    """Turn whatever the block raises into a `ToolkitError` about `subject`. That includes `sys.exit`, even with 0."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        problem = " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".")
+        raise ToolkitError(f"{subject} raised {problem}. {way_out}".strip()) from error

@@ -55,12 +55,9 @@ class Seq2SeqEncoder(Encoder):
         if not hasattr(tokenizer, "src_lang") and any(self.languages):
             raise ToolkitError("This tokenizer has no language codes. Use --prefix instead of the language flags.")
         if hasattr(tokenizer, "src_lang"):
-            if not all(self.languages):
-                raise ToolkitError("This tokenizer needs both --source-language and --target-language.")
             codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_vocab()
-            for code in self.languages:
-                if code not in codes:
-                    raise ToolkitError(f"The tokenizer has no language code {code!r}. Spell it as the model card does.")
+            if not all(code in codes for code in self.languages):
+                raise ToolkitError("Give --source-language and --target-language, as the model card spells the codes.")
             tokenizer.src_lang, tokenizer.tgt_lang = self.languages
 
     @property

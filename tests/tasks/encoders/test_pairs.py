@@ -36,7 +36,6 @@ def test_preferences_as_conversations_score_only_the_replies_that_differ():
         {"prompt": prompt, "chosen": [good], "rejected": [bad]},
         {"prompt": prompt, "chosen": "yes", "rejected": "no"},
         {"chosen": [*prompt, good], "rejected": [*prompt, bad]},
-        {"input": {"messages": prompt}, "preferred_output": [good], "non_preferred_output": [bad]},
         {"prompt": "a", "chosen": [*prompt, good], "rejected": [*prompt, bad]},
         {
             "conversations": prompt,
@@ -60,6 +59,8 @@ def test_a_pair_with_two_prompts_is_refused():
     sides = {side: [turn("user", side), turn("assistant", "x")] for side in ("chosen", "rejected")}
     with pytest.raises(tk.ToolkitError, match="must share their prompt"):
         preferences([sides])
+    with pytest.raises(tk.ToolkitError, match="--prompt-column"):
+        preferences([{"q": "Sky?", "chosen": "blue", "rejected": "black"}])
 
 
 def test_aligned_files_and_columns_give_the_same_examples(tmp_path):
@@ -84,9 +85,9 @@ def test_a_multilingual_tokenizer_needs_and_uses_its_language_codes():
     names = ["<s>", "<pad>", "</s>", "<unk>", "▁", "a"]
     tokenizer = transformers.NllbTokenizer({name: n for n, name in enumerate(names)}, [])
     data = [{"source": "a", "target": "a"}]
-    with pytest.raises(tk.ToolkitError, match="needs both --source-language and --target-language"):
+    with pytest.raises(tk.ToolkitError, match="--source-language and --target-language"):
         translations(data, tokenizer)
-    with pytest.raises(tk.ToolkitError, match="no language code 'de'"):
+    with pytest.raises(tk.ToolkitError, match="spells the codes"):
         translations(data, tokenizer, source_language="fra_Latn", target_language="de")
     encoder, (example,) = translations(data, tokenizer, source_language="fra_Latn", target_language="deu_Latn")
     firsts = [example["input_ids"][0], example["labels"][0], encoder.generation_tokens["forced_bos_token_id"]]
