@@ -162,7 +162,7 @@ def test_generations_are_scored_by_plain_functions_and_sampled_without_training(
     assert results["eval_gap"] == pytest.approx(2 * sum(gaps) / 7)
     assert capsys.readouterr().out.count("\nSample: ") == 2
     assert len(json.loads((tmp_path / "run/about.json").read_text())["samples"]["0"]) == 2
-    for name, message in (("unclear", "must name its arguments"), ("longr", "It defines: longer, gap, unclear")):
+    for name, message in (("unclear", "must name its arguments"), ("longr", "has no function")):
         with pytest.raises(tk.ToolkitError, match=message):
             tasks.run("finetune", values, metric=f"{tmp_path}/mine.py:{name}")
 

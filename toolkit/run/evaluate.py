@@ -162,7 +162,9 @@ def score_set(
 def _metrics(prefix: str, scores: Scores, objective: Objective, sets: list[Any], limit: int | None) -> dict[str, float]:
     metrics = {name: value if type(value) is int else float(value) for name, value in objective.metrics(scores).items()}
     count = int(scores.count) if scores.count.is_integer() else scores.count
-    values = {"loss": scores.loss, **metrics, **scores.terms, "examples": scores.examples, "count": count}
+    # A term whose name begins with an underscore is only an input of `metrics`.
+    terms = {name: value for name, value in scores.terms.items() if not name.startswith("_")}
+    values = {"loss": scores.loss, **metrics, **terms, "examples": scores.examples, "count": count}
 
     # Rows that were dropped when the data was prepared count as wrong in an accuracy.
     prepared_sets = [data for data in sets if type(data).__module__.startswith("toolkit.") and hasattr(data, "dropped")]
