@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from accelerate import Accelerator, debug_launcher
+from accelerate import Accelerator
 
 import toolkit as tk
-from tests.support.processes import accelerate_launch, launch
+from tests.support.processes import accelerate_launch
 from toolkit.distributed import launcher
 
 REPORT = """
@@ -35,21 +35,6 @@ def test_launched_cpu_processes_form_a_group_and_share_the_cores(tmp_path):
 @pytest.mark.slow
 def test_a_lone_process_takes_all_cores(tmp_path):
     assert [rank[:2] for rank in launched(tmp_path, flags=["--cpu"])] == [[1, launcher.usable_cores()]]
-
-
-def write_rank(folder):
-    accelerator = tk.create_accelerator("fp32")
-    (folder / f"{accelerator.process_index}-{accelerator.is_main_process}").touch()
-    accelerator.wait_for_everyone()  # a rank that ended at once could cut the other off as it connects
-
-
-def under_debug_launcher(folder):
-    debug_launcher(write_rank, (folder,))
-
-
-def test_debug_launchers_processes_get_their_own_ranks(tmp_path):
-    launch(1, under_debug_launcher, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-True", "1-False"]
 
 
 def test_it_is_a_plain_accelerator_and_threads_overrides():

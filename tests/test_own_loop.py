@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import toolkit as tk
 from tests.support import plain
 from tests.support.processes import launch, outcomes, start_server
+from tests.support.scaler import accelerator_with_scaler
 
 ROWS = torch.randn(23, 4, generator=torch.Generator().manual_seed(0))
 
@@ -110,13 +111,18 @@ def noisy_loop(folder, kind, stop):
         return losses + average.eval()(ROWS[:1])[0].tolist()
 
 
-def noisy_loops(folder, stop=None):
-    return {kind: noisy_loop(folder, kind, stop) for kind in LOADERS}
+def noisy_loops(folder, kinds, stop=None):
+    return {kind: noisy_loop(folder, kind, stop) for kind in kinds}
 
 
-def test_a_loop_stopped_on_three_processes_and_on_two_ends_on_one_like_an_unbroken_one(tmp_path):
-    (unbroken,) = launch(1, noisy_loops, tmp_path / "unbroken")
-    legs = [launch(count, noisy_loops, tmp_path / "broken", stop) for count, stop in [(3, 2), (2, 7), (1, None)]]
+USUAL = ["shuffled", "stream", "sharded or not"]
+
+
+@pytest.mark.parametrize("kinds", [USUAL, pytest.param(sorted(LOADERS.keys() - USUAL), marks=pytest.mark.slow)])
+def test_a_loop_stopped_on_three_processes_and_on_two_ends_on_one_like_an_unbroken_one(tmp_path, kinds):
+    (unbroken,) = launch(1, noisy_loops, tmp_path / "unbroken", kinds)
+    stops = [(3, 2), (2, 7), (1, None)]
+    legs = [launch(count, noisy_loops, tmp_path / "broken", kinds, stop) for count, stop in stops]
     for kind, expected in unbroken.items():
         assert len(expected) >= 9 + 1 + 4
         assert [loss for leg in legs for loss in leg[-1][kind]] == pytest.approx(expected, abs=1e-5), kind
@@ -308,7 +314,7 @@ def test_two_optimizers_can_share_one_loss_or_have_one_each():
 
     accelerator, first, second, optimizers, backward = two_models()
     backward(first, 1)
-    tk.update(accelerator, optimizers, backward(second, 2))
+    tk.update(accelerator, optimizers, backward(first, 2))
     assert [first.weight.item(), second.weight.item()] == pytest.approx([0.7, 0.7])
 
     accelerator, first, second, optimizers, backward = two_models()
@@ -317,8 +323,20 @@ def test_two_optimizers_can_share_one_loss_or_have_one_each():
     assert tk.update(accelerator, optimizers[1], backward(both, 2)).grad_norm == pytest.approx(2 * 0.9)
 
     accelerator, first, second, optimizers, backward = two_models()
-    backward(first, 1), backward(second, 2)
-    assert "also from another model's" in refusal(optimizers[1].step)
+    backward(first, 1)
+    assert "another model's loss" in refusal(backward, second, 2)
+    assert second.weight.grad.item() == 1
+
+
+def test_a_step_that_the_scaler_skips_leaves_nothing_for_the_other_model():
+    accelerator = accelerator_with_scaler()
+    first, second = nn.Linear(1, 1), nn.Linear(1, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (first, second)]
+    first, second, *optimizers = accelerator.prepare(first, second, *optimizers)
+    tk.backward(accelerator, first, [torch.ones(1, 1)], lambda model, x: second(model(x))[0] * torch.inf)
+    optimizers[0].step()
+    scores = tk.backward(accelerator, second, [torch.zeros(1, 1)], lambda model, x: model(x)[0])
+    assert tk.update(accelerator, optimizers[1], scores).grad_norm == 1
 
 
 def test_an_optimizer_that_steps_less_often_keeps_the_gradients_of_the_same_loss():
@@ -369,6 +387,9 @@ def test_a_resumed_loop_follows_the_scripts_new_rate_and_schedule(tmp_path, sche
 
     first, second, third = (0.1, 10, 0.0), (0.3, 10, 0.2), (0.3, 20, 0.2)
     for start, stop, options in [(0, 3, first), (3, 4, first), (4, 6, second), (6, 7, second), (7, 9, third)]:
+        if schedule in ("by hand", "plateau") and options != first:  # Such a rate cannot be worked out again.
+            assert "change them after toolkit.resume" in refusal(rates, stop, *options)
+            return
         expected = rates(stop, *options, resumes=False)[start:]
         assert rates(stop, *options) == [pytest.approx(pair) for pair in expected]
 
@@ -390,9 +411,9 @@ def test_a_new_rate_lasts_when_a_notebook_resumes_with_the_same_objects(tmp_path
 
 
 def try_folder(folder):
-    from toolkit.base import run_files
+    from toolkit.base import run_folder
 
-    run_files.LOCK_SECONDS = 0.1
+    run_folder.LOCK_SECONDS = 0.1
     accelerator = tk.create_accelerator("fp32")
     accelerator.prepare(nn.Linear(1, 1))
     progress = tk.resume(accelerator, folder)

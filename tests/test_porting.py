@@ -106,17 +106,3 @@ def test_windows_honour_the_samplers_epoch_and_move_it_on():
     for epoch in (7, 8):
         ((batch,),) = tk.windows(accelerator, loader)
         assert batch.tolist() == torch.randperm(20, generator=torch.Generator().manual_seed(epoch)).tolist()
-
-
-@pytest.mark.parametrize("how", ["passed", "stepped by the loop", "forgotten"])
-def test_a_prepared_scheduler_that_never_steps_is_told(how, capsys):
-    accelerator = tk.create_accelerator("fp32")
-    model = nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    model, optimizer, scheduler = accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
-    for _ in range(3):
-        scores = tk.backward(accelerator, model, [torch.ones(2, 1)], lambda model, batch: model(batch)[:, 0])
-        tk.update(accelerator, optimizer, scores, scheduler=scheduler if how == "passed" else None)
-        if how == "stepped by the loop":
-            scheduler.step()
-    assert capsys.readouterr().err.count("a prepared scheduler has not stepped") == (how == "forgotten")

@@ -184,8 +184,8 @@ def test_the_launchers_precision_is_honoured_and_an_override_is_told(capsys):
 @pytest.mark.parametrize(
     ("flag", "launcher", "message"),
     [
-        ("fp16", "no", "--precision fp16 needs a GPU"),
-        ("auto", "fp16", "mixed_precision fp16 needs a GPU"),
+        ("fp16", "no", "fp16 needs a GPU"),
+        ("auto", "fp16", "fp16 needs a GPU"),
         ("auto", "fp8", "fp8 is not supported"),
         ("half", "no", "must be auto"),
     ],

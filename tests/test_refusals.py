@@ -1,4 +1,4 @@
-"""Ordinary work is not refused, and what is gets a short message in the reader's own terms."""
+"""Ordinary work is not refused, and unsafe input is."""
 
 import json
 
@@ -7,7 +7,6 @@ import pytest
 import toolkit as tk
 from recipes import pretrain
 from tests.support import tasks
-from toolkit.base import console
 
 
 def test_a_models_folder_wins_over_the_preset_of_its_name(tmp_path, monkeypatch):
@@ -19,25 +18,6 @@ def test_a_models_folder_wins_over_the_preset_of_its_name(tmp_path, monkeypatch)
     assert settings.steps is None
     assert type(tk.load_model(settings, tk.load_tokenizer(settings), pretrained=True)).__name__ == "LlamaForCausalLM"
     assert tk.Pretrained(tk.ReplySettings(model="tiny"), "causal").config.model_type == "llama"
-
-
-@pytest.mark.parametrize("typed", ["models/bse", "./models/bse", "modles/base"])
-def test_a_mistyped_folder_is_answered_with_the_one_that_is_there(typed, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tasks.save_model("finetune", tmp_path / "models/base")
-    with pytest.raises(tk.ToolkitError, match=r"no such folder.* Did you mean models/base\?") as caught:
-        tk.Pretrained(tk.ReplySettings(model=typed), "causal")
-    assert len(str(caught.value)) < 250
-    with pytest.raises(tk.ToolkitError, match=r"Did you mean models/base\?"):
-        tk.load_corpora(tk.RecipeSettings(data=typed))
-
-
-def test_in_a_notebook_messages_name_arguments(monkeypatch, capsys):
-    monkeypatch.setattr(console, "in_notebook", lambda: True)
-    with pytest.raises(tk.ToolkitError, match=r"^`batch_size` must be at least 1"):
-        tk.Settings(batch_size=0)
-    console.note("'--mine' was cut to --max-length 64 (--no-header), in a--b.csv.")
-    assert capsys.readouterr().err == "Note: '--mine' was cut to `max_length=64` (`header=False`), in a--b.csv.\n"
 
 
 BOMB = "prompt: &a0 [x, x]\n" + "".join(f"k{n + 1}: &a{n + 1} {{<<: [*m, *m], v: [*a{n}, *a{n}]}}\n" for n in range(60))

@@ -69,8 +69,9 @@ def make_loader(kind, size, batch_size):
 
 def network():
     torch.manual_seed(0)
-    hidden = [nn.Linear(4, 300), nn.Dropout(0.5), nn.Tanh(), nn.Linear(300, 1000), nn.Linear(1000, 300)]
-    return nn.Sequential(*hidden, nn.Linear(300, 3))  # several of DDP's buckets
+    width = 1000 if os.environ.get("WORLD_SIZE") == "3" else 4  # Several of DDP's buckets matter only on three.
+    hidden = [nn.Linear(4, 300), nn.Dropout(0.5), nn.Tanh(), nn.Linear(300, width), nn.Linear(width, 300)]
+    return nn.Sequential(*hidden, nn.Linear(300, 3))
 
 
 def loss_fn(model, batch):
@@ -161,6 +162,7 @@ def test_the_scaler_resumes(tmp_path):
     assert [step[-1] for step in steps] == [1024, 2048, 2048, 4096, 4096, 8192]
 
 
+@pytest.mark.slow
 def test_a_killed_loop_loses_only_the_steps_since_its_save(tmp_path):
     unbroken = launch(2, loop, tmp_path / "unbroken")
     assert [failure.message for failure in outcomes(2, loop, tmp_path / "killed", 5, kill=True)] == ["-9", "-9"]

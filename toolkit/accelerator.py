@@ -35,8 +35,6 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     if kind == "cpu" and chosen != "fp32":
         for name, size in FEW_KERNELS.items():
             os.environ.setdefault(name, size)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        _repair_rank_variables()
     # Accelerate keeps the precision in a process-wide dict. Replacing the dict lets earlier Accelerators keep theirs.
     private.set_accelerator_state({})
     options.setdefault("step_scheduler_with_optimizer", False)
@@ -63,10 +61,3 @@ def leave_out_cudnn_attention() -> None:
 def make_current(accelerator: Accelerator) -> None:
     """Make Accelerate autocast to this Accelerator's precision. It otherwise uses the newest Accelerator's."""
     private.set_accelerator_state(vars(accelerator.state))
-
-
-def _repair_rank_variables() -> None:
-    """Set the rank variables from the process group. `debug_launcher` gives every process rank 0."""
-    rank = str(torch.distributed.get_rank())
-    if os.environ.get("RANK") != rank:
-        os.environ.update(RANK=rank, LOCAL_RANK=rank)

@@ -6,6 +6,7 @@ pass, so neither depends on the process count, the workers or a resume.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
@@ -101,13 +102,14 @@ class LoaderShard:
         every_row: bool = False,
         presplit: bool = False,
     ) -> None:
-        if not isinstance(loader, DataLoader):
-            raise ToolkitError(f"Expected a torch DataLoader, not a {type(loader).__name__}. Wrap the data in one.")
+        sizes = [size for size in (accumulation, batches_per_update) if size is not None]
+        if len(sizes) > 1 or min(sizes, default=1) < 1:
+            raise ToolkitError("Pass either batches_per_update (over all processes) or accumulation, of at least 1.")
         processes = accelerator.num_processes
         self.accelerator = accelerator
         self.loader = loader
         self.every_row = every_row
-        self.per_update = _batches_per_update(accumulation, batches_per_update, processes)
+        self.per_update = operator.index(batches_per_update or (accumulation or 1) * processes)
         self.cache: dict[Any, Any] = vars(loader).setdefault("_toolkit_cache", {})  # It lasts as long as the loader.
 
         dataset: Any = loader.dataset
@@ -118,10 +120,8 @@ class LoaderShard:
         self.batch_size: int | None = getattr(self.samplers[0], "batch_size", None)
         self.drop_last = bool(getattr(self.samplers[0], "drop_last", False))
 
-        if presplit and not self.is_stream:
-            raise ToolkitError("presplit is for an IterableDataset. Give every process the whole of an indexed one.")
-        if presplit and self.per_update % processes:
-            raise ToolkitError(f"With presplit, batches_per_update must be a multiple of the {processes} processes.")
+        if presplit and (not self.is_stream or self.per_update % processes):
+            raise ToolkitError("presplit needs an IterableDataset, and as many batches per update on each process.")
         self.presplit = presplit and processes > 1
 
         self.pieces = 1  # Each of the loader's batches is cut into this many.
@@ -169,14 +169,12 @@ class LoaderShard:
                 part.set_epoch(epoch)
 
     def draw_seeds(self) -> tuple[int, int]:
-        """Return seeds for the order and for the passes. The order follows the loader's own seed, if it has one."""
+        """Return seeds for the order and for the passes. A seed of the loader's own also varies the order."""
         roll_call(self.accelerator, Call.NEW_EPOCH)
-        own = _own_seed(self.loader, self.samplers[-1])
-        if self.loader.generator is not None:  # Otherwise a new loader with this generator would get the same seed.
-            self.loader.generator.manual_seed(derive_seed(own or 0, "next"))
-        own = on_main(self.accelerator, lambda: self.cache.setdefault("seed", own))
         seed = draw_seed(self.accelerator)
-        return seed if own is None else own, seed
+        own = self.loader.generator and self.loader.generator.initial_seed()
+        data_seed = getattr(self.samplers[-1], "initial_seed", None)  # This is Accelerate's option of that name.
+        return on_main(self.accelerator, lambda: derive_seed(seed, own or 0, data_seed or 0)), seed
 
     def replay(self, cursor: Cursor) -> None:
         """Walk a custom sampler through the past epochs, since it may carry state from each to the next."""
@@ -364,18 +362,8 @@ class LoaderShard:
         return DataLoader(dataset, batch_size, collate_fn=self.loader.collate_fn, drop_last=self.drop_last, **options)
 
     def _options(self) -> dict[str, Any]:
-        """Return the loader's options for its workers."""
         options = {name: getattr(self.loader, name) for name in WORKER_OPTIONS}
         return options | {"worker_init_fn": partial(_start_worker, self.loader.worker_init_fn)}
-
-
-def _batches_per_update(accumulation: int | None, batches_per_update: int | None, processes: int) -> int:
-    if accumulation is not None and batches_per_update is not None:
-        raise ToolkitError("Pass batches_per_update (over all processes) or accumulation (on each), not both.")
-    for name, value in (("accumulation", accumulation), ("batches_per_update", batches_per_update)):
-        if value is not None and not (hasattr(value, "__index__") and value >= 1):
-            raise ToolkitError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(batches_per_update or (accumulation or 1) * processes)
 
 
 def _samplers_of(loader: DataLoader[Any], every_row: bool) -> list[Any]:
@@ -407,10 +395,7 @@ def _without_draws(sampler: Any) -> Any:
     """Return the rows that one of PyTorch's random samplers draws from, in order. Return any other sampler as it is."""
     if isinstance(sampler, data.WeightedRandomSampler):
         if not sampler.weights.all():
-            raise ToolkitError(
-                "The loader's WeightedRandomSampler gives some rows no weight, so it is unclear whether to score them. "
-                "Evaluate on a loader with no sampler, over the data set or a Subset of it."
-            )
+            raise ToolkitError("The loader's sampler gives some rows no weight. Evaluate with no sampler.")
         return range(len(sampler.weights))
     if isinstance(sampler, data.RandomSampler):
         return range(len(sampler.data_source))
@@ -424,19 +409,6 @@ def _require_unseen(indices: Iterable[Any], seen: set[Any]) -> None:
         if key in seen:
             raise ToolkitError(f"The loader's sampler would have row {index} scored twice. Evaluate with no sampler.")
         seen.add(key)
-
-
-def _own_seed(loader: DataLoader[Any], sampler: Any) -> int | None:
-    """Return the seed that the user gave the loader or its sampler, if any."""
-    if isinstance(sampler, SeedableRandomSampler):
-        return sampler.initial_seed
-    if loader.generator is not None:
-        return loader.generator.initial_seed()
-    generator = getattr(sampler, "generator", None)
-    # On several processes, `prepare` gives the sampler a generator with a random 63-bit seed.
-    if isinstance(generator, torch.Generator) and generator.initial_seed() < 2**32:
-        return generator.initial_seed()
-    return None
 
 
 class _Job(NamedTuple):

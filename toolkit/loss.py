@@ -42,15 +42,11 @@ class Loss(NamedTuple):
     @staticmethod
     def from_mean(mean: Tensor, count: Tensor | float, *, predictions: Any = None) -> "Loss":
         """Convert a model's own loss, which is a mean over the batch's `count` examples or targets."""
-        if not isinstance(mean, Tensor) or mean.ndim:
-            raise ToolkitError(
-                f"from_mean takes a scalar tensor, not {_describe(mean)}. Is the model given its labels?"
-            )
         count = torch.as_tensor(count)
+        if not isinstance(mean, Tensor) or mean.ndim or count.ndim:
+            raise ToolkitError(f"from_mean takes two scalars, not {_describe(mean)} and {_describe(count)}.")
         if count.is_cpu:
             count = to_device(count, mean.device)
-        if count.ndim:
-            raise ToolkitError(f"from_mean takes one count for the batch, not {_describe(count)}. Sum it.")
         mean = mean.to(torch.promote_types(mean.dtype, torch.float32))
         total = (mean * count).where(count > 0, 0)  # A mean over nothing is NaN.
         return _BatchLoss(total, count, predictions=predictions)

@@ -37,8 +37,6 @@ def has_native_bf16(device_type: str) -> bool:
 
 def choose_precision(requested: str, device_type: str) -> str:
     """Resolve "auto" from the launcher and then the hardware, and refuse what the device cannot do."""
-    if requested != "auto" and requested not in DTYPES:
-        raise ToolkitError(f"--precision must be auto, fp32, bf16 or fp16, not {requested!r}.")
     # The launcher writes "no" when nothing was asked, so "no" cannot be taken as a choice.
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if requested == "auto" and launcher == "no":
@@ -46,17 +44,13 @@ def choose_precision(requested: str, device_type: str) -> str:
             return "bf16"
         return "fp32" if device_type in ("cpu", "mps") else "fp16"
 
-    chosen = requested
-    source = f"--precision {requested}"
-    if requested == "auto":
-        chosen = launcher
-        source = f"The launcher's mixed_precision {launcher}"
-    elif launcher not in ("no", requested):
-        note(f"--precision {requested} overrides the launcher's mixed_precision {launcher}.")
+    chosen = launcher if requested == "auto" else requested
     if chosen not in DTYPES:
-        raise ToolkitError(f"{source} is not supported. Use bf16, fp16 or fp32.")
+        raise ToolkitError(f"Precision {chosen} is not supported. --precision must be auto, fp32, bf16 or fp16.")
+    if launcher not in ("no", chosen):
+        note(f"--precision {chosen} overrides the launcher's mixed_precision {launcher}.")
     if chosen == "fp16" and device_type == "cpu":
-        raise ToolkitError(f"{source} needs a GPU. On a CPU, use --precision bf16 or fp32.")
+        raise ToolkitError("fp16 needs a GPU. On a CPU, use --precision bf16 or fp32.")
     if chosen == "bf16" and device_type != "mps" and not has_native_bf16(device_type):
         note("this device has no native bf16, so it is emulated, which is slower than fp32.")
     return chosen

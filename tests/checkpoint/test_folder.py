@@ -13,7 +13,7 @@ import toolkit.checkpoint.folder
 from tests.support import models, plain
 from tests.support.processes import launch, outcomes
 from tests.support.runs import TRAIN, checkpoints, settings, train
-from toolkit.base.run_files import checkpoint_paths
+from toolkit.base.run_folder import checkpoint_paths
 
 
 def train_with_saboteur(folder, how=None):

@@ -7,7 +7,7 @@ import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import launch
 from tests.support.runs import TRAIN, settings, train
-from toolkit.base.run_files import checkpoint_paths
+from toolkit.base.run_folder import checkpoint_paths
 
 
 def truncate(folder):

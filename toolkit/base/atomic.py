@@ -4,7 +4,6 @@ import json
 import math
 import os
 import shutil
-import zlib
 from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
@@ -24,17 +23,6 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, strict_json(value, indent=2) + "\n")
-
-
-def sealed(text: str, remark: str) -> str:
-    """Append an HTML comment with a checksum, by which `is_sealed` tells whether the file has been edited."""
-    content = text.encode(errors="replace")  # The text may quote a file name that is not Unicode.
-    return f"{content.decode()}<!-- {remark} {zlib.crc32(content):08x} -->\n"
-
-
-def is_sealed(path: Path) -> bool:
-    content, _, comment = path.read_bytes().rpartition(b"<!-- ")
-    return comment.endswith(b" %08x -->\n" % zlib.crc32(content))
 
 
 def draft_of(path: Path) -> Path:
@@ -75,15 +63,6 @@ def set_aside(path: Path, prefix: str) -> Path:
     """Rename `path` to a free name that begins with `prefix`."""
     names = (prefix + path.stem + f"-{number}" * (number > 1) + path.suffix for number in count(1))
     return path.rename(next(free for free in map(path.with_name, names) if not os.path.lexists(free)))
-
-
-def unlink(file: Path, up_to: Path) -> None:
-    """Delete a file, and the folders below `up_to` that become empty."""
-    file.unlink(missing_ok=True)
-    for folder in file.parents:
-        if folder == up_to or folder.is_symlink() or not folder.is_dir() or any(folder.iterdir()):
-            return
-        folder.rmdir()
 
 
 def remove(folder: Path) -> None:

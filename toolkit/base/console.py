@@ -7,9 +7,6 @@ from functools import cache
 
 from tqdm.auto import tqdm
 
-# A flag that follows a quotation mark is the user's own text, and does not match.
-FLAG = re.compile(r"(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z0-9-]*)(?![\w/-])( (?P<number>\d+(\.\d+)?)(?![\w-]))?")
-
 
 def is_main_process() -> bool:
     """Return whether this is rank 0. It works before an Accelerator exists, and does not import torch."""
@@ -19,18 +16,6 @@ def is_main_process() -> bool:
 def in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")
-
-
-def for_the_reader(message: str) -> str:
-    """In a notebook, where settings are arguments, rewrite `--max-length 64` as `max_length=64`."""
-
-    def as_argument(flag: re.Match[str]) -> str:
-        name = flag["name"].replace("-", "_")
-        if flag["no"]:
-            return f"`{name}=False`"
-        return f"`{name}={flag['number']}`" if flag["number"] else f"`{name}`"
-
-    return FLAG.sub(as_argument, message) if in_notebook() else message
 
 
 def interruption() -> KeyboardInterrupt:
@@ -51,7 +36,7 @@ def say(line: str) -> None:
 def note(line: str) -> None:
     """Tell the user that something was dropped, skipped or not honoured."""
     if is_main_process():
-        tqdm.write(f"Note: {printable(for_the_reader(line))}", file=sys.stderr)
+        tqdm.write(f"Note: {printable(line)}", file=sys.stderr)
 
 
 @cache

@@ -1,19 +1,12 @@
 """The exception for mistakes that a user can fix, and functions that help to word it."""
 
-import difflib
 import importlib.util
 import os
 import re
-from pathlib import Path
-
-from toolkit.base.console import for_the_reader
 
 
 class ToolkitError(Exception):
     """The toolkit refused to do something. The message names the cause and the remedy."""
-
-    def __str__(self) -> str:
-        return for_the_reader(super().__str__())
 
 
 def require_extra(module: str, package: str, purpose: str) -> None:
@@ -26,19 +19,6 @@ def require_local(what: str, path: str | os.PathLike[str]) -> None:
     """Refuse a URL, which would otherwise become a local folder with a name such as `s3:`."""
     if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # pathlib turns "://" into ":/".
         raise ToolkitError(f"{what} {path} is a URL. Give a path on this machine, such as that of a mounted bucket.")
-
-
-def similar_path(name: str) -> str:
-    """Return " Did you mean ...?" if a path that exists is spelled much like `name`, and otherwise ""."""
-    path = Path()
-    for part in Path(os.path.expanduser(name)).parts:
-        if not os.path.exists(path / part):
-            near = difflib.get_close_matches(part, os.listdir(path) if os.path.isdir(path) else [], n=1, cutoff=0.75)
-            if not near:
-                return ""
-            part = near[0]
-        path /= part
-    return f" Did you mean {path}?"
 
 
 def first_line(error: BaseException) -> str:

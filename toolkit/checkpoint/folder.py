@@ -3,8 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -18,12 +17,13 @@ from toolkit.base import atomic
 from toolkit.base.console import note, note_once
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
-from toolkit.base.run_files import checkpoint_paths
+from toolkit.base.run_folder import checkpoint_paths
 from toolkit.checkpoint.state import State, separate_states
 from toolkit.distributed.ranks import on_all, on_main, require_shared
 
 FORMAT_VERSION = 1
 SET_ASIDE = "damaged-"
+CHANGED = "is missing or has changed since it was saved"
 OWN_FILES = ("manifest.json", ".metadata", "state.pt", "*.distcp")
 
 
@@ -59,9 +59,7 @@ class Checkpoint:
                 raise ToolkitError(
                     f"{path} is not one of this toolkit's checkpoints. Move it away, or name another folder."
                 ) from error
-            raise DamagedManifest(_changed(path / "manifest.json") + ".") from error
-        except OSError as error:  # A lack of permission, for example, is not damage.
-            raise ToolkitError(f"Could not read {path}: {error}.") from error
+            raise DamagedManifest(f"{path / 'manifest.json'} {CHANGED}") from error
 
     def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
         """Load `state` on every rank. On another process count, every rank gets the state that rank 0 saved."""
@@ -79,27 +77,20 @@ class Checkpoint:
     def damage(self, accelerator: Accelerator) -> str | None:
         """Describe a file that fails its checksum, if there is one. Each rank checks a share of the files."""
 
-        def changed_among(names: list[str]) -> list[str]:
-            present = {name: file_fingerprint(self.path / name) for name in names if (self.path / name).is_file()}
-            return [name for name in names if present.get(name) != self.files[name]]
-
-        changed = list(chain(*on_all(accelerator, lambda: changed_among(_share(accelerator, self.files)))))
-        if not changed:
+        def check() -> str | None:
+            for name in _share(accelerator, self.files):
+                file = self.path / name
+                if not file.is_file() or file_fingerprint(file) != self.files[name]:
+                    return f"{file} {CHANGED}"
             return None
-        file = self.path / changed[0]
-        if not on_main(accelerator, lambda: changed_among(changed[:1])):
-            raise ToolkitError(f"The processes see {file} differently. Check their file system, and run again.")
-        return _changed(file)
+
+        return next(filter(None, on_all(accelerator, check)), None)
 
     def verify(self, accelerator: Accelerator, way_out: str) -> None:
         """Raise an error that ends with the remedy `way_out` if a file fails its checksum."""
         problem = self.damage(accelerator)
         if problem:
             raise ToolkitError(f"{problem}. {way_out}")
-
-
-def _changed(file: Path) -> str:
-    return f"{file} is missing or has changed since it was saved"
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
@@ -127,16 +118,6 @@ def users_files(path: Path) -> list[Path]:
     return sorted({entry for folder in folders for entry in folder.iterdir()} - folders - {*own})
 
 
-def _copy_users_files(path: Path, draft: Path) -> None:
-    for entry in users_files(path):
-        copy = draft / entry.relative_to(path)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, copy, symlinks=True, dirs_exist_ok=True)
-        elif not copy.exists():
-            shutil.copy2(entry, copy, follow_symlinks=False)
-
-
 def _read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
     """Return the checkpoints, oldest first, and a message for each one whose manifest is damaged.
 
@@ -147,8 +128,8 @@ def _read_manifests(run_folder: Path) -> tuple[list[Checkpoint], dict[Path, str]
     for path in checkpoint_paths(run_folder).values():
         try:
             found.append(Checkpoint.read(path))
-        except DamagedManifest:
-            damaged[path] = _changed(path / "manifest.json")
+        except DamagedManifest as error:
+            damaged[path] = str(error)
     for checkpoint in found:
         if checkpoint.run_id != found[0].run_id:
             raise ToolkitError(
@@ -223,31 +204,24 @@ class Checkpoints:
         info = deepcopy(info)
         if self.keep_every and step % self.keep_every == 0:
             info["stays"] = True  # It is kept even if a later launch has another `keep_every`.
-        with self._drafting(path):
-            on_main(self.accelerator, lambda: self._start_draft(path, add_files))
-            snapshot = state.snapshot(self.accelerator, copy=copy)
+        on_main(self.accelerator, lambda: self._start_draft(path, add_files))
+        snapshot = state.snapshot(self.accelerator, copy=copy)
 
         def write() -> None:
-            with self._drafting(path):
-                snapshot.write(self.accelerator, atomic.draft_of(path))
-                files = _checksums(self.accelerator, atomic.draft_of(path))
+            draft = atomic.draft_of(path)
+            try:
+                snapshot.write(self.accelerator, draft)
+                files = _checksums(self.accelerator, draft)
                 on_main(self.accelerator, lambda: self._publish(step, files, info))
+            except OSError as error:
+                raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
+            finally:
+                if self.accelerator.is_main_process:
+                    shutil.rmtree(draft, ignore_errors=True)
             if keep is not None:
                 on_main(self.accelerator, lambda: self._rotate(keep))
 
         return write
-
-    @contextmanager
-    def _drafting(self, path: Path) -> Iterator[None]:
-        """Delete the draft of `path` if the block fails."""
-        try:
-            yield
-        except BaseException as error:
-            if self.accelerator.is_main_process:
-                shutil.rmtree(atomic.draft_of(path), ignore_errors=True)
-            if isinstance(error, OSError):
-                raise ToolkitError(f"Could not write {path}: {error}. Earlier checkpoints are untouched.") from error
-            raise
 
     def _start_draft(self, path: Path, add_files: Callable[[Path], object] | None) -> None:
         found, _ = _read_manifests(self.run_folder)
@@ -269,8 +243,13 @@ class Checkpoints:
             "info": info,
         }
         atomic.write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
-        if path.exists():
-            _copy_users_files(path, draft)
+        for entry in users_files(path) if path.exists() else []:  # They stay when a step is saved again.
+            copy = draft / entry.relative_to(path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, copy, symlinks=True, dirs_exist_ok=True)
+            elif not copy.exists():
+                shutil.copy2(entry, copy, follow_symlinks=False)
         atomic.publish(path)
 
     def _rotate(self, keep: Collection[int | None]) -> None:

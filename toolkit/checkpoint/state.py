@@ -99,7 +99,7 @@ class State:
         return snapshot
 
     def load(self, folder: Path, rank: int = 0, *, optional: tuple[str, ...] = ()) -> None:
-        """Restore every object, after checking that all of them fit. Either side may lack the `optional` ones."""
+        """Restore every object, and refuse any that does not fit. Either side may lack the `optional` ones."""
         own_file = folder / f"state-{rank}.pt"
         rest = _deserialise(own_file if own_file.exists() else folder / "state.pt")
         for name in sorted({*self.modules, *self.optimizers, *self.others}.symmetric_difference(rest) - {*optional}):
@@ -107,17 +107,13 @@ class State:
             raise ToolkitError(f"{folder} {problem}. Resume with the objects that were saved, or use another folder.")
         stored = describe_tensors(folder)
         names = self._parameter_names()
-        self._check_modules(folder, stored, self.modules)
-        for name, optimizer in self.optimizers.items():
-            _check_optimizer(folder, name, optimizer, names, rest[name])
-
         self._load_modules(folder, stored, self.modules, rest)
         for name, module in self.modules.items():
             changed = rest[name].get(TRAINABLE, {})
             for key, weight in module.named_parameters():
                 weight.requires_grad_(changed.get(plain_name(key), weight.requires_grad))
         for name, optimizer in self.optimizers.items():
-            _regroup(optimizer, names, rest[name])
+            _regroup(folder, name, optimizer, names, rest[name])
         # Schedulers go first, because some of them set the optimizer's learning rate as they load.
         for name, item in self.others.items():
             if name in rest:
@@ -127,14 +123,20 @@ class State:
 
     def load_weights(self, folder: Path, only: Collection[str]) -> None:
         """Restore only the modules with these names."""
-        stored = describe_tensors(folder)
         modules = {name: module for name, module in self.modules.items() if name in only}
-        self._check_modules(folder, stored, modules)
-        self._load_modules(folder, stored, modules, _deserialise(folder / "state.pt"))
+        self._load_modules(folder, describe_tensors(folder), modules, _deserialise(folder / "state.pt"))
 
     def _load_modules(self, folder: Path, stored: dict[str, Tensor], modules: dict[str, nn.Module], rest: Any) -> None:
         for name, module in modules.items():
             entries, base = self._entries(module, _stored_weights(name, module, stored))
+            now = {key: list(tensor.shape) for key, tensor in _module_tensors(name, entries).items()}
+            then = {key: list(tensor.shape) for key, tensor in stored.items() if key.startswith(f"{name}/")}
+            for key in sorted(now.keys() | then.keys()):
+                if now.get(key) != then.get(key):
+                    raise ToolkitError(
+                        f"{folder} holds another model: {key} is {then.get(key, 'absent')} there and "
+                        f"{now.get(key, 'absent')} here. Use the model that was saved, or another folder."
+                    )
             if rest[name].get(BASE) != _base_digest(base):
                 raise ToolkitError(
                     f"{folder} holds an adapter for other frozen weights than this model's. Load the base model that "
@@ -146,18 +148,6 @@ class State:
             # Reading in place is not enough if the state dict holds copies, or things other than tensors.
             loaded = {key: rest[name].get(plain_name(key), value) for key, value in entries.items()}
             module.load_state_dict(loaded, **{"strict": False} if base else {})
-
-    def _check_modules(self, folder: Path, stored: dict[str, Tensor], modules: dict[str, nn.Module]) -> None:
-        for name, module in modules.items():
-            entries, _ = self._entries(module, _stored_weights(name, module, stored))
-            now = {key: list(t.shape) for key, t in _module_tensors(name, entries).items()}
-            then = {key: list(t.shape) for key, t in stored.items() if key.startswith(f"{name}/")}
-            for key in sorted(now.keys() | then.keys()):
-                if now.get(key) != then.get(key):
-                    raise ToolkitError(
-                        f"{folder} holds another model: {key} is {then.get(key, 'absent')} there and "
-                        f"{now.get(key, 'absent')} here. Use the model that was saved, or another folder."
-                    )
 
     def _parameter_names(self) -> dict[Tensor, str]:
         """Return each weight's key. A weight that no module owns is keyed by its place in its optimizer."""
@@ -278,22 +268,17 @@ def _collect_optimizer(name: str, optimizer: Optimizer, names: dict[Tensor, str]
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "values": values, "extra": extra}
 
 
-def _regroup(optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
+def _regroup(folder: Path, name: str, optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
     """Give the optimizer the weights and groups that the loop had added by the time of the checkpoint."""
     weights = {key: weight for weight, key in names.items()}
-    optimizer.param_groups += [dict(group) for group in rest["groups"][len(optimizer.param_groups) :]]
-    for group, saved in zip(optimizer.param_groups, rest["groups"], strict=True):
-        group["params"] = [weights[key] for key in saved["params"]]
-
-
-def _check_optimizer(folder: Path, name: str, optimizer: Optimizer, names: dict[Tensor, str], rest: Any) -> None:
-    """Refuse an optimizer unless it has the saved class, and the weights that it had at the save or at first."""
-    saved = [group["params"] for group in rest["groups"]]
-    are_known = set(names.values()).issuperset(chain(*saved))
-    if not are_known or _group_names(optimizer, names) not in (saved, rest.get("first_groups")):
+    keys = [group["params"] for group in rest["groups"]]
+    if set(chain(*keys)) - weights.keys() or _group_names(optimizer, names) not in (keys, rest.get("first_groups")):
         raise ToolkitError(f"{folder}: {name!r} trained other parameters, or grouped them differently.")
     if rest["class"] != type(optimizer).__name__:
         raise ToolkitError(f"{folder}: {name!r} was {rest['class']}, not {type(optimizer).__name__}.")
+    optimizer.param_groups += [dict(group) for group in rest["groups"][len(optimizer.param_groups) :]]
+    for group, saved in zip(optimizer.param_groups, rest["groups"], strict=True):
+        group["params"] = [weights[key] for key in saved["params"]]
 
 
 def _load_optimizer(
@@ -351,12 +336,9 @@ def _serialise(states: dict[str, Any]) -> bytes:
         buffer.seek(0)
         _deserialise(buffer)
     except (ToolkitError, pickle.PicklingError, AttributeError, TypeError) as error:
-        if len(states) > 1:
-            for name, state in states.items():
-                _serialise({name: state})
         raise ToolkitError(
-            f"The state of {next(iter(states))!r} could not be loaded without running code. Have its state_dict() "
-            "return only tensors, numeric arrays, numbers, strings, None, and lists, tuples and dicts of those."
+            f"The state of {' or '.join(map(repr, states))} could not be loaded without running code. Have "
+            "state_dict() return only tensors, numeric arrays, numbers, strings, None, and containers of those."
         ) from error
     return buffer.getvalue()
 

@@ -21,6 +21,10 @@ def asks_for_fsdp() -> bool:
     return is_switched_on("ACCELERATE_USE_FSDP")
 
 
+def asks_for_activation_checkpointing() -> bool:
+    return asks_for_fsdp() and is_switched_on("FSDP_ACTIVATION_CHECKPOINTING")
+
+
 def require_supported_engine() -> None:
     for variable, engine in UNSUPPORTED.items():
         if is_switched_on(variable):

@@ -37,8 +37,6 @@ class OrderedSum:
 
     def finish(self) -> None:
         """Give each weight its summed gradient, on every rank. A weight that no pass used gets none."""
-        if not self.weights:
-            return
         kinds = [[weight in self.used, weight in self.sparse] for weight in self.weights]
         ranks = torch.tensor(kinds, dtype=torch.int32, device="cpu")
         dist.all_reduce(ranks, group=step_group(self.accelerator))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,21 +14,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.errors import ToolkitError
-from toolkit.base.private import (
-    BLOCK_CLASSES,
-    FORWARD_HOOKS,
-    FSDP_MARK,
-    FSDP_STATE_PREFIX,
-    PARAMETERS,
-    STATE_DICT_HOOKS,
-    tree_any,
-    tree_map_only,
-)
+from toolkit.base.private import PARAMETERS, tree_any, tree_map_only
+from toolkit.base.private_run import BLOCK_CLASSES, FORWARD_HOOKS, FSDP_MARK, FSDP_STATE_PREFIX, STATE_DICT_HOOKS
 from toolkit.base.tensors import is_sharded, local, own_rows, whole
 from toolkit.base.wrappers import REPLACED, SHARDS, in_pass, shards_of, unwrap
-from toolkit.distributed.launcher import asks_for_fsdp, is_switched_on
 from toolkit.distributed.ordered_sum import add_in_order, exchange_slices, stack_ranks
 from toolkit.distributed.ranks import step_group
 from toolkit.models.blocks import is_stock, layerdrop_of
@@ -66,23 +57,6 @@ def _open_pass_in_forward(model: nn.Module) -> None:
     """Let the loop call the model anywhere, such as in another model's loss function."""
     forward = model.forward
     vars(model)["forward"] = wraps(forward)(lambda *args, **kwargs: in_pass(model, partial(forward, *args, **kwargs)))
-
-
-class Sharding(NamedTuple):
-    """The options of the launcher's FSDP config."""
-
-    asked: bool = False
-    blocks: tuple[str, ...] = ()  # The names of the classes to shard.
-    reshards: bool = True  # Whether a block is sharded again between its forward and backward passes.
-    checkpoints_activations: bool = False
-
-
-def launcher_sharding() -> Sharding:
-    if not asks_for_fsdp():
-        return Sharding()
-    names = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
-    reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
-    return Sharding(True, tuple(names), reshards, is_switched_on("FSDP_ACTIVATION_CHECKPOINTING"))
 
 
 class OrderedReduceScatter:
@@ -128,10 +102,9 @@ class Shards(nn.Module):
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, mesh: Any, in_half: bool) -> None:
         super().__init__()
-        options = launcher_sharding()
         self.model = model
-        self.blocks: list[Any] = _blocks(model, options.blocks)
-        self.reshards = options.reshards
+        self.blocks: list[Any] = _blocks(model)
+        self.reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
         self.group_size = mesh.size(-1)
         self.is_open = False  # Whether a pass is running.
         self.hooks: set[int] = set()  # The ids of the forward hooks that sharding has added.
@@ -144,7 +117,7 @@ class Shards(nn.Module):
         self._group = step_group(accelerator)
         self._replicas = mesh.get_group("replicate") if mesh.ndim > 1 else None  # These ranks hold the same shards.
         # A transformers model runs all of its own layers.
-        self._checks_order = bool(options.blocks) or not hasattr(model, "save_pretrained")
+        self._checks_order = not hasattr(model, "save_pretrained")
         self._ordered_sums: list[OrderedReduceScatter] = []
         self._running_norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
         self._watched: set[Tensor] = set()
@@ -176,11 +149,11 @@ class Shards(nn.Module):
 
     def refresh(self) -> None:
         """Find the root's weights again. `model.to()` replaces them without telling the root."""
-        private.fsdp_refresh(self)
+        private_run.fsdp_refresh(self)
 
     def settle(self) -> None:
         """Shard everything again, after forward passes that had no backward pass."""
-        private.fsdp_reset_iteration(self)
+        private_run.fsdp_reset_iteration(self)
 
     def before_backward(self, ordered: bool) -> bool:
         """Set up ordered sums if asked, and return whether they are in use. They cannot be turned off again."""
@@ -256,7 +229,9 @@ def shard_model(
         earlier_hooks = _hook_ids(unit)
         _shard_unit(shards, unit, mesh, names, accelerator.device)
         shards.hooks |= _hook_ids(unit) - earlier_hooks
-    private.fsdp_reduce_unused_weights(shards, shards.blocks)  # Ranks may use different weights, but must send alike.
+    private_run.fsdp_reduce_unused_weights(
+        shards, shards.blocks
+    )  # Ranks may use different weights, but must send alike.
     _initialise(shards)
     for weights, index, name in slots:
         weights[index] = model.get_parameter(name)
@@ -299,7 +274,7 @@ def _initialise(shards: Shards) -> None:
     frozen = [weight for weight in shards.parameters() if weight.dtype == torch.float32 and not weight.requires_grad]
     for weight in frozen:
         weight.requires_grad_(True)
-    private.fsdp_initialise(shards)
+    private_run.fsdp_initialise(shards)
     for weight in frozen:
         weight.requires_grad_(False)
 
@@ -324,7 +299,7 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
     """Copy outputs that are views. An in-place operation on a view would drop FSDP's backward hook."""
 
     def is_view(item: Any) -> bool:
-        return isinstance(item, Tensor) and item.requires_grad and private.viewed_tensor(item) is not None
+        return isinstance(item, Tensor) and item.requires_grad and private_run.viewed_tensor(item) is not None
 
     return tree_map_only(is_view, torch.clone, output) if tree_any(is_view, output) else output
 
@@ -342,18 +317,13 @@ def _take_from_main(tensor: Tensor, device: torch.device) -> None:
     dist.broadcast(tensor.data, 0)
 
 
-def _blocks(model: nn.Module, named: tuple[str, ...]) -> list[nn.Module]:
+def _blocks(model: nn.Module) -> list[nn.Module]:
     """Return the modules that are gathered one at a time.
 
-    These are the outermost modules of the `named` classes, or of the classes that the model names, or else the items of
-    its lists. A module that shares a weight with anything outside it stays with the root.
+    These are the outermost modules of the classes that the model names, or else the items of its lists.
+    A module that shares a weight with anything outside it stays with the root.
     """
-    classes = {*named} or {name for part in model.modules() for name in getattr(part, BLOCK_CLASSES, None) or ()}
-    unknown = {*named} - {type(part).__name__ for part in model.modules()}
-    if unknown:
-        raise ToolkitError(
-            f"The launcher's fsdp_transformer_layer_cls_to_wrap names {min(unknown)}, which is not used."
-        )
+    classes = {name for part in model.modules() for name in getattr(part, BLOCK_CLASSES, None) or ()}
 
     def outermost(parent: nn.Module) -> Iterator[nn.Module]:
         for part in parent.children():
