@@ -26,7 +26,7 @@ import psutil
 
 from toolkit.base.console import interruption, note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import HELD_LOCKS
+from toolkit.base.run_folder import HELD_LOCKS
 from toolkit.distributed.processes import Group, describe_status, device_count, leave_process_group
 
 T = TypeVar("T")

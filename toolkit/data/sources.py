@@ -13,9 +13,9 @@ from typing import Any
 
 import xxhash
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.console import note, say
-from toolkit.base.errors import ToolkitError, first_line, similar_path
+from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_files import without_runs_files
 from toolkit.data.cache import cache_root, content_key
 from toolkit.data.columns import to_python
@@ -84,7 +84,7 @@ class Source:
         if self.suffix is not None:
             return self.part or self.suffix, content_key(cache, self.data)
         if self.format == "dataset":
-            return private.dataset_fingerprint(self.data)
+            return private_run.dataset_fingerprint(self.data)
         digest = xxhash.xxh3_128()
         for where, value in read_memory(self.data, self.spec):
             digest.update(ascii(to_python(value, where)).encode())
@@ -94,7 +94,7 @@ class Source:
         """Return a value that is equal for two sources that are the same file, sheet or data set."""
         if self.suffix is not None:
             return self.data.resolve(), self.part
-        return private.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
+        return private_run.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
 
 
 def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
@@ -213,7 +213,7 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     name = parts["name"] if parts else spec
     is_hub_id = Path(name).suffix.lower() not in FILE_SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     if not is_hub_id and not os.path.isdir(os.path.expanduser(name)):
-        raise ToolkitError(f"There is no file or folder {spec}.{similar_path(spec)}")
+        raise ToolkitError(f"There is no file or folder {spec}.")
     return _load_dataset(spec, streaming)
 
 
@@ -336,7 +336,7 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, A
             loaded = datasets.load_dataset(name, config, split=split, revision=revision, streaming=streaming)
     except Exception as error:  # The Hub client and the format readers raise many kinds.
         what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"
-        reason = " ".join(str(error).split())[:400] if path.is_dir() else first_line(error)[:200] + similar_path(spec)
+        reason = " ".join(str(error).split())[:400] if path.is_dir() else first_line(error)[:200]
         raise ToolkitError(f"{spec} {what} as a data set (name:config@split#revision): {reason}") from error
     if not isinstance(loaded, dict):
         if split and _saved_to_disk(path):

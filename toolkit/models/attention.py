@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.tensors import to_device
 from toolkit.precision import HALF
 
@@ -101,9 +101,9 @@ class Sequences:
         """Tell the compiler that batches of one shape can hold any number of sequences and of real tokens."""
         indices = [index for index in (self.places, self.distinct, self.sources) if index is not None]
         for index in (self.cu_seqlens, *indices):
-            private.mark_dynamic(index, 0)
+            private_run.mark_dynamic(index, 0)
         for tensor in unpadded if indices else ():
-            private.mark_dynamic(tensor, 1)
+            private_run.mark_dynamic(tensor, 1)
 
     def flash_arguments(self) -> dict[str, Any]:
         """Return the arguments that transformers' own flash attention takes in place of a mask."""

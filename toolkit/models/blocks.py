@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.wrappers import unwrap
 
 
@@ -58,14 +58,14 @@ def is_stock(module: nn.Module) -> bool:
 def is_compiled(model: nn.Module) -> bool:
     """Return whether `torch.compile` has been applied to the model or to a part of it."""
     return any(
-        private.COMPILED_ORIGINAL in vars(part)[private.SUBMODULES] or private.is_compiled_in_place(part)
+        private.COMPILED_ORIGINAL in vars(part)[private.SUBMODULES] or private_run.is_compiled_in_place(part)
         for part in model.modules()
     )
 
 
 def attention_of(model: Any) -> str:
     """Return transformers' name for the model's attention function, or "" if it has none."""
-    return getattr(getattr(model, "config", None), private.ATTENTION, None) or ""
+    return getattr(getattr(model, "config", None), private_run.ATTENTION, None) or ""
 
 
 def attention_configs(model: nn.Module) -> list[Any]:
@@ -77,14 +77,14 @@ def attention_configs(model: nn.Module) -> list[Any]:
 @contextmanager
 def use_attention(configs: list[Any], name: str) -> Iterator[None]:
     """Switch the configs to another of transformers' attention functions, and back on exit."""
-    before = vars(configs[0])[private.ATTENTION]
+    before = vars(configs[0])[private_run.ATTENTION]
     for config in configs:
-        vars(config)[private.ATTENTION] = name
+        vars(config)[private_run.ATTENTION] = name
     try:
         yield
     finally:
         for config in configs:
-            vars(config)[private.ATTENTION] = before
+            vars(config)[private_run.ATTENTION] = before
 
 
 @contextmanager

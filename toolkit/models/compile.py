@@ -16,7 +16,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.console import note, say
 from toolkit.base.errors import first_line, is_out_of_memory
 from toolkit.distributed.ranks import on_all
@@ -130,7 +130,7 @@ def _reproducible(lengths: list[int]) -> Iterator[None]:
     tag += f"{torch.backends.cuda.cudnn_sdp_enabled()}"
     with ExitStack() as patches:
         patches.enter_context(cast(Any, torch.compiler.config).patch("cache_key_tag", tag))
-        for module, name, value in private.COMPILER_OPTIONS:
+        for module, name, value in private_run.COMPILER_OPTIONS:
             patches.enter_context(import_module(module).patch(name, value))
         yield
 

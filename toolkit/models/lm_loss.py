@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.private import FORWARD_HOOKS
+from toolkit.base.private_run import FORWARD_HOOKS
 from toolkit.base.tensors import is_sharded, on_host, to_device
 from toolkit.base.wrappers import shards_of
 from toolkit.data.padding import IGNORED

@@ -24,10 +24,10 @@ from huggingface_hub.errors import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.console import in_notebook, is_main_process, note
-from toolkit.base.errors import ToolkitError, similar_path
-from toolkit.base.run_files import checkpoint_paths
+from toolkit.base.errors import ToolkitError
+from toolkit.base.run_folder import checkpoint_paths
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.tokens import splitting_rules
@@ -90,7 +90,7 @@ class SavedModel:
     def auto_class(self, config: Any) -> Any:
         """Return the transformers class that loads this config with the wanted head."""
         auto = getattr(transformers, f"AutoModel{CLASS_SUFFIXES[self.head]}")
-        if not private.auto_class_takes(auto, config):
+        if not private_run.auto_class_takes(auto, config):
             advice = "Give another --model."
             if not isinstance(self.settings, FinetuneSettings):
                 advice = f"Give --objective {'mlm' if self.head == 'causal' else 'causal'}, or another --model."
@@ -102,7 +102,7 @@ class SavedModel:
             better = transformers.AutoModelForImageTextToText
         elif self.head == "encoder" and (config.is_encoder_decoder or hasattr(config, "num_decoder_layers")):
             better = transformers.AutoModelForTextEncoding
-        return better if private.auto_class_takes(better, config) else auto
+        return better if private_run.auto_class_takes(better, config) else auto
 
     def outline(self, config: Any) -> Any:
         """Build the model without weights, to learn its shape."""
@@ -132,7 +132,7 @@ class SavedModel:
                 output_loading_info=True,
                 **options,
             )
-        vars(model)[RENAMED] = private.forget_renamings(model, WRAPPER_PREFIXES)
+        vars(model)[RENAMED] = private_run.forget_renamings(model, WRAPPER_PREFIXES)
         new_layers = self._new_layers(
             model, report, is_new_head=type(model).__name__ not in (saved.architectures or [])
         )
@@ -178,7 +178,7 @@ class SavedModel:
             with seeded(0):
                 extend_embeddings(base, tokenizer)
         with loading("--model", name) as source, warnings.catch_warnings():
-            if private.file_if_any(source, "generation_config.json", revision):
+            if private_run.file_if_any(source, "generation_config.json", revision):
                 base.generation_config = transformers.GenerationConfig.from_pretrained(source, revision=revision)
             warnings.filterwarnings("error", ".*missing adapter keys")
             model = peft.PeftModel.from_pretrained(base, source, is_trainable=True, revision=revision)
@@ -401,7 +401,7 @@ def loading(option: str, name: str) -> Iterator[str]:
         on_hub = isinstance(error.__cause__, GatedRepoError | RevisionNotFoundError) or "does not appear to" in reason
         if isinstance(error, OSError | HFValidationError) and not path.exists() and not on_hub:
             presets = f", or one of the presets {', '.join(PRESETS)}" if option == "--model" else ""
-            reason = f"there is no such folder, and the Hub gave no such model.{similar_path(name)}"
+            reason = "there is no such folder, and the Hub gave no such model."
             reason += f" It must be a Hub id or a folder{presets}."
         raise ToolkitError(f"Could not load {option} {name}: {reason}") from error
 

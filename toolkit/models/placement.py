@@ -13,8 +13,9 @@ from toolkit.accelerator import leave_out_cudnn_attention
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.private import SWAPS_KERNELS
+from toolkit.distributed.launcher import asks_for_fsdp
 from toolkit.distributed.ranks import main_first, on_main
-from toolkit.models.fsdp import launcher_sharding, shard_model
+from toolkit.models.fsdp import shard_model
 from toolkit.settings.run import Settings
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,7 +34,7 @@ def fix_threads(settings: Settings, earlier: int | None = None) -> None:
 
 
 def asks_to_shard(settings: Settings) -> bool:
-    return settings.shard or settings.shard_group_size is not None or launcher_sharding().asked
+    return settings.shard or settings.shard_group_size is not None or asks_for_fsdp()
 
 
 def should_shard(accelerator: Accelerator, settings: Settings) -> bool:

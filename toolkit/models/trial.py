@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import local
@@ -68,7 +68,7 @@ def in_fp32(*models: nn.Module) -> Iterator[None]:
                 stack.enter_context(use_attention(attention_configs(model), "sdpa"))
             stack.callback(reshard, [model])
             for part in model.modules():
-                for kind in (private.PARAMETERS, private.BUFFERS):
+                for kind in (private.PARAMETERS, private_run.BUFFERS):
                     if any(getattr(tensor, "dtype", None) in HALF for tensor in vars(part)[kind].values()):
                         stack.enter_context(_read_in_fp32(part, kind))
         yield
@@ -197,7 +197,7 @@ class Hooks:
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables = private.hook_tables(modules)
+        self._tables = private_run.hook_tables(modules)
 
     def __bool__(self) -> bool:
         return any(_is_users(hook) for table in filter(None, self._tables) for hook in table.values())

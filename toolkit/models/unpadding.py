@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit.base.private import FORWARD_HOOKS, tree_leaves, tree_map_only
+from toolkit.base.private import tree_leaves, tree_map_only
+from toolkit.base.private_run import FORWARD_HOOKS
 from toolkit.base.tensors import on_host, to_device
 from toolkit.models import attention
 from toolkit.models.attention import Sequences

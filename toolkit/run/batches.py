@@ -14,7 +14,7 @@ from accelerate import Accelerator, skip_first_batches
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seeded
@@ -419,7 +419,7 @@ class OutOfMemoryGuard:
                 allowed = {Call.WHOLE_BATCH, Call.LAST_BACKWARD, Call.OUT_OF_MEMORY}
                 roll_call(self.accelerator, Call.OUT_OF_MEMORY, allowed)
         if self.ddp is not None:  # DDP's state follows the last pass, and the processes got to different passes.
-            private.reset_reducer(self.ddp)
+            private_run.reset_reducer(self.ddp)
             self.ddp.require_forward_param_sync = True
 
     def before_whole_batch(self) -> None:

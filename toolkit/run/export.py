@@ -17,7 +17,7 @@ import torch
 import yaml
 from torch import nn
 
-from toolkit.base import atomic, private
+from toolkit.base import atomic, private_run, run_files
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_files import CARD, EXPORTS
@@ -168,7 +168,7 @@ def _copy_processor(source: str, settings: Settings, folder: Path) -> None:
         names.append("chat_template.json")
     paths = {}
     with suppress(OSError, ValueError):  # A model that was built from a config has no source.
-        paths = {name: private.file_if_any(source, name, revision) for name in names}
+        paths = {name: private_run.file_if_any(source, name, revision) for name in names}
     for name, path in paths.items():
         if path:
             shutil.copyfile(path, folder / name)
@@ -194,7 +194,7 @@ def _write_card(export: Path, run: SavedRun, step: int) -> None:
     training = {label.lower(): text for label, text in lines.items() if label != "Data"}
     parts += ["## Training", _block(training | ({"versions": run.results["versions"]} if run.results else {}))]
     parts += ["## Settings", _block({name: value for name, value in settings.items() if value not in (None, [], "")})]
-    text = atomic.sealed("\n\n".join(parts) + "\n\n", "Once this card is edited, exports leave it as it is.")
+    text = run_files.sealed("\n\n".join(parts) + "\n\n", "Once this card is edited, exports leave it as it is.")
     atomic.write_text(export / CARD, text)
 
 

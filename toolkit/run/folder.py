@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from toolkit.base import atomic
+from toolkit.base import atomic, run_files
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import EXPORTS, FILES, PROFILES, checkpoint_paths, lock_folder, without_runs_files
+from toolkit.base.run_files import EXPORTS, FILES, PROFILES, without_runs_files
+from toolkit.base.run_folder import checkpoint_paths, lock_folder
 from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, own_files, users_files
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.distributed.ranks import on_main
@@ -258,5 +259,5 @@ def _remove_checkpoints(run_folder: Path) -> None:
             continue
         renamed = atomic.set_aside(path, "old-")
         for file in [] if renamed.is_symlink() else own_files(renamed):
-            atomic.unlink(file, up_to=renamed)
+            run_files.unlink(file, up_to=renamed)
         note(f"the files in {path} that the toolkit did not write are now in {renamed}.")

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.tensors import local
 from toolkit.distributed.stacks import map_stack
 
@@ -143,8 +143,8 @@ class Muon(torch.optim.Optimizer):
                 stack = alike[start : start + size]
                 gradients = [local(weight.grad) for weight in stack]
                 momenta = [self._momentum(weight) for weight in stack]
-                private.foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-                directions = torch.stack(private.foreach_lerp(gradients, momenta, group["momentum"]))
+                private_run.foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+                directions = torch.stack(private_run.foreach_lerp(gradients, momenta, group["momentum"]))
                 updates = map_stack(partial(orthogonalise, dtype=self.dtype), directions, stack[0], self.process_group)
                 # Unless they have the weights' dtype and layout, the update below takes one kernel for each.
                 updates = updates.to(directions.dtype).contiguous()
@@ -152,7 +152,7 @@ class Muon(torch.optim.Optimizer):
                 step_size = group["lr"] * 0.2 * math.sqrt(max(shape[-2:]))
                 parts = [*map(local, stack)]
                 private.foreach_mul_(parts, 1 - group["lr"] * group["weight_decay"])
-                private.foreach_add_(parts, updates.unbind(), alpha=-step_size)
+                private_run.foreach_add_(parts, updates.unbind(), alpha=-step_size)
 
     def _momentum(self, weight: Tensor) -> Tensor:
         if "momentum" not in self.state[weight]:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.swa_utils import AveragedModel
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.errors import ToolkitError, require_extra
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.tensors import is_sharded, local
@@ -309,7 +309,7 @@ def _apply_changed_options(
 def _reverted_options(given: Any, loaded: Any, name: str = "state") -> list[str]:
     """Return the names of a scheduler's options, at any depth, that loading has changed."""
     if isinstance(given, Mapping) and isinstance(loaded, Mapping) and all(isinstance(key, str) for key in given):
-        parts = [(given[key], loaded.get(key), key) for key in given.keys() - private.SCHEDULER_POSITION]
+        parts = [(given[key], loaded.get(key), key) for key in given.keys() - private_run.SCHEDULER_POSITION]
     elif isinstance(given, list) and isinstance(loaded, list) and len(given) == len(loaded):
         parts = [(first, second, name) for first, second in zip(given, loaded, strict=True)]
     else:

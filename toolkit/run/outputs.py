@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from toolkit.base import atomic
+from toolkit.base import atomic, run_files
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint
@@ -113,7 +113,7 @@ class Output:
             if name in new:
                 atomic.move(self.draft / name, path)
             else:
-                atomic.unlink(path, up_to=self.marker.path.parent)
+                run_files.unlink(path, up_to=self.marker.path.parent)
         self._record(new.items())
 
     def _recorded(self) -> set[tuple[str, str]]:

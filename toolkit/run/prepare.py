@@ -23,12 +23,13 @@ from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, reshard, shards_of
 from toolkit.distributed.ddp import settle_buckets
+from toolkit.distributed.launcher import asks_for_activation_checkpointing
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.fsdp import launcher_sharding, shard_model
+from toolkit.models.fsdp import shard_model
 from toolkit.models.placement import choose_kernels, fix_threads, should_shard
 from toolkit.models.trial import Hooks
 from toolkit.precision import DTYPES, precision_of, upcast_weights
@@ -113,7 +114,7 @@ def prepare(
     This fills in the precision in `settings`, and what the launcher's config adds to them.
     """
     _refuse_other_wrappers(accelerator, model)
-    settings.gradient_checkpointing |= launcher_sharding().checkpoints_activations
+    settings.gradient_checkpointing |= asks_for_activation_checkpointing()
     place(accelerator, model, settings, optimizers)
 
     # This is the only switch for the fast paths. The objective tries those that suit it when it checks the model.

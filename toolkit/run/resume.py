@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
-from toolkit.base.run_files import checkpoint_paths
+from toolkit.base.run_folder import checkpoint_paths
 from toolkit.base.seeds import seeded
 from toolkit.base.wrappers import shards_of, unwrap
 from toolkit.checkpoint.folder import Checkpoint

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from toolkit.base import private
+from toolkit.base import private_run
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.tensors import local
@@ -175,7 +175,7 @@ def _saved_bytes(prepared: Prepared, batch: Any) -> int:
     sizes: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private.viewed_tensor(tensor), nn.Parameter)
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private_run.viewed_tensor(tensor), nn.Parameter)
         if tensor.layout == torch.strided and not is_weight:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # The tensor is kept, because the objective may take gradients of its own.
