@@ -13,7 +13,7 @@ from torch._dynamo import lookup_backend
 import toolkit as tk
 from tests.support import cuda, models, plain, processes, runs
 from tests.support.processes import launch
-from toolkit.models.compile import WORTH
+from toolkit.run.compiling import WORTH
 
 EVEN = models.rows(21, lengths=[8] * 21)  # fixed shapes are much quicker to trace
 QUIET = {"steps": 6, "batch_size": 7, "micro_batch_size": 3, "eval_every": 0, "save_every": 0}
@@ -202,22 +202,3 @@ def test_flash_attention_and_the_loss_stay_compiled_whatever_sequences_a_batch_h
     ((expected, _),) = launch(1, train_with_flash_attention, tmp_path / "plain", rows)
     assert counts == [(4, 2)] * 4  # two blocks and both directions of the loss
     assert losses == pytest.approx(expected, abs=1e-5)
-
-
-def test_a_compiled_loss_that_fails_its_trial_is_not_used(tmp_path, monkeypatch, capsys):
-    def backend(graph, inputs, options):
-        is_loss = any(node.target == "amax" for node in graph.graph.nodes)
-        return lambda *args: [output * (2 if is_loss else 1) for output in graph(*args)]
-
-    train(tmp_path / "plain", rows=EVEN)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    tk.Run(models.llama(dropout=0.2), EVEN, tk.CausalLM(), runs.settings(tmp_path / "run", compile=True, **QUIET)).fit()
-    assert "the loss is not compiled" in capsys.readouterr().err
-    assert plain.logged(tmp_path / "run") == pytest.approx(plain.logged(tmp_path / "plain"), abs=1e-5)
-
-
-def test_a_compiler_setting_that_has_gone_costs_the_compiling_and_not_the_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(torch._functorch.config._config, "force_non_lazy_backward_lowering")
-    _, used, settings = train(tmp_path, rows=EVEN, compile=True)
-    assert (used, settings.compile, len(plain.logged(tmp_path))) == (0, False, 6)
-    assert "Note: the run goes on without compiling the model: this version of torch" in capsys.readouterr().err

@@ -109,7 +109,7 @@ def test_loss_and_gradients_are_those_of_the_models_own_logits(kind, calls, caps
     torch.testing.assert_close(loss.sums, expected)
     assert_same_gradients(own, loss.sums @ shares, expected @ shares)
     assert calls == ([35] if kind in FAST else [])
-    assert capsys.readouterr().err.count("Note: the loss uses all the logits") == (kind in PLAIN)
+    assert capsys.readouterr().err.count("Note: the loss without the logits does not suit") == (kind in PLAIN)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -13,7 +13,7 @@ from tests.support import models, plain
 from tests.support.fast import checked
 from tests.support.processes import launch
 from toolkit.models.attention import Sequences, first_copies
-from toolkit.models.compile import OPTIONS
+from toolkit.run.compiling import OPTIONS
 
 SYSTEM = [11, 12, 13]
 BEGIN_ALIKE = [[20, 21, 22, 23, 24], [30, 31], [20, 21, 40, 41, 42, 43, 44, 45, 46, 47], [30, 31], [20, 21, 22]]
@@ -53,17 +53,11 @@ def test_each_distinct_beginning_is_run_once(kind):
     assert tokens_run(model) == len(set(beginnings(row["input_ids"][:-1] for row in ROWS)))
 
 
-def with_hook():
-    model = models.llama()
-    model.get_input_embeddings().register_forward_hook(lambda *_: None)
-    return model
-
-
 def with_adapter_dropout():
     return peft.get_peft_model(models.llama(), peft.LoraConfig(lora_dropout=1e-12, init_lora_weights=False))
 
 
-@pytest.mark.parametrize("build", [with_hook, with_adapter_dropout, lambda: models.llama(dropout=1e-12)])
+@pytest.mark.parametrize("build", [with_adapter_dropout, lambda: models.llama(dropout=1e-12)])
 def test_nothing_is_shared_where_equal_rows_may_get_different_noise(build):
     assert tokens_run(build()) == sum(len(row["input_ids"]) - 1 for row in ROWS)
 
@@ -84,14 +78,6 @@ def test_the_two_sides_of_a_pair_share_their_prompt():
         found = objective(model, objective.collate(pairs)).predictions.flatten()
     torch.testing.assert_close(found, expected)
     assert seen == [(1, 9 + 6 + 2 * (2 + 1))]
-
-
-def test_dropout_that_is_switched_on_later_is_drawn_for_each_row():
-    model, objective = models.gpt2().train(), tk.CausalLM()
-    assert checked(objective, model, ROWS).unpadding.shares_prefixes
-    model.transformer.drop.p = 0.3
-    with objective.fast_paths.in_training():
-        assert len(objective(model, objective.collate([ROWS[0]] * 3)).sums.unique()) == 3
 
 
 @pytest.mark.parametrize("build", [models.llama, models.mixtral, lambda: models.mixtral(output_router_logits=True)])

@@ -117,7 +117,7 @@ def test_what_an_export_could_not_reproduce_is_refused_before_training(tmp_path)
     prompted = peft.get_peft_model(tasks.decoder(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2))
     merge = {"lora_rank": 2, "merge_adapter": True}
     for model, changes, message in (
-        (marked_quantised(), merge, "round the adapter away"),
+        (marked_quantised(), merge, "round it away"),
         (marked_quantised(), {}, "Quantised weights cannot be trained"),
         (prompted, {}, "Prompt and prefix tuning"),
     ):

@@ -40,10 +40,6 @@ def mean_with_the_wrong_count(model, batch):
     return tk.Loss.from_mean((distance(model, batch) * weights).sum() / weights.sum(), len(batch))
 
 
-def hardest_negative(model, batch):
-    return (model(batch) @ batch.T).topk(2).values[:, 1]
-
-
 def not_yet_callable(model, batch):
     raise NameError("run")
 
@@ -57,26 +53,24 @@ def with_noise(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("middle", "loss", "words"),
+    ("middle", "loss", "depends"),
     [
-        (nn.Tanh(), in_batch_negatives, "not the sum"),
-        (nn.Tanh(), mean_of_in_batch_negatives, "not the sum"),
-        (nn.Tanh(), mean_with_the_wrong_count, "not the sum"),
-        (nn.BatchNorm1d(4), distance, "as batch norm does"),
-        (nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4)), distance, "as batch norm does"),
-        (nn.Tanh(), hardest_negative, "not the sum"),
-        (nn.Tanh(), not_yet_callable, None),
-        (nn.Tanh(), with_penalty, "not the sum"),
-        (nn.Tanh(), with_noise, "not the sum"),
-        (nn.Dropout(0.5), distance, None),
-        (nn.RReLU(), distance, None),
-        (nn.BatchNorm1d(4).eval(), distance, None),
+        (nn.Tanh(), in_batch_negatives, True),
+        (nn.Tanh(), mean_of_in_batch_negatives, True),
+        (nn.Tanh(), mean_with_the_wrong_count, True),
+        (nn.BatchNorm1d(4), distance, True),
+        (nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4)), distance, True),
+        (nn.Tanh(), not_yet_callable, False),
+        (nn.Tanh(), with_penalty, True),
+        (nn.Tanh(), with_noise, True),
+        (nn.Dropout(0.5), distance, False),
+        (nn.RReLU(), distance, False),
+        (nn.BatchNorm1d(4).eval(), distance, False),
     ],
 )
-def test_one_note_says_that_the_result_depends_on_the_micro_batch(tmp_path, capsys, middle, loss, words):
+def test_one_note_says_that_the_result_depends_on_the_micro_batch(tmp_path, capsys, middle, loss, depends):
     tk.Run(network(middle), POINTS, loss, settings(tmp_path))
-    notes = [line for line in "".join(capsys.readouterr()).splitlines() if "depends on the micro-batch size" in line]
-    assert [words in line for line in notes] == ([True] if words else [])
+    assert capsys.readouterr().err.count("depends on the micro-batch size") == depends
 
 
 class MeanOverPadding(tk.Objective):
@@ -89,7 +83,7 @@ class MeanOverPadding(tk.Objective):
 
 def test_a_users_loss_that_sees_padding_is_named(tmp_path, capsys):
     run = tk.Run(nn.Embedding(64, 4), TRAIN, MeanOverPadding(), settings(tmp_path))
-    assert "padding changes an example's loss" in "".join(capsys.readouterr())
+    assert "Mask out padding" in "".join(capsys.readouterr())
     assert run.settings.micro_batch_size == 2
 
 

@@ -1,8 +1,11 @@
-"""Variable-length attention over a batch's real tokens, with no dense mask, for transformers' `AttentionInterface`.
+"""Training without padding: a transformer's blocks run on a batch's real tokens, laid end to end.
 
-The bounds of a batch's sequences are worked out on the host, so the host never waits for the device.
+Only attention needs to know where a sequence ends, and the bounds are worked out on the host, which never waits for the
+device. Everything outside the blocks sees the padded batch.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -11,8 +14,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import varlen
 
-from toolkit.base import private_run
+from toolkit.base import private
+from toolkit.base.tensors import on_host, to_device
+from toolkit.models.blocks import (
+    attention_configs,
+    attention_of,
+    blocks_of,
+    forward_replaced,
+    layerdrop_of,
+    use_attention,
+)
+from toolkit.models.trial import Hooks
+from toolkit.base import private, private_run
 from toolkit.base.tensors import to_device
 from toolkit.precision import HALF
 
@@ -105,12 +120,6 @@ class Sequences:
         for tensor in unpadded if indices else ():
             private_run.mark_dynamic(tensor, 1)
 
-    def flash_arguments(self) -> dict[str, Any]:
-        """Return the arguments that transformers' own flash attention takes in place of a mask."""
-        longest = self.ids.shape[1]
-        bounds = {"cu_seq_lens_q": self.cu_seqlens, "cu_seq_lens_k": self.cu_seqlens}
-        return bounds | {"max_length_q": longest, "max_length_k": longest}
-
 
 def _take(tokens: Tensor, index: Tensor) -> Tensor:
     if not tokens.is_cpu:
@@ -141,7 +150,86 @@ class Band(NamedTuple):
         return seen if self.after < 0 else seen.tril(self.after)
 
 
-def register() -> None:
+class Unpadding:
+    """Runs one model without padding. `fast_paths.py` finds out whether the model allows that."""
+
+    def __init__(self, model: Any, *, shares_prefixes: bool) -> None:
+        self.model = model
+        self.blocks = blocks_of(model)
+        self.configs = attention_configs(model)
+        self.shares_prefixes = shares_prefixes
+        self.flash = False  # whether attention may use PyTorch's variable-length kernel
+        self._skips_layers = bool(layerdrop_of(model))
+        self._hooks = Hooks(model.modules())
+        self._is_in_use = False
+        _register()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Patch the blocks for `call`. The context has to span the backward pass, which may run them again."""
+        has_hooks = any(vars(block)[kind] for block in self.blocks for kind in private_run.FORWARD_HOOKS)  # such as FSDP's
+        pads_again = has_hooks or self._skips_layers
+        forwards = {
+            block: partial(self._run_block, block.forward, pads_again or block is self.blocks[-1])
+            for block in self.blocks
+        }
+        with use_attention(self.configs, NAME), forward_replaced(forwards):
+            self._is_in_use = True
+            try:
+                yield
+            finally:
+                self._is_in_use = False
+
+    def applies(self) -> bool:
+        return self._is_in_use and not self.is_observed()
+
+    def is_observed(self) -> bool:
+        """Return whether a user's hook or the config asks for hidden states, which have to be the plain model's."""
+        return bool(self._hooks or getattr(self.model.config, "output_hidden_states", False))
+
+    def call(self, real: Tensor, **inputs: Any) -> Any:
+        """Return `model(**inputs)`, which is valid where `real` is true.
+
+        `real` is a [batch, length] tensor on the host, and may be false only at the ends of rows.
+        """
+        device = inputs["input_ids"].device
+        position_ids = on_host(inputs["position_ids"]) if "position_ids" in inputs else None
+        shares = self.shares_prefixes and position_ids is None
+        sequences = Sequences.of(real, position_ids, device, on_host(inputs["input_ids"]) if shares else None)
+        is_dense = sequences.places is None and not sequences.is_packed and not shares
+        if device.type == "cpu" and is_dense:
+            return self.model(**inputs)
+        inputs[NAME] = sequences
+        is_routed = inputs.get("output_router_logits", getattr(self.model.config, "output_router_logits", False))
+        if is_routed:  # the model's own balancing loss takes a mask for the tokens that its routers got
+            inputs["attention_mask"] = sequences.unpad(to_device(real, device))
+        elif "attention_mask" not in inputs:  # without one, transformers would read the position ids from the device
+            inputs["attention_mask"] = to_device(real, device)
+        with use_attention(self.configs, BANDS):
+            output = self.model(**inputs)
+        if is_routed:
+            output.router_logits = tuple(sequences.pad(held.flatten(0, -2)[None]) for held in output.router_logits)
+        return output
+
+    def _run_block(
+        self, forward: Callable[..., Any], pads_again: bool, hidden: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        sequences = kwargs.get(NAME)
+        if sequences is None:
+            return forward(hidden, *args, **kwargs)
+        if hidden.shape[:2] == sequences.ids.shape:
+            hidden = sequences.unpad(hidden)
+        names = [name for name in ("position_ids", "position_embeddings") if kwargs.get(name) is not None]
+        positions = private.tree_map_only(Tensor, sequences.unpad_shared, {name: kwargs[name] for name in names})
+        sequences.mark_varying(hidden, *private.tree_leaves(positions))
+        kwargs |= positions
+        kwargs[FLASH] = self.flash
+        with use_attention(self.configs, NAME):
+            hidden = forward(hidden, *args, **kwargs)
+        return sequences.pad(hidden) if pads_again else hidden
+
+
+def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for name, mask_function in {NAME: AttentionMaskInterface()["sdpa"], BANDS: band_of}.items():
@@ -203,15 +291,11 @@ def attend(
 
 def flash(parts: list[Tensor], sequences: Sequences, band: Band, scaling: float | None) -> Tensor:
     """Call PyTorch's variable-length kernel on queries, keys and values of [1, tokens, heads, size]."""
-    from torch.nn.attention import varlen  # here, so that its absence fails only the trial
-
     query, key, value = (part.squeeze(0).contiguous() for part in parts)
     bounds = sequences.cu_seqlens
     longest = sequences.ids.shape[1]  # a bound will do, and this one gives compiled code no new number to guard on
     options: dict[str, Any] = {"scale": scaling, "window_size": (band.before, band.after)}
-    if "enable_gqa" in (
-        varlen.varlen_attn.__kwdefaults__ or {}
-    ):  # older versions take grouped keys without this option
+    if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or {}):  # older versions need no option for grouped keys
         options["enable_gqa"] = True
     output: Any = varlen.varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
     return output.unsqueeze(0)
@@ -245,3 +329,13 @@ def _sdpa(module: nn.Module, parts: list[Tensor], mask: Tensor | None, band: Ban
 
     query, key, value = (part.transpose(1, 2) for part in parts)
     return sdpa_attention_forward(module, query, key, value, mask, is_causal=band.after == 0, **options)[0]
+
+
+def flash_bounds(model: nn.Module, position_ids: Tensor | None) -> dict[str, Any]:
+    """Return the bounds of packed rows for transformers' flash attention, which finds them only in a batch of one."""
+    if position_ids is None or "flash" not in attention_of(model):
+        return {}
+    everything = torch.ones(position_ids.shape, dtype=torch.bool)
+    bounds = Sequences.of(everything, on_host(position_ids), position_ids.device).cu_seqlens
+    longest = position_ids.shape[1]
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

@@ -8,19 +8,14 @@ import copy
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    RevisionNotFoundError,
-    StrictDataclassFieldValidationError,
-)
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
@@ -35,7 +30,7 @@ from toolkit.models.blocks import has_own_head
 from toolkit.models.lora import CONFIG_FOLDER, RENAMED, merge_adapter
 from toolkit.models.presets import ZERO_INIT_FAMILIES, preset_config, started_at_zero
 from toolkit.settings.fields import flag
-from toolkit.settings.recipe import PRESETS, FinetuneSettings, RecipeSettings, find_preset
+from toolkit.settings.recipe import RecipeSettings, find_preset
 
 Head = Literal["causal", "masked", "seq2seq", "classification", "tagging", "encoder", "images"]
 CLASS_SUFFIXES = {
@@ -70,8 +65,6 @@ class SavedModel:
             self.adapter = peft.PeftConfig.from_pretrained(source, revision=settings.revision)
             self.base = self.adapter.base_model_name_or_path
             self.revision = self.adapter.revision
-            if not self.base:
-                raise ValueError("the adapter names no base. Set base_model_name_or_path in its adapter_config.json.")
 
     def config(self) -> Any:
         """Read the config, and apply `--dropout`. An adapter's own config has its labels and its added tokens."""
@@ -91,12 +84,7 @@ class SavedModel:
         """Return the transformers class that loads this config with the wanted head."""
         auto = getattr(transformers, f"AutoModel{CLASS_SUFFIXES[self.head]}")
         if not private_run.auto_class_takes(auto, config):
-            advice = "Give another --model."
-            if not isinstance(self.settings, FinetuneSettings):
-                advice = f"Give --objective {'mlm' if self.head == 'causal' else 'causal'}, or another --model."
-            raise ToolkitError(
-                f"{self.settings.model} is a {config.model_type}, which has no {self.head} head. {advice}"
-            )
+            raise ToolkitError(f"{self.settings.model} is a {config.model_type}, which has no {self.head} head.")
         better = auto
         if self.head == "causal" and self.settings.keeps_towers:  # the causal class would drop a vision tower
             better = transformers.AutoModelForImageTextToText
@@ -120,7 +108,7 @@ class SavedModel:
                 config.get_text_config().vocab_size = saved.get_text_config().vocab_size
             if not hasattr(saved, "quantization_config"):
                 vars(config).pop("quantization_config", None)
-        with loading("--model", self.base) as source, _without_load_report():
+        with loading("--model", self.base) as source:
             model, report = self.auto_class(config).from_pretrained(
                 source,
                 config=config,
@@ -133,20 +121,16 @@ class SavedModel:
                 **options,
             )
         vars(model)[RENAMED] = private_run.forget_renamings(model, WRAPPER_PREFIXES)
-        new_layers = self._new_layers(
-            model, report, is_new_head=type(model).__name__ not in (saved.architectures or [])
-        )
+        new_layers = self._new_layers(model, report, type(model).__name__ not in (saved.architectures or []))
         if self.adapter:
             return self._add_adapter(model, keep_adapter or getattr(model, "is_quantized", False)), set()
         # A classifier's score before training is a baseline. Nothing else has a use for a random head.
         is_baseline = self.head in LABELLED_HEADS and not getattr(self.settings, "predict", None)
         if new_layers and self.head != "encoder" and self.settings.eval_only and not is_baseline:
-            raise ToolkitError(
-                f"--model {self.base} has no trained {self.head} head. Train it first, or name an export."
-            )
+            raise ToolkitError(f"--model {self.base} has no trained {self.head} head. Name a run's export.")
         return model, new_layers
 
-    def _new_layers(self, model: Any, report: dict[str, Any], *, is_new_head: bool) -> set[str]:
+    def _new_layers(self, model: Any, report: dict[str, Any], is_new_head: bool) -> set[str]:
         """Return the layers whose weights were not loaded, and refuse any that are not part of a new head."""
         missing = set(report["missing_keys"])
         resized = {name for name, *_ in report["mismatched_keys"]}
@@ -160,11 +144,9 @@ class SavedModel:
             allowed |= {name for name in missing | resized if "pooler" in name}
         lost = (missing | resized) - allowed
         if lost:
-            unexpected = ", ".join(sorted(report["unexpected_keys"])[:2])
-            hint = f" It has other names, such as {unexpected}." if unexpected else ""
             raise ToolkitError(
                 f"--model {self.base} lacks {len(lost):,} of the weights that its config describes, or has them in "
-                f"another shape, such as {min(lost)}.{hint} Save the model again with save_pretrained."
+                f"another shape, such as {min(lost)}. Save the model again with save_pretrained."
             )
         return {name.rpartition(".")[0] for name in allowed}
 
@@ -274,18 +256,13 @@ def _new_model(config: Any, settings: RecipeSettings, tokenizer: Any, masked: bo
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
-    size = vocabulary_size(tokenizer)
-    config.vocab_size = size
+    config.vocab_size = vocabulary_size(tokenizer)
     roles = ["bos", "eos", "pad", *(role for role in ("cls", "sep") if hasattr(config, f"{role}_token_id"))]
     ids = {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
     if not masked and ids["pad"] in (ids["bos"], ids["eos"]):
         ids["pad"] = None  # a padding token's embedding is frozen at zero, and this token's has to learn
     for role, token in ids.items():
-        try:
-            setattr(config, f"{role}_token_id", token)
-        except StrictDataclassFieldValidationError:  # the architecture needs an id that the tokenizer lacks
-            setattr(config, f"{role}_token_id", size)
-            config.vocab_size = size + 1
+        setattr(config, f"{role}_token_id", token)
 
 
 # Tokenizers and lengths
@@ -381,9 +358,6 @@ def require_positions(model: Any, settings: RecipeSettings, *names: str) -> None
             raise ToolkitError(f"{flag(name)} {length} is more than the model's {limit} positions. Lower it.")
 
 
-# Errors and output from transformers
-
-
 @contextmanager
 def loading(option: str, name: str) -> Iterator[str]:
     """Yield the name in the form that transformers takes, and turn any error into one that names the option."""
@@ -397,38 +371,20 @@ def loading(option: str, name: str) -> Iterator[str]:
         raise
     except Exception as error:  # the Hub client, config validation and the weight readers raise many kinds
         reason = " ".join(str(error).split())[:400] or type(error).__name__
-        # If the Hub has the model, its own message says whether it is gated, or lacks the revision or a file.
-        on_hub = isinstance(error.__cause__, GatedRepoError | RevisionNotFoundError) or "does not appear to" in reason
-        if isinstance(error, OSError | HFValidationError) and not path.exists() and not on_hub:
-            presets = f", or one of the presets {', '.join(PRESETS)}" if option == "--model" else ""
-            reason = "there is no such folder, and the Hub gave no such model."
-            reason += f" It must be a Hub id or a folder{presets}."
+        is_on_hub = isinstance(error.__cause__, GatedRepoError | RevisionNotFoundError) or "not appear to" in reason
+        if isinstance(error, OSError) and not path.exists() and not is_on_hub:
+            reason = "there is no such folder, preset or model on the Hub."
         raise ToolkitError(f"Could not load {option} {name}: {reason}") from error
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Let transformers draw its progress bars only on the main process's terminal or notebook."""
-
-    def hidden(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return factory(*args, **kwargs | {"disable": True})
-
-    if is_main_process() and (sys.stderr.isatty() or in_notebook()):
+    """Hide transformers' table of unused weights, and its progress bars except on the main process's screen."""
+    logging = transformers.logging
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if not (is_main_process() and (sys.stderr.isatty() or in_notebook())):
+            previous = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+            undo.callback(logging.set_tqdm_hook, previous)
         yield
-        return
-    previous = transformers.logging.set_tqdm_hook(hidden)
-    try:
-        yield
-    finally:
-        transformers.logging.set_tqdm_hook(previous)
-
-
-@contextmanager
-def _without_load_report() -> Iterator[None]:
-    """Hide the table of unused and new weights that transformers prints on every process."""
-    before = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(before)

@@ -117,15 +117,12 @@ def check_existing(model: Any, settings: FinetuneSettings) -> None:
         )
     if config.is_prompt_learning:
         raise ToolkitError("Prompt and prefix tuning move the tokens' positions, which is not supported. Use LoRA.")
-    for name, own in (("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout")):
-        value = getattr(config, own, None)
-        if getattr(settings, f"lora_{name}") not in (None, value):
-            raise ToolkitError(f"The model has an adapter already, with --lora-{name} {value}. Give that value.")
+    wanted = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "lora_dropout": settings.lora_dropout}
+    differs = any(value not in (None, getattr(config, name, None)) for name, value in wanted.items())
     for target in set(settings.lora_targets) - {"all-linear"}:
-        if not any(hasattr(layer, "base_layer") for layer in _layers_named(model, target)):
-            raise ToolkitError(
-                f"The model has an adapter already, which leaves out {target}. Leave out --lora-targets."
-            )
+        differs |= not any(hasattr(layer, "base_layer") for layer in _layers_named(model, target))
+    if differs:
+        raise ToolkitError("The model has an adapter already. Give the --lora flags the values in its config.")
 
 
 def require_exportable(model: Any, settings: FinetuneSettings) -> None:
@@ -151,9 +148,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         matched = {weight for name, weight in weights.items() if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
         if not matched:
-            names = list(weights)
-            shown = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
-            raise ToolkitError(f"--freeze {pattern} matches no weight. The weights have names such as {shown}.")
+            raise ToolkitError(f"--freeze {pattern} matches no weight. The first one is {next(iter(weights))}.")
         for weight in matched:
             weight.requires_grad_(False)
         say(f"Frozen  {pattern}: {sum(weight.numel() for weight in matched):,} weights")
@@ -184,13 +179,6 @@ def keep_trainable_layout(model: nn.Module) -> None:
     """Keep bitsandbytes from repacking the weights in eval mode, for a CPU kernel that has no backward pass."""
     for layer in layers_in_4_bits(model).values():
         layer.support_avx512bf16_for_cpu = False
-
-
-def release_weight_files(model: nn.Module) -> None:
-    """Copy the CPU weights that were not quantised. They map their files, which would otherwise stay in memory."""
-    for weight in model.parameters():
-        if weight.is_cpu and weight.is_floating_point():
-            weight.data = weight.data.clone()
 
 
 def _dequantized_copy(model: Any) -> Any:
@@ -251,9 +239,7 @@ def require_mergeable(model: Any) -> None:
     if not active_adapters(model):
         raise ToolkitError("--merge-adapter has no adapter to merge. Add --lora-rank.")
     if not can_merge(model):
-        raise ToolkitError(
-            "Merging would round the adapter away, or peft cannot merge its kind. Leave out --merge-adapter."
-        )
+        raise ToolkitError("peft cannot merge this adapter, or would round it away. Leave out --merge-adapter.")
 
 
 def trained_base(model: Any, unfrozen: Collection[torch.Tensor] = ()) -> list[str]:

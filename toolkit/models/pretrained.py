@@ -131,9 +131,7 @@ class Pretrained:
                 lora.check_existing(model, settings)
                 is_text = hasattr(self.tokenizer, "get_vocab")
                 if is_text and vocabulary_size(self.tokenizer) > model.config.get_text_config().vocab_size:
-                    raise ToolkitError(
-                        "The tokenizer has more tokens than the model. Resize its embeddings before adapting it."
-                    )
+                    raise ToolkitError("The tokenizer has more tokens than the adapted model. Resize the model first.")
             else:
                 model = self._extend(model, in_full, stop_ids)
         if settings.dropout == 0 and not settings.lora_dropout:
@@ -157,8 +155,6 @@ class Pretrained:
         dtype = torch.bfloat16 if stays_half else torch.float32
         quantization = lora.nf4_options(accelerator) if getattr(settings, "quantize", None) else {}
         model, new = self._saved.read(config, keep_adapter=bool(settings.lora_rank), dtype=dtype, **quantization)
-        if quantization:
-            lora.release_weight_files(model)
         if self._saved.adapter:
             return model, []
         head = {} if labels is None else heads.head_layers(model)
@@ -169,9 +165,7 @@ class Pretrained:
                 head[last].reset_parameters()
                 new.add(last)
         if new:
-            why = "the data's labels are not the model's, so " if relabelled and self.labels else ""
-            shown = ", ".join(sorted(new)[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
-            note(f"{why}these layers start from random weights: {shown}.")
+            note(f"these layers start from random weights: {', '.join(sorted(new))}.")
         return model, sorted({*new, *head})
 
     def _take_given(self, labels: Sequence[str] | None) -> tuple[Any, list[str]]:
@@ -179,16 +173,11 @@ class Pretrained:
         model = self._given
         for name in ("dropout", "attention", "revision", "quantize"):
             if getattr(self.settings, name, None):
-                raise ToolkitError(
-                    f"{flag(name)} applies as a model is loaded. Leave it out, and set it on your model."
-                )
+                raise ToolkitError(f"{flag(name)} applies only as a model is loaded. Set it on your own model.")
         if labels is None:
             return model, []
         if len(labels) != model.config.num_labels:
-            raise ToolkitError(
-                f"The model's head has {model.config.num_labels} outputs, and the data {len(labels)} labels. "
-                f"Load it with num_labels={len(labels)}."
-            )
+            raise ToolkitError(f"The model's head does not fit the labels. Load it with num_labels={len(labels)}.")
         return model, list(heads.possibly_new_layers(model))
 
     def _extend(self, model: Any, in_full: list[str], stop_ids: Sequence[int]) -> Any:
@@ -202,11 +191,8 @@ class Pretrained:
         if appended and has_own_head(model) and getattr(model.config, "tie_word_embeddings", False):
             raise ToolkitError("peft cannot load this model's head with more tokens. Train without --lora-rank.")
         tokens = {*self._new_tokens, *appended}
-        stops = lora.untrained_stops(model, settings, stop_ids) - tokens
-        if stops:
-            names = ", ".join(self.tokenizer.convert_ids_to_tokens(sorted(stops)))
-            note(f"the model does not stop at {names}, so those embeddings train beside the adapter.")
-        return lora.adapt(model, settings, PEFT_TASKS.get(self._head), in_full, sorted(tokens | stops), self._revision)
+        tokens |= lora.untrained_stops(model, settings, stop_ids)
+        return lora.adapt(model, settings, PEFT_TASKS.get(self._head), in_full, sorted(tokens), self._revision)
 
     def load_reference(self, accelerator: Accelerator) -> Any:
         """Return `settings.reference_model` or, without one, the model as it is before training.
@@ -290,9 +276,7 @@ def _prepare_tokenizer(tokenizer: Any, settings: FinetuneSettings) -> list[int]:
         tokens += used
     if tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
-            raise ToolkitError(
-                "The tokenizer has neither a pad nor an EOS token to pad with. Give another --tokenizer."
-            )
+            raise ToolkitError("The tokenizer has neither a pad nor an EOS token. Give another --tokenizer.")
         tokenizer.pad_token = tokenizer.eos_token  # this is safe, since no mask is made from the pad token's id
     return sorted({*tokenizer.convert_tokens_to_ids([token.content for token in tokens])})
 

@@ -1,21 +1,116 @@
-"""Whether a run compiles its model, and the batches that it is compiled on."""
+"""Compiling a model's blocks so that no result depends on where the run was resumed.
 
+The compiler fits its kernels to the first shapes that it sees. So everything is compiled before the first step, on
+batches that are the same at every launch, and a later batch that fits none of that runs uncompiled.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, cast
 
-from toolkit.base.console import note
-from toolkit.base.errors import is_out_of_memory
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from toolkit.base import private_run
+from toolkit.base.console import note, say
+from toolkit.base.errors import first_line, is_out_of_memory
 from toolkit.data.mixture import sample_of
 from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
-from toolkit.models.compile import Compiled, is_worth_compiling
+from toolkit.models.blocks import blocks_of, forward_replaced, has_experts, is_compiled
+from toolkit.models.lm_loss import FusedLoss
 from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import Feed, explained
 from toolkit.run.objective import is_built_in
 from toolkit.run.prepare import Prepared, kernel_options
 from toolkit.run.resume import Start
 
+# Dropout draws as it does uncompiled, and no kernel is chosen by timing it.
+OPTIONS: dict[str, Any] = {"options": {"fallback_random": True, "deterministic": True}}
+if "isolate_recompiles" in inspect.signature(torch.compile).parameters:  # or earlier runs' kernels count to the limit
+    OPTIONS["isolate_recompiles"] = True
+WORTH = {"cpu": 5e13, "cuda": 2e16}  # compiling wins back its time if a process has this many FLOPs to do
 TRIAL_BATCHES = 6  # several, since a model may take another path where a batch needs no mask
+
+
+class Compiled:
+    """Holds the compiled `forward` of each transformer block, or of the whole model if it has none, and of the loss.
+
+    Blocks of one class share their kernels. The model is changed only inside `in_use`, so evaluation, generation and
+    export see the plain one, and hooks on a block, such as FSDP's, stay outside what is compiled.
+    """
+
+    def __init__(self, model: nn.Module, fused_loss: FusedLoss | None) -> None:
+        self.model = model
+        self._fused_loss = fused_loss
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self._is_building = False
+        self._failure: str | None = None
+
+    @contextmanager
+    def building(self, lengths: list[int]) -> Iterator[None]:
+        """Compile whatever the model runs inside this context, on examples of these `lengths`. Then call `agree`."""
+        say("Compiling the model. --no-compile skips this.")
+        compiled = cache(partial(torch.compile, dynamic=len(set(lengths)) > 1, **OPTIONS))
+        parts = blocks_of(self.model) or [self.model]
+        self._forwards = {}
+        self._failure = None
+        if is_compiled(self.model) or any("forward" in vars(part) for part in parts):
+            self._failure = "it has been compiled or wrapped already."
+        else:
+            self._forwards = {part: compiled(type(part).forward) for part in parts}
+            if self._fused_loss is not None:
+                for part in self._fused_loss.blockwise.children():
+                    self._forwards[part] = compiled(type(part).forward, dynamic=True)  # the number of targets varies
+        self._is_building = True
+        try:
+            with _reproducible(lengths), self.in_use():
+                yield
+        finally:
+            self._is_building = False
+
+    def agree(self, accelerator: Accelerator) -> bool:
+        """Return whether every process could compile. If one could not, none uses compiled code."""
+        failure = next(filter(None, on_all(accelerator, lambda: self._failure)), None)
+        if failure:
+            note(f"the run goes on without compiling the model: {failure}")
+            self._forwards = {}
+        return not failure
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return forward_replaced({part: partial(self._run, part) for part in self._forwards})
+
+    def _run(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_building:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return self._forwards[part](part, *args, **kwargs)
+        if self._failure is None:
+            try:
+                return self._forwards[part](part, *args, **kwargs)
+            except Exception as error:  # the pass has to go on, since other processes may be gathering weights
+                if is_out_of_memory(error):
+                    raise
+                self._failure = first_line(getattr(error, "inner_exception", error))
+        return type(part).forward(part, *args, **kwargs)
+
+
+@contextmanager
+def _reproducible(lengths: list[int]) -> Iterator[None]:
+    # The cache on disk would otherwise answer with kernels that were fitted to another run's shapes.
+    tag = f"{torch.compiler.config.cache_key_tag}{lengths}{torch.get_num_threads()}"
+    tag += f"{torch.backends.cuda.cudnn_sdp_enabled()}"
+    with ExitStack() as patches:
+        patches.enter_context(cast(Any, torch.compiler.config).patch("cache_key_tag", tag))
+        for module, name, value in private_run.COMPILER_OPTIONS:
+            patches.enter_context(import_module(module).patch(name, value))
+        yield
 
 
 def should_compile(prepared: Prepared, start: Start, flops: float) -> bool:
@@ -23,8 +118,6 @@ def should_compile(prepared: Prepared, start: Start, flops: float) -> bool:
     accelerator = prepared.accelerator
     chosen = prepared.settings.compile
     if not prepared.settings.fast_paths:
-        if chosen:
-            note("--no-fast-paths turns --compile off too.")
         return False
     if chosen is None and start.checkpoint and start.resumes:
         chosen = start.checkpoint.info["command"]["free"].get("compile")
@@ -32,8 +125,13 @@ def should_compile(prepared: Prepared, start: Start, flops: float) -> bool:
         return chosen
     if not is_built_in(prepared.objective):
         return False  # it may need what compiled code cannot do, such as a second derivative
-    share = flops / processes_planned_for(accelerator, prepared.settings)
-    return is_worth_compiling(prepared.model, accelerator.device, share)
+    model = prepared.model
+    device = accelerator.device.type
+    if not blocks_of(model) or has_experts(model) or getattr(model, "is_quantized", False) or is_compiled(model):
+        return False
+    if device == "cpu" and any(isinstance(part, nn.Dropout) and part.p for part in model.modules()):
+        return False  # dropout has to draw as it does uncompiled, and such models were no faster
+    return flops / processes_planned_for(accelerator, prepared.settings) >= WORTH.get(device, math.inf)
 
 
 def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
@@ -50,7 +148,6 @@ def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
         lengths = [batcher.objective.length(example) for example in fetch(sample, places)]
         try:
             with compiled.building(lengths), prepared.fast_paths.in_training():
-                compiled.try_loss(accelerator, tokens=max(2, size * max(lengths)))
                 for number in range(count):
                     chosen = feed.groups[number % len(feed.groups)] if feed.groups else places[number::count][:size]
                     for batch in batcher.window(sample, chosen, seed=0):

@@ -1,9 +1,9 @@
-"""Trials of an objective: whether an example's result depends on its micro-batch, and whether it needs `augment`."""
+"""The trial of whether an example's result depends on the other examples in its micro-batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator
@@ -11,7 +11,7 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from toolkit.base.console import note
-from toolkit.base.errors import ToolkitError, is_out_of_memory
+from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept, reshard
@@ -32,38 +32,29 @@ FLOOR = 2e-6  # a smaller gap is rounding, however small the values are
 FLOOR_IN_NATS = 1e-3  # a cross-entropy is a difference of large logits, and keeps their rounding
 MOST_TOKENS_WITH_LOGITS = 1024
 
-PADDING = "padding changes an example's loss. Mask it out, or use --micro-batch-size 1."
-LOSS = (
-    "the loss of two examples together is not the sum of their losses alone. Return each example's sum and count, "
-    "compare examples or take a penalty in Objective.whole_batch, and draw noise in Objective.augment."
-)
-TRAIN_MODE = (
-    "in train mode the model mixes a micro-batch's examples, as batch norm does, or takes a penalty by micro-batch. "
-    "Put such layers in eval mode before the Run, or use group or layer norm."
-)
-
 
 def check_independence(prepared: Prepared, data: Any, *, training: bool = True) -> None:
-    """Tell the user if an example's loss depends on its micro-batch.
-
-    If padding is the cause and the objective `pads`, each example runs alone instead.
-    """
+    """Tell the user if an example's loss depends on its micro-batch. If padding is the cause, do without padding."""
     if prepared.objective.whole_groups:  # its micro-batches are the same in any layout
         return
     models = [prepared.model, *modules_for_the_device(prepared.objective, prepared.model)]
 
-    def find_dependence() -> str | None:
+    def find_cause() -> str | None:
         # The user's code may raise anything, or need options. If it fails in the first step too, that will show.
         with suppress(Exception), zeros_filled(prepared.model), in_fp32(*models), without_dropout():
-            return _find_dependence(prepared, data, training)
+            return _find_cause(prepared, data, training)
         return None
 
     with prepared.trial(), modes_kept(prepared.loss_module), torch.compiler.set_stance("force_eager"):
-        found = on_all(prepared.accelerator, find_dependence)[0]
-    if found == PADDING and prepared.objective.pads:
+        cause = on_all(prepared.accelerator, find_cause)[0]
+    if cause == "padding" and prepared.objective.pads:
         _forbid_padding(prepared.settings)
-    elif found and not (found == PADDING and prepared.settings.micro_batch_size == 1):
-        note(f"the result depends on the micro-batch size, because {found}")
+    elif cause:
+        note(
+            "the result depends on the micro-batch size, because the loss of two examples together is not the sum of "
+            "their losses alone. Mask out padding, put batch norm in eval mode, compare examples or take a penalty in "
+            "Objective.whole_batch, and draw noise in Objective.augment."
+        )
 
 
 def check_predictions(
@@ -91,59 +82,44 @@ def _forbid_padding(settings: Settings) -> None:
         )
 
 
-def _find_dependence(prepared: Prepared, data: Any, training: bool) -> str | None:
-    """Return `PADDING`, `LOSS` or `TRAIN_MODE`, or None if each example gets the result that it would get alone."""
+def _find_cause(prepared: Prepared, data: Any, training: bool) -> Literal["padding", "other"] | None:
+    """Return why an example's result is not the one that it would get alone, or None if it is."""
     objective: Any = prepared.objective
-    module = prepared.loss_module
+    module = prepared.loss_module.eval()
     sample = sorted(trial_examples(data, objective, 64), key=objective.length)
 
     def model_output(examples: list[Any]) -> Any:
         batch = objective.collate([objective.augment(example, 0) for example in examples])
         return objective.model_output(prepared.model, batch_to_device(batch, prepared.accelerator.device))
 
-    module.eval()
     changes = _padding_changes_output(prepared.model, objective, sample, model_output)
     if changes:
-        return PADDING
+        return "padding"
     if changes is False and not training:  # a built-in loss has no other fault, and might generate for a long time
         return None
 
-    long = objective.augment(sample[-1], 2)
-    middle = objective.augment(sample[len(sample) // 2], 1)
-    has_lengths = objective.length(sample[-1]) > 1
+    module.train(training)
+    if any(getattr(part, "track_running_stats", False) and part.training for part in module.modules()):
+        return "other"
     # Where examples have no lengths, one pair may be alike by chance, as in its counts of targets.
-    shorts = [next(item for item in sample if objective.length(item) > 1)] if has_lengths else sample[:5]
-    shorts = [objective.augment(example, 0) for example in shorts]
+    shorts = [example for example in sample if objective.length(example) > 1][:1] or sample[:5]
+    chosen = [sample[-1], sample[len(sample) // 2], *shorts]
+    long, middle, *shorts = (objective.augment(example, seed) for seed, example in enumerate(chosen))
+    pair = [long, shorts[0]]
     score = partial(_score, prepared)
 
-    def is_independent(short: Any) -> bool:
-        together = score([long, short])
-        try:
-            return _agree(prepared, together, score([long]) + score([short]))
-        except (ArithmeticError, *TRIAL_ERRORS) as error:  # batch norm, for one, refuses a lone example
-            if is_out_of_memory(error):
-                raise
-            return False
+    def losses_add_up() -> bool:
+        return all(_agree(prepared, score([long, short]), score([long]) + score([short])) for short in shorts)
 
-    if training:
-        module.train()
-        if all(map(is_independent, shorts)):
-            return None
-    module.eval()
-    pair = [long, shorts[0]]
-    if not all(map(is_independent, shorts)):
-        # Beside the longest example, the others are padded alike. If their losses then add up, padding is the cause.
-        with suppress(ArithmeticError, *TRIAL_ERRORS):
-            together = score([*pair, middle]) + score([long])
-            if has_lengths and _agree(prepared, together, score(pair) + score([long, middle])):
-                return PADDING
-        return LOSS
-    if not training:
+    if losses_add_up():
         return None
-    module.train()
-    has_batch_norm = any(getattr(part, "track_running_stats", False) and part.training for part in module.modules())
     is_random = not all(_agree(prepared, score(pair), score(pair, seed)) for seed in (1, 2))
-    return TRAIN_MODE if has_batch_norm or not is_random else None  # noise such as stochastic depth counts as dropout
+    module.eval()
+    if losses_add_up():
+        return None if is_random else "other"  # noise such as stochastic depth counts as dropout
+    # Beside the longest example, the others are padded alike. If their losses then add up, padding is the cause.
+    together = score([*pair, middle]) + score([long])
+    return "padding" if _agree(prepared, together, score(pair) + score([long, middle])) else "other"
 
 
 def _score(prepared: Prepared, examples: list[Any], seed: int = 0) -> Tensor:
@@ -239,33 +215,3 @@ def _outputs_by_row(model: Any, work: Callable[[], Any]) -> dict[tuple[int, ...]
         in_pass(model, work)
     reshard([model])
     return rows
-
-
-def evaluation_needs_augment(prepared: Prepared, data: Any) -> bool:
-    """Return whether `augment` changes a batch's form, as by adding the noise to predict, or cropping to one size."""
-    objective = prepared.objective
-    has_decided = type(objective).augment_for_evaluation is not Objective.augment_for_evaluation
-    if has_decided or getattr(objective.augment, "__func__", None) is Objective.augment:
-        return False
-    with prepared.trial():
-        examples = trial_examples(data, objective, 8)
-        augmented = [objective.augment(example, 0) for example in examples]
-        if type(augmented[0]).__module__.startswith("toolkit."):  # the user's augment calls MaskedLM's
-            return True
-        form = _form(objective.collate(augmented))
-        with suppress(ToolkitError, *TRIAL_ERRORS):
-            if _form(objective.collate(examples)) == form:
-                return False
-    note("augment runs in evaluation too, since batches have another form without it. See augment_for_evaluation.")
-    return True
-
-
-def _form(item: Any) -> Any:
-    """Describe a batch's structure. Token ids may differ in length, but pixels and features may not."""
-    if isinstance(item, Mapping):
-        return {name: _form(value) for name, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_form(part) for part in item]
-    if isinstance(item, Tensor):
-        return item.dtype, item.shape if item.is_floating_point() else item.ndim
-    return type(item)
