@@ -27,6 +27,7 @@ from toolkit.loaders import fetch
 from toolkit.models.blocks import blocks_of, forward_replaced, has_experts, is_compiled
 from toolkit.models.lm_loss import FusedLoss
 from toolkit.models.placement import processes_planned_for
+from toolkit.precision import DTYPES
 from toolkit.run.batches import Feed, explained
 from toolkit.run.objective import is_built_in
 from toolkit.run.prepare import Prepared, kernel_options
@@ -148,6 +149,7 @@ def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
         lengths = [batcher.objective.length(example) for example in fetch(sample, places)]
         try:
             with compiled.building(lengths), prepared.fast_paths.in_training():
+                _run_loss(prepared, tokens=max(2, size * max(lengths)))
                 for number in range(count):
                     chosen = feed.groups[number % len(feed.groups)] if feed.groups else places[number::count][:size]
                     for batch in batcher.window(sample, chosen, seed=0):
@@ -163,3 +165,16 @@ def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
     if fits:
         settings.compile = compiled.agree(accelerator)
     return fits
+
+
+def _run_loss(prepared: Prepared, tokens: int) -> None:
+    """Run any fused loss in both directions, since a trial pass goes only forward."""
+    loss = prepared.fast_paths.fused_loss
+    if loss is None:
+        return
+    device = prepared.accelerator.device
+    hidden = torch.zeros(tokens, 16, device=device, dtype=DTYPES[prepared.settings.precision])
+    weight = torch.zeros(loss.layer.out_features, 16, device=device, requires_grad=True)
+    with prepared.accelerator.autocast(), torch.enable_grad():
+        losses, _ = loss.blockwise(hidden, weight, None, torch.zeros(tokens, dtype=torch.long, device=device))
+    losses.backward(torch.ones_like(losses))
