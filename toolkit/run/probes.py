@@ -1,6 +1,6 @@
-"""The trial of whether an example's result depends on the other examples in its micro-batch."""
+"""Trials of an objective: whether an example's result depends on its micro-batch, and whether it needs `augment`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from typing import Any, Literal
@@ -215,3 +215,33 @@ def _outputs_by_row(model: Any, work: Callable[[], Any]) -> dict[tuple[int, ...]
         in_pass(model, work)
     reshard([model])
     return rows
+
+
+def evaluation_needs_augment(prepared: Prepared, data: Any) -> bool:
+    """Return whether `augment` changes a batch's form, as by adding the noise to predict, or cropping to one size."""
+    objective = prepared.objective
+    has_decided = type(objective).augment_for_evaluation is not Objective.augment_for_evaluation
+    if has_decided or getattr(objective.augment, "__func__", None) is Objective.augment:
+        return False
+    with prepared.trial():
+        examples = trial_examples(data, objective, 8)
+        augmented = [objective.augment(example, 0) for example in examples]
+        if type(augmented[0]).__module__.startswith("toolkit."):  # the user's augment calls MaskedLM's
+            return True
+        form = _form(objective.collate(augmented))
+        with suppress(ToolkitError, *TRIAL_ERRORS):
+            if _form(objective.collate(examples)) == form:
+                return False
+    note("augment runs in evaluation too, since batches have another form without it. See augment_for_evaluation.")
+    return True
+
+
+def _form(item: Any) -> Any:
+    """Describe a batch's structure. Token ids may differ in length, but pixels and features may not."""
+    if isinstance(item, Mapping):
+        return {name: _form(value) for name, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_form(part) for part in item]
+    if isinstance(item, Tensor):
+        return item.dtype, item.shape if item.is_floating_point() else item.ndim
+    return type(item)
