@@ -9,7 +9,6 @@ from unittest import mock
 WITHOUT: dict[str, tuple[str, Any]] = {
     "loss": ("toolkit.models.fast_paths.find_fused_loss", lambda *_, **__: None),
     "unpadding": ("toolkit.models.fast_paths.find_unpadding", lambda *_, **__: None),
-    "first": ("toolkit.models.fast_paths.read_at_first_tokens", lambda *_: []),
     "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
     "cuts": ("toolkit.run.sizing.CPU_PASS_COST", (10**9, 0)),
     "malloc": ("toolkit.run.run.freed_memory_kept", nullcontext),

@@ -91,7 +91,7 @@ def test_packed_and_ragged_rows_get_flash_attention_and_no_mask(tmp_path, kind, 
 def test_a_flash_kernel_that_fails_its_trial_costs_a_note_and_not_the_result(tmp_path, sabotage):
     ((loss, gradient, calls, masks, notes),) = cuda.launch(1, one_step, tmp_path, "sliding window", PACKED, sabotage)
     assert_plain_results("sliding window", PACKED, loss, gradient)
-    assert (calls, masks, notes.count("attention runs on padded rows")) == ([], 2, 1)
+    assert (calls, masks, notes.count("the flash kernel does not suit")) == ([], 2, 1)
 
 
 def train_on_changed_batches(folder):

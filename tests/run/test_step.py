@@ -159,7 +159,7 @@ def test_an_average_is_what_is_scored_and_exported_while_the_model_itself_trains
     torch.testing.assert_close(load_file(tmp_path / "model/model.safetensors"), plain.weights(average))
 
 
-def test_no_fast_paths_calls_the_plain_model_on_whole_micro_batches(tmp_path, monkeypatch, capsys):
+def test_no_fast_paths_calls_the_plain_model_on_whole_micro_batches(tmp_path, monkeypatch):
     shapes = []
     linear = torch.nn.functional.linear
     monkeypatch.setattr(
@@ -175,7 +175,6 @@ def test_no_fast_paths_calls_the_plain_model_on_whole_micro_batches(tmp_path, mo
         assert ({shape[:2] for shape in shapes} == {(4, 24)}) != fast
         assert ((4, 24, models.VOCABULARY) in shapes) != fast
         assert run.settings.compile is False
-    assert "--no-fast-paths turns --compile off too" in capsys.readouterr().err
     assert plain.logged(tmp_path / "False") == pytest.approx(plain.logged(tmp_path / "True"), abs=1e-5)
 
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import varlen
 
-from toolkit.base import private
+from toolkit.base import private, private_run
 from toolkit.base.tensors import on_host, to_device
 from toolkit.models.blocks import (
     attention_configs,
@@ -27,8 +27,6 @@ from toolkit.models.blocks import (
     use_attention,
 )
 from toolkit.models.trial import Hooks
-from toolkit.base import private, private_run
-from toolkit.base.tensors import to_device
 from toolkit.precision import HALF
 
 NAME = "toolkit_varlen"  # names the attention function, and the argument that transformers hands down to it

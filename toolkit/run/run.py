@@ -27,7 +27,6 @@ from toolkit.distributed.ddp import frozen_weights_reduced
 from toolkit.distributed.ranks import Call, on_all, on_main, roll_call
 from toolkit.gradients import Update, backward, update
 from toolkit.loss import Loss, LossFunction, Scores
-from toolkit.models.compile import Compiled
 from toolkit.models.flops import Flops
 from toolkit.reporting.log import data_events, format_scores
 from toolkit.reporting.report import history
@@ -42,7 +41,7 @@ from toolkit.run.batches import (
     typical_length,
     versions_of,
 )
-from toolkit.run.compiling import compile_for, should_compile
+from toolkit.run.compiling import Compiled, compile_for, should_compile
 from toolkit.run.evaluate import Evaluation, Validation, by_name, named_sets, score_sets, write_predictions
 from toolkit.run.export import export, rehearse_export, require_upload
 from toolkit.run.folder import RunFolder

@@ -16,10 +16,9 @@ from toolkit.base.wrappers import in_pass, unwrap
 from toolkit.data.order import spread
 from toolkit.data.padding import IGNORED, pad
 from toolkit.loss import Loss
-from toolkit.models.attention import first_copies
+from toolkit.models.attention import first_copies, flash_bounds
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.trial import TRIAL_ERRORS, depends, draws_in_training, is_close, precisely, trial, zeros_filled
-from toolkit.models.unpadding import flash_bounds
 from toolkit.tasks.built_in import LanguageObjective, with_terms
 
 WORTH_SHARING = 0.05  # Shared prefixes are run only once if they are at least this share of a sample's tokens.
