@@ -91,7 +91,7 @@ def test_a_pad_token_that_is_also_eos_keeps_an_embedding_that_learns():
     assert load("tiny", byte_tokenizer(pad_token="</s>")).get_input_embeddings().padding_idx is None
 
 
-@pytest.mark.parametrize("kind", ["opt", "phi3", "gemma2", "xglm", "bart"])
+@pytest.mark.parametrize("kind", ["modernbert-decoder", "opt", "phi3", "gemma2", "xglm", "bart"])
 def test_an_architecture_that_expects_a_pad_token_runs_with_a_tokenizer_that_has_none(tmp_path, kind):
     shape = models.SHAPE | {"num_key_value_heads": 2, "decoder_layers": 1, "decoder_attention_heads": 2}
     usual = transformers.AutoConfig.for_model(kind).to_dict() | transformers.CONFIG_MAPPING[kind].attribute_map

@@ -53,11 +53,17 @@ def test_each_distinct_beginning_is_run_once(kind):
     assert tokens_run(model) == len(set(beginnings(row["input_ids"][:-1] for row in ROWS)))
 
 
+def with_hook():
+    model = models.llama()
+    model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    return model
+
+
 def with_adapter_dropout():
     return peft.get_peft_model(models.llama(), peft.LoraConfig(lora_dropout=1e-12, init_lora_weights=False))
 
 
-@pytest.mark.parametrize("build", [with_adapter_dropout, lambda: models.llama(dropout=1e-12)])
+@pytest.mark.parametrize("build", [with_hook, with_adapter_dropout, lambda: models.llama(dropout=1e-12)])
 def test_nothing_is_shared_where_equal_rows_may_get_different_noise(build):
     assert tokens_run(build()) == sum(len(row["input_ids"]) - 1 for row in ROWS)
 

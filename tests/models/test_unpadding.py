@@ -267,6 +267,8 @@ def test_flash_attention_2_keeps_packed_documents_apart(kind, flash_attention_2)
     model.config._attn_implementation_internal = "flash_attention_2"
     assert objective.keeps_documents_apart(model)
     checked(objective, model, PACKED)
+    seen = watch_tokens(model)
     with objective.fast_paths.in_training():
         torch.testing.assert_close(objective(model, objective.collate(PACKED)).sums, expected)
     torch.testing.assert_close(objective(model.eval(), objective.collate(PACKED)).sums, expected)
+    assert seen == [(1, 30), (3, 12)]

@@ -32,6 +32,7 @@ from toolkit.precision import HALF
 NAME = "toolkit_varlen"  # names the attention function, and the argument that transformers hands down to it
 BANDS = "toolkit_varlen_bands"  # names the same function while a model builds `Band`s in place of its masks
 FLASH = "toolkit_flash"  # names the argument that allows the flash kernel
+NO_MASK = "toolkit_no_mask"  # transformers builds no mask for an attention function that it does not know
 LARGEST_HEAD = 256
 
 
@@ -118,6 +119,12 @@ class Sequences:
         for tensor in unpadded if indices else ():
             private_run.mark_dynamic(tensor, 1)
 
+    def flash_arguments(self) -> dict[str, Any]:
+        """Return the arguments that transformers' own flash attention takes in place of a mask."""
+        longest = self.ids.shape[1]
+        bounds = {"cu_seq_lens_q": self.cu_seqlens, "cu_seq_lens_k": self.cu_seqlens}
+        return bounds | {"max_length_q": longest, "max_length_k": longest}
+
 
 def _take(tokens: Tensor, index: Tensor) -> Tensor:
     if not tokens.is_cpu:
@@ -155,23 +162,26 @@ class Unpadding:
         self.model = model
         self.blocks = blocks_of(model)
         self.configs = attention_configs(model)
-        self.shares_prefixes = shares_prefixes
+        self.shares_prefixes = shares_prefixes and attention_of(model) == "sdpa"
         self.flash = False  # whether attention may use PyTorch's variable-length kernel
         self._skips_layers = bool(layerdrop_of(model))
-        self._hooks = Hooks(model.modules())
+        self._hooks = Hooks(part for part in model.modules() if not isinstance(part, nn.Embedding))
+        self._any_hooks = Hooks(model.modules())  # a hook on the embeddings may treat equal rows differently
+        self._attention = attention_of(model) if "flash" in attention_of(model) else NAME
         self._is_in_use = False
         _register()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Patch the blocks for `call`. The context has to span the backward pass, which may run them again."""
-        has_hooks = any(vars(block)[kind] for block in self.blocks for kind in private_run.FORWARD_HOOKS)  # such as FSDP's
+        # A hook on a block, such as FSDP's, has to see padded rows.
+        has_hooks = any(vars(block)[kind] for block in self.blocks for kind in private_run.FORWARD_HOOKS)
         pads_again = has_hooks or self._skips_layers
         forwards = {
             block: partial(self._run_block, block.forward, pads_again or block is self.blocks[-1])
             for block in self.blocks
         }
-        with use_attention(self.configs, NAME), forward_replaced(forwards):
+        with use_attention(self.configs, self._attention), forward_replaced(forwards):
             self._is_in_use = True
             try:
                 yield
@@ -192,7 +202,7 @@ class Unpadding:
         """
         device = inputs["input_ids"].device
         position_ids = on_host(inputs["position_ids"]) if "position_ids" in inputs else None
-        shares = self.shares_prefixes and position_ids is None
+        shares = self.shares_prefixes and position_ids is None and not self._any_hooks
         sequences = Sequences.of(real, position_ids, device, on_host(inputs["input_ids"]) if shares else None)
         is_dense = sequences.places is None and not sequences.is_packed and not shares
         if device.type == "cpu" and is_dense:
@@ -203,7 +213,7 @@ class Unpadding:
             inputs["attention_mask"] = sequences.unpad(to_device(real, device))
         elif "attention_mask" not in inputs:  # without one, transformers would read the position ids from the device
             inputs["attention_mask"] = to_device(real, device)
-        with use_attention(self.configs, BANDS):
+        with use_attention(self.configs, BANDS if self._attention == NAME else NO_MASK):
             output = self.model(**inputs)
         if is_routed:
             output.router_logits = tuple(sequences.pad(held.flatten(0, -2)[None]) for held in output.router_logits)
@@ -221,8 +231,8 @@ class Unpadding:
         positions = private.tree_map_only(Tensor, sequences.unpad_shared, {name: kwargs[name] for name in names})
         sequences.mark_varying(hidden, *private.tree_leaves(positions))
         kwargs |= positions
-        kwargs[FLASH] = self.flash
-        with use_attention(self.configs, NAME):
+        kwargs |= {FLASH: self.flash} if self._attention == NAME else sequences.flash_arguments()
+        with use_attention(self.configs, self._attention):
             hidden = forward(hidden, *args, **kwargs)
         return sequences.pad(hidden) if pads_again else hidden
 
@@ -334,6 +344,4 @@ def flash_bounds(model: nn.Module, position_ids: Tensor | None) -> dict[str, Any
     if position_ids is None or "flash" not in attention_of(model):
         return {}
     everything = torch.ones(position_ids.shape, dtype=torch.bool)
-    bounds = Sequences.of(everything, on_host(position_ids), position_ids.device).cu_seqlens
-    longest = position_ids.shape[1]
-    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    return Sequences.of(everything, on_host(position_ids), position_ids.device).flash_arguments()

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from toolkit.base.console import note
 from toolkit.base.tensors import is_sharded, on_host
 from toolkit.base.wrappers import in_pass
-from toolkit.models.attention import Band, Sequences, Unpadding, flash
+from toolkit.models.attention import Band, Sequences, Unpadding, flash, flash_bounds
 from toolkit.models.blocks import attention_of, blocks_of, is_compiled
 from toolkit.models.lm_loss import (
     FusedLoss,
@@ -61,7 +61,8 @@ class FastPaths:
             return
         self.unpadding = self._try("the pass without padding", partial(find_unpadding, **options))
         device = next(self.model.parameters()).device
-        if self.unpadding is not None and device.type == "cuda" and torch.is_autocast_enabled("cuda"):
+        can_flash = attention_of(self.model) == "sdpa" and device.type == "cuda" and torch.is_autocast_enabled("cuda")
+        if self.unpadding is not None and can_flash:
             self.unpadding.flash = bool(self._try("the flash kernel", lambda *_: flash_works(device)))
 
     def _try(self, path: str, find: Callable[[Any, Tensor], T | None]) -> T | None:
@@ -146,7 +147,8 @@ def find_unpadding(
     """
     unpadding = Unpadding(model, shares_prefixes=prefixes)
     is_wrapped = any("forward" in vars(block) for block in unpadding.blocks)
-    if attention_of(model) != "sdpa" or is_wrapped or unpadding.is_observed() or _uses_positions(model):
+    takes_bounds = attention_of(model) == "sdpa" or "flash" in attention_of(model)
+    if not takes_bounds or is_wrapped or unpadding.is_observed() or _uses_positions(model):
         return None
 
     real = torch.ones(ids.shape, dtype=torch.bool)
@@ -155,7 +157,7 @@ def find_unpadding(
     pad_id = getattr(model.config, "pad_token_id", None)
     if pad_id is not None:  # a decoder's classifier finds the last token by this id
         ids = ids.where(mask, max(0, pad_id))
-    if prefixes:
+    if unpadding.shares_prefixes:
         ids[1, :2] = ids[0, :2]
     inputs: dict[str, Any] = {"input_ids": ids, **options}
     inputs |= {"use_cache": False} if causal else {"attention_mask": mask.long()}
@@ -168,7 +170,7 @@ def find_unpadding(
         return found[mask[rows]] if found.ndim == 3 else found
 
     def agrees(tolerance: float) -> bool:
-        expected = logits(model)
+        expected = logits(partial(model, **flash_bounds(model, inputs.get("position_ids"))))
         with unpadding.in_use():
             return is_close(logits(partial(unpadding.call, real)), expected, tolerance)
 

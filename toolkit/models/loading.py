@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError, StrictDataclassFieldValidationError
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
@@ -256,13 +256,18 @@ def _new_model(config: Any, settings: RecipeSettings, tokenizer: Any, masked: bo
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
-    config.vocab_size = vocabulary_size(tokenizer)
+    size = vocabulary_size(tokenizer)
+    config.vocab_size = size
     roles = ["bos", "eos", "pad", *(role for role in ("cls", "sep") if hasattr(config, f"{role}_token_id"))]
     ids = {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
     if not masked and ids["pad"] in (ids["bos"], ids["eos"]):
         ids["pad"] = None  # a padding token's embedding is frozen at zero, and this token's has to learn
     for role, token in ids.items():
-        setattr(config, f"{role}_token_id", token)
+        try:
+            setattr(config, f"{role}_token_id", token)
+        except StrictDataclassFieldValidationError:  # the architecture needs an id that the tokenizer lacks
+            setattr(config, f"{role}_token_id", size)
+            config.vocab_size = size + 1
 
 
 # Tokenizers and lengths

@@ -181,6 +181,13 @@ def keep_trainable_layout(model: nn.Module) -> None:
         layer.support_avx512bf16_for_cpu = False
 
 
+def release_weight_files(model: nn.Module) -> None:
+    """Copy the CPU weights that were not quantised. They map their files, which would otherwise stay in memory."""
+    for weight in model.parameters():
+        if weight.is_cpu and weight.is_floating_point():
+            weight.data = weight.data.clone()
+
+
 def _dequantized_copy(model: Any) -> Any:
     """Copy a peft model to the CPU, with its 4-bit weights turned into the fp32 values that they stand for."""
     import bitsandbytes

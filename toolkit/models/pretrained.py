@@ -155,6 +155,8 @@ class Pretrained:
         dtype = torch.bfloat16 if stays_half else torch.float32
         quantization = lora.nf4_options(accelerator) if getattr(settings, "quantize", None) else {}
         model, new = self._saved.read(config, keep_adapter=bool(settings.lora_rank), dtype=dtype, **quantization)
+        if quantization:
+            lora.release_weight_files(model)
         if self._saved.adapter:
             return model, []
         head = {} if labels is None else heads.head_layers(model)
