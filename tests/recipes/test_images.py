@@ -141,10 +141,10 @@ def test_a_broken_missing_or_unlabelled_image_is_named_before_training(tmp_path,
     values = tasks.workplace("images", tmp_path)
     broken = values["data"] / "green/4.png"
     broken.write_bytes(broken.read_bytes()[:200])
-    with pytest.raises(tk.ToolkitError, match=r"green/4\.png: cannot read this image: .*truncated"):
+    with pytest.raises(tk.ToolkitError, match=r"green/4\.png: cannot read .*truncated"):
         tasks.run("images", values)
     rows = [{"path": str(tmp_path / f"{name}.png"), "label": name} for name in "ab"]
-    with pytest.raises(tk.ToolkitError, match=r"line 1: cannot read .*a\.png: No such file"):
+    with pytest.raises(tk.ToolkitError, match=r"line 1: cannot read .*a\.png: .*No such file"):
         tasks.run("images", values, data=tasks.write_jsonl(tmp_path / "table.jsonl", rows))
     assert not (tmp_path / "run").exists()
     tasks.run("images", values, skip_broken=True, preview=True)

@@ -199,7 +199,7 @@ def test_a_setting_that_would_not_be_followed_is_refused(tmp_path, file, changes
         tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "embedder"))
     if flags:
         embedder = tk.Embedder.load(tk.EmbedSettings(model=tmp_path / "embedder", **flags))
-        assert embedder.prompt("document") == (PROMPTS["document"] if "cosine" in flags else "p")
+        assert embedder.prompts["document"] == (PROMPTS["document"] if "cosine" in flags else "p")
 
 
 def letters(data, **changes):

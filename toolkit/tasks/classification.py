@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -18,7 +17,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import evaluation_mode, in_pass
 from toolkit.checkpoint.saved_settings import MEMO
-from toolkit.data.columns import Columns, Row, as_structure, match
+from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
 from toolkit.data.order import spread
 from toolkit.data.padding import pad, padded_inputs
@@ -26,20 +25,9 @@ from toolkit.loss import Loss, Scores
 from toolkit.models import heads
 from toolkit.settings.tasks import ClassifySettings, ClassSettings, Task
 from toolkit.tasks.built_in import BuiltInObjective, Formula, tokenize_within
-from toolkit.tasks.labels import (
-    BOOLEANS,
-    MOST_LABELS,
-    Cell,
-    LabelColumn,
-    LabelFormat,
-    Labels,
-    label_key,
-    label_text,
-    require_trained,
-)
+from toolkit.tasks.labels import MISSING, LabelColumn, LabelFormat, Labels, label_cell, label_key, require_trained
 from toolkit.tasks.scorer import Scorer
 
-MISSING = "the label is missing. Fill it in, or leave such rows out with --drop-labels ''."
 LABEL_NAMES = "label labels", "category class intent sentiment target topic emotion tags categories", "score rating"
 TEXT_NAMES = "text", "sentence content body review comment comment_text message tweet utterance query document input"
 PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "sentence_", "text", "text_", "question")]
@@ -70,20 +58,15 @@ class LabelEncoder(Encoder):
         settings = self.settings
         rows = iter(rows)
         first = next(rows)
-        cells: Counter[Cell] = Counter()
-        for row in chain([first], rows):
-            if not self.is_excluded(row):
-                cells[_label_cell(row)] += 1
-            if len(cells) > MOST_LABELS:
-                break
-        by_column = _labels_with_columns(first)
+        cells = (label_cell(row) for row in chain([first], rows) if not self.is_excluded(row))
+        by_column = [part.removeprefix("label ") for part in first.columns if part.startswith("label ")]
         declared = settings.label_names or by_column or first.classes.get("label", [])
         known = self.known or []
         numbered = declared or (known if settings.eval_only and len(known) > 1 else [])
         names = [*declared, *known, *map(str, range(len(numbered)))]
         column = LabelColumn(first.columns.get("label", ""), cells, names, settings)
         found = column.detect(settings.task or ("multi_label" if by_column else None), one_output=len(known) == 1)
-        return {"format": vars(found), "declared": declared, "parts": list(first.columns), "rows": cells.total()}
+        return {"format": vars(found), "declared": declared, "parts": list(first.columns), "rows": column.cells.total()}
 
     def adopt(self, facts: dict[str, Any]) -> None:
         settings = self.settings
@@ -137,7 +120,7 @@ class LabelEncoder(Encoder):
         raise NotImplementedError
 
     def _label(self, row: Row, tell: Tell) -> Any:
-        cell = _label_cell(row)
+        cell = label_cell(row)
         names = self._format.names(cell)
         if self.task == "multi_label":
             if cell == "":
@@ -163,29 +146,6 @@ class LabelEncoder(Encoder):
             return f"⟦{example['label']}⟧"
         ids = example["label"] if self.task == "multi_label" else [example["label"]]
         return f"⟦{', '.join(self._classes.names[number] for number in ids)}⟧"
-
-
-def _labels_with_columns(row: Row) -> list[str]:
-    """Return the labels that have a column of 0 and 1 of their own."""
-    return [part.removeprefix("label ") for part in row.columns if part.startswith("label ")]
-
-
-def _label_cell(row: Row) -> Cell:
-    if "label" not in row.columns:
-        values = {name: label_key(row.get(f"label {name}")) for name in _labels_with_columns(row)}
-        for name, value in values.items():
-            if value not in BOOLEANS:
-                raise row.error(f"{name!r} must be 0 or 1, not {value!r}. Fix the row.")
-        return tuple(name for name, value in values.items() if BOOLEANS[value] == "1")
-    cell = as_structure(row.get("label"))
-    if cell is None:
-        raise row.error(MISSING)
-    is_list = isinstance(cell, list | tuple | set)
-    if any(isinstance(as_structure(item), Mapping | list | tuple | set) for item in (cell if is_list else [cell])):
-        raise row.error(f"the label is {str(cell)[:60]}. Save the label alone, or a flat list of labels.")
-    if is_list:
-        return tuple(map(label_text, sorted(cell, key=str) if isinstance(cell, set) else cell))
-    return cell if isinstance(cell, float) and math.isfinite(cell) else str(cell).strip()
 
 
 class ClassificationEncoder(LabelEncoder):

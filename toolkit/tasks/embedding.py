@@ -133,10 +133,6 @@ class Embedder:
             truncate_dim=about.get("truncate_dim"),
         )
 
-    def prompt(self, role: str) -> str:
-        """Return the text that comes before a "query" or a "document"."""
-        return self.prompts.get(role) or ""
-
     def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Return [texts, width] from [texts, length, width]. `mask` marks the tokens to pool, which are adjacent."""
         return torch.cat([_pool(mode, hidden.float(), mask) for mode in self.pooling], dim=1)
@@ -242,7 +238,7 @@ class EmbeddingEncoder(Encoder):
             backend = self.tokenizer.backend_tokenizer
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self.prompts = {role: embedder.prompt(role) for role in ("query", "document")}
+        self.prompts = {role: embedder.prompts.get(role) or "" for role in ("query", "document")}
         self.skipped = dict.fromkeys(self.prompts, 0)
         for role, prompt in self.prompts.items():
             if prompt and not embedder.pools_prompt:
@@ -437,7 +433,13 @@ class InBatchNegatives(BuiltInObjective):
             queries[anchor] = vectors[0]
             documents |= {key: vector for key, vector in zip(others, vectors[1:], strict=True) if key != ABSENT}
             relevant.setdefault(anchor, set()).add(others[0])
-        by_query = retrieval_scores(queries, documents, relevant)
+        candidates = list(documents)
+        corpus = torch.stack(list(documents.values()))
+        nearest = []
+        for block in torch.stack(list(queries.values())).split(QUERIES_AT_ONCE):
+            nearest += (block @ corpus.T).topk(min(TOP_K + 1, len(corpus))).indices.tolist()
+        rankings = ([candidates[place] for place in places] for places in nearest)
+        by_query = list(map(_retrieval_scores, queries, rankings, relevant.values()))
         right = [int(found["recall_at_1"] > 0) for found in by_query]
         means = {name: fmean(found[name] for found in by_query) for name in by_query[0]}
         return means | self.scorer(right, [1] * len(right))
@@ -455,23 +457,12 @@ class InBatchNegatives(BuiltInObjective):
         return [{"prediction": row} for row in vectors[:, : self.embedder.truncate_dim].tolist()]
 
 
-def retrieval_scores(
-    queries: Mapping[int, Tensor], documents: Mapping[int, Tensor], relevant: Mapping[int, set[int]]
-) -> list[dict[str, float]]:
-    """Return each query's scores. All three mappings use the texts' keys. A query is never its own wrong answer."""
-    keys = list(documents)
-    corpus = torch.stack(list(documents.values()))
-    nearest = []
-    for block in torch.stack(list(queries.values())).split(QUERIES_AT_ONCE):
-        nearest += (block @ corpus.T).topk(min(TOP_K + 1, len(keys))).indices.tolist()
-    scores = []
-    for query, places in zip(queries, nearest, strict=True):
-        wanted = relevant[query]
-        ranking = [keys[place] for place in places if keys[place] != query or query in wanted][:TOP_K]
-        ranks = [rank for rank, key in enumerate(ranking, 1) if key in wanted]
-        ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), TOP_K) + 1))
-        found = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, TOP_K)}
-        found[f"mrr_at_{TOP_K}"] = 1 / ranks[0] if ranks else 0.0
-        found[f"ndcg_at_{TOP_K}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
-        scores.append(found)
+def _retrieval_scores(query: int, nearest: list[int], wanted: set[int]) -> dict[str, float]:
+    """Score one query, given the keys of its `nearest` texts. A query is never its own wrong answer."""
+    ranking = [key for key in nearest if key != query or query in wanted][:TOP_K]
+    ranks = [rank for rank, key in enumerate(ranking, 1) if key in wanted]
+    ideal = sum(1 / math.log2(rank + 1) for rank in range(1, min(len(wanted), TOP_K) + 1))
+    scores = {f"recall_at_{depth}": sum(rank <= depth for rank in ranks) / len(wanted) for depth in (1, 5, TOP_K)}
+    scores[f"mrr_at_{TOP_K}"] = 1 / ranks[0] if ranks else 0.0
+    scores[f"ndcg_at_{TOP_K}"] = sum(1 / math.log2(rank + 1) for rank in ranks) / ideal
     return scores

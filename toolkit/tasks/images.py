@@ -161,9 +161,7 @@ class ImageEncoder(LabelEncoder):
             if settings.skip_broken:
                 tell("images dropped because they cannot be read")
                 return None
-            which = "this image" if row.record.where == str(path) else str(path)
-            reason = getattr(error, "strerror", None) or first_line(error)
-            raise row.error(f"cannot read {which}: {reason}. Fix or remove it, or give --skip-broken.") from error
+            raise row.error(f"cannot read {path}: {first_line(error)}. Fix it, or give --skip-broken.") from error
         return {"image": row.text("image"), ORIGIN: origin}
 
     def length(self, example: Mapping[str, Any]) -> int:
@@ -177,8 +175,6 @@ def _path(row: Row) -> Path:
     """Find a row's file: beside its table, from the working directory, or in `train/` or `images/` for `train.csv`."""
     if Path(row.record.where).suffix.lower() in SUFFIXES:
         return Path(row.record.where)
-    if not isinstance(row.get("image"), str | None):
-        raise row.error(f"{row.columns['image']!r} must hold paths. Save the images as files.")
     given = os.path.expanduser(row.text("image").strip())
     table = Path(re.sub(r", (line|row|record) \d+$", "", row.record.where))
     folder = table.parent

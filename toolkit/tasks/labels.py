@@ -8,20 +8,21 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import regex
 
-from toolkit.base.console import note, say
+from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.data.columns import Row, as_text, listed
+from toolkit.data.columns import Row, as_structure, as_text, listed
 from toolkit.settings.tasks import ClassSettings, LabelSettings, Task
 
 Cell = str | float | tuple[str, ...]  # A label as the data has it: a text, a number, or the names in a list.
 
 MOST_LABELS = 100_000  # This bounds the memory that distinct labels take.
+MISSING = "the label is missing. Fill it in, or leave such rows out with --drop-labels ''."
 BOOLEANS = {"0": "0", "1": "1", "false": "0", "true": "1", "no": "0", "yes": "1"}
 TRUTH_WORDS = {"0": "false", "1": "true"}
 
@@ -73,7 +74,6 @@ def refuse_unclear(settings: LabelSettings, message: str) -> None:
 
 
 def require_trained(known: Sequence[str] | None) -> list[str]:
-    """Return the labels of a head that is to predict."""
     if not known:
         raise ToolkitError("--model has no trained head for this task, so it cannot predict. Give a run's export.")
     return list(known)
@@ -90,7 +90,6 @@ class Labels:
         self, counts: Mapping[str, int], known: Sequence[str] | None, declared: Sequence[str], settings: LabelSettings
     ) -> None:
         self._counts = counts
-        self._owner = "the training data"
         self.names = list(declared) or _sorted_names(counts, settings)
         self._ids = _ids_of(self.names, by_position=bool(declared))
         if known:
@@ -118,7 +117,6 @@ class Labels:
             self._ids = _ids_of(known, by_position=are_ids)
             self._ids |= {key: by_name[name] for key, name in names.items() if name in by_name}
             self.names = list(known)
-            self._owner = "the model"
 
     def __getitem__(self, name: str) -> int:
         return self._ids[name.casefold()]
@@ -132,7 +130,7 @@ class Labels:
     def id_in(self, row: Row, name: str, word: int | None = None) -> int:
         """Return the id of a label in `row`, or raise an error that names the row, and the line of its `word`."""
         if name not in self:
-            raise row.error(f"{self._owner} has no label {name!r}. It has {self}.", word)
+            raise row.error(f"the model has no label {name!r}. It has {self}.", word)
         return self[name]
 
     def weights(self, given: Sequence[str], rows: int | None = None) -> list[float] | None:
@@ -158,12 +156,8 @@ class Labels:
                 weights[self[label_text(name)]] = _parse_weight(value)
         else:
             weights = [_parse_weight(item) for item in items]
-        if len(weights) != len(self.names):
-            raise ToolkitError(f"--class-weights has {len(weights)} values for {len(self.names)} labels: {self}.")
-        if not any(weights):
-            raise ToolkitError("--class-weights are all 0, which leaves nothing to train on.")
-        shown = [f"{name} {weight:.3g}" for name, weight in zip(self.names, weights, strict=True)]
-        say(f"Weights {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}")
+        if len(weights) != len(self.names) or not any(weights):
+            raise ToolkitError(f"--class-weights has {len(weights)} values for {len(self.names)} labels, or is all 0.")
         return weights
 
 
@@ -213,6 +207,24 @@ def _parse_weight(text: str) -> float:
     return number
 
 
+def label_cell(row: Row) -> Cell:
+    """Return the row's label or list of labels, from its one column or from a column of 0 and 1 for each label."""
+    if "label" not in row.columns:
+        values = {name: label_key(row.get(part)) for part in row.columns if (name := part.partition("label ")[2])}
+        if not BOOLEANS.keys() >= set(values.values()):
+            raise row.error(f"each label's column must hold 0 or 1, but they hold {values}. Fix the row.")
+        return tuple(name for name, value in values.items() if BOOLEANS[value] == "1")
+    cell = as_structure(row.get("label"))
+    if cell is None:
+        raise row.error(MISSING)
+    is_list = isinstance(cell, list | tuple | set)
+    if any(isinstance(as_structure(item), Mapping | list | tuple | set) for item in (cell if is_list else [cell])):
+        raise row.error(f"the label is {str(cell)[:60]}. Save the label alone, or a flat list of labels.")
+    if is_list:
+        return tuple(map(label_text, sorted(cell, key=str) if isinstance(cell, set) else cell))
+    return cell if isinstance(cell, float) and math.isfinite(cell) else str(cell).strip()
+
+
 @dataclass
 class LabelFormat:
     """Says how to read the cells of a column of labels. `counts` holds the number of rows with each label."""
@@ -241,15 +253,19 @@ class LabelFormat:
 
 
 class LabelColumn:
-    """Detects a column's `LabelFormat` from `cells`, which counts its distinct cells.
+    """Detects a column's `LabelFormat` from its cells.
 
     `declared` holds the labels that the user, the data set or the model names. Each of them is always one class.
     """
 
-    def __init__(self, name: str, cells: Counter[Cell], declared: Collection[str], settings: ClassSettings) -> None:
+    def __init__(self, name: str, cells: Iterable[Cell], declared: Collection[str], settings: ClassSettings) -> None:
         self.name = name
-        self.cells = cells
-        self.texts = [_normalized(cell) for cell in cells if isinstance(cell, str) and cell]
+        self.cells: Counter[Cell] = Counter()
+        for cell in cells:
+            self.cells[cell] += 1
+            if len(self.cells) > MOST_LABELS:
+                break
+        self.texts = [_normalized(cell) for cell in self.cells if isinstance(cell, str) and cell]
         self.declared = set(map(label_key, declared))
         self.settings = settings
 

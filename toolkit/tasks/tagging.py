@@ -130,8 +130,6 @@ class TaggingEncoder(Encoder):
         if entities and not any(tag in self._tags for tag in entities):
             raise ToolkitError(f"The model has none of the data's tags. It has {self._tags}.")
         say(f"Task    tagging, with {len(self.labels):,} tags: {self._tags}")
-        if all(map(str.isdigit, self.labels)):
-            say("Tags that are ids are scored by accuracy alone. To score spans, give --label-names.")
         self._weights = self._tags.weights(self.settings.class_weights)
 
     def _renamed(self, tag: str) -> str:
@@ -198,11 +196,10 @@ class TaggingEncoder(Encoder):
         return sentence._replace(tags=[self._renamed(tag) for tag in sentence.tags])
 
     def _windows(self, pieces: Pieces, tell: Tell) -> list[dict[str, list[int]]]:
-        """Cut a sentence into overlapping windows. Each word gets at least one token, and at most as many as fit."""
+        """Cut a sentence into overlapping windows. A word with no tokens is scored at the unknown token."""
         room = self.max_length - len(self._before) - len(self._after)
         for word in pieces:
             if not word:
-                tell("words with no tokens, given the unknown token so that they are still scored")
                 word.append(self.tokenizer.unk_token_id or self.tokenizer.pad_token_id or 0)
             if len(word) > room:
                 tell(self.cut_event)
@@ -219,8 +216,6 @@ class TaggingEncoder(Encoder):
             places = [len(self._before) + start - starts[left] for start in starts[first:last]]
             windows.append({"input_ids": ids, "places": places})
             first = last
-        if len(windows) > 1:
-            tell(f"sentences read in several windows of --max-length {self.max_length}")
         return windows
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:

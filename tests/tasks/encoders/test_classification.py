@@ -197,7 +197,7 @@ def test_labels_are_matched_to_the_models_by_name_in_every_split():
     [
         ("a,yes\nb,\nc,no\n", "d,no\n", "train.csv, line 3: the label is missing"),
         ('a,yes\n"b\nb",no\nc,no,x\n', "d,no\n", "train.csv, line 5: 3 fields"),
-        ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the training data has no label 'yess'"),
+        ("a,yes\nb,no\n", "c,no\n\nd,yess\n", "valid.csv, line 4: the model has no label 'yess'"),
         ("".join(f"a,{n}.5\n" for n in range(20)) + "b,n/a\n", "d,1\n", "train.csv, line 22: the label 'n/a' is not"),
         ("a,1.5\nb,2\nc,n/a\nd,2\n", "d,1\n", "train.csv, line 4: the label 'n/a' is not a number"),
         ('a,900\nb,"1,270"\n', "d,1\n", "'1,270', in which the comma could"),

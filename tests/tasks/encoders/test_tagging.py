@@ -40,13 +40,12 @@ def test_a_window_gives_its_first_word_some_of_what_came_before():
     assert len(example["windows"]) > 1
 
 
-def test_words_with_no_tokens_or_too_many_are_still_scored(capsys):
+def test_words_with_no_tokens_or_too_many_are_still_scored():
     tokenizer = transformers.BertTokenizer(
         {name: n for n, name in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##a"])}
     )
     (example,) = encode([{"tokens": ["a", "\u200b", "a" * 9], "tags": ["O", "B-X", "O"]}], tokenizer, max_length=6)
     assert [[w["input_ids"][place] for place in w["places"]] for w in example["windows"]] == [[5], [1], [5]]
-    assert "words with no tokens" in capsys.readouterr().err
 
 
 def test_conll_lists_and_spaced_text_give_the_same_examples(tmp_path):
@@ -60,7 +59,7 @@ def test_conll_lists_and_spaced_text_give_the_same_examples(tmp_path):
 def test_a_tag_beyond_the_listed_ones_is_named_by_its_own_line(tmp_path):
     (tmp_path / "train.conll").write_text("a\tO\nb\tB-X\n")
     (tmp_path / "dev.conll").write_text("a\tO\n\nb\tO\nc\tB-Y\n")
-    with pytest.raises(tk.ToolkitError, match=r"dev\.conll, line 4: the training data has no label 'B-Y'"):
+    with pytest.raises(tk.ToolkitError, match=r"dev\.conll, line 4: the model has no label 'B-Y'"):
         encode(tmp_path / "train.conll", eval_data=tmp_path / "dev.conll", label_names=["O", "B-X"])
     with pytest.raises(tk.ToolkitError, match="2 words, but 1 tags"):
         encode([{"tokens": ["a", "b"], "tags": ["O"]}])
