@@ -138,6 +138,16 @@ def test_a_script_that_knows_nothing_of_the_toolkit_is_checked_as_far_as_its_fla
     assert details["micro-batch-size"].startswith("1 against 2")
 
 
+def test_a_script_needs_only_a_folder_and_a_number_of_steps(check, tmp_path):
+    source = re.sub(r'add_argument\("--(micro_batch_size|save_every)".*', r"set_defaults(\1=2)", FOREIGN.read_text())
+    (tmp_path / "bare.py").write_text(source.replace("time.sleep(60)", "pass"))
+    status, results, details = check(tmp_path / "bare.py")
+    assert status == 0
+    assert [key for key, result in results.items() if result == "agrees"] == ["repeat", "processes"]
+    assert details["micro-batch-size"] == details["launch"] == "the script has no --micro-batch-size"
+    assert details["resume"] == "the script has no --save-every"
+
+
 @pytest.mark.parametrize(
     ("fault", "result", "detail"),
     [
@@ -173,10 +183,10 @@ def test_the_manuals_custom_loss_passes_in_a_copy(check, tmp_path):
         (None, ["missing.py"], "There is no file missing.py"),
         (None, ["--steps", 3, PLANTED], "--steps must be at least 7"),
         (None, ["--seed", 1, PLANTED], "unrecognized arguments: --seed"),
-        (None, [PLANTED, "--fualt", "x"], "exited with status 1:\nError: unrecognized arguments"),
+        (None, [PLANTED, "--fualt", "x"], "exited with status 1:\nError: Unknown argument"),
         ("print('--steps')", ["s.py"], "The check needs --output-dir"),
         ("import not_there", ["s.py"], "No module named 'not_there'"),
-        ("print('--steps --output-dir --micro-batch-size --save-every')", ["s.py"], "logged 0 finite losses"),
+        ("print('--steps --output-dir')", ["s.py"], "logged 0 finite losses"),
     ],
 )
 def test_what_cannot_be_checked_is_an_error_that_says_why(source, words, message, check, tmp_path):

@@ -21,7 +21,7 @@ def test_a_copy_is_the_recipe_and_a_second_never_replaces_it(words, written, tmp
     main(["copy", *words])
     assert (tmp_path / written).read_bytes() == (ROOT / "recipes/pretrain.py").read_bytes()
     (tmp_path / written).write_text("edited")
-    with pytest.raises(SystemExit, match="Could not write .*exists"):
+    with pytest.raises(SystemExit, match=r"Could not write .*exists"):
         main(["copy", *words])
     assert (tmp_path / written).read_text() == "edited"
 

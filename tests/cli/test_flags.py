@@ -57,6 +57,12 @@ def test_saved_settings_read_back_equal(config, name, dump, encoding):
     assert parse(config(dump(asdict(settings)).replace("\n", "\r\n").encode(encoding), name)) == settings
 
 
+def test_a_yaml_config_may_be_empty_or_use_aliases(config):
+    assert parse(config("")) == parse(config("# seed: 1\n")) == parse("")
+    file = config("data: &files [a, 007]\neval_data: *files\nsteps: &n 5\nsave_every: *n\n")
+    assert parse(file) == parse("--data a 007 --eval-data a 007 --steps 5 --save-every 5")
+
+
 def test_yaml_values_mean_what_they_would_as_flags(config):
     file = config("revision: 1.10\nseed: 010\ndata: [007, 2024-01-01]\noutput_dir: 12:30\nsteps: ~\n")
     assert parse(file) == parse("--revision 1.10 --seed 010 --data 007 2024-01-01 --output-dir 12:30")
@@ -66,9 +72,9 @@ def test_yaml_values_mean_what_they_would_as_flags(config):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--batchsize 2", "unrecognized arguments: --batchsize"),
-        ("--batch=2", "unrecognized arguments: --batch"),
-        ("corpus.txt", "unrecognized arguments: corpus.txt"),
+        ("--batchsize 2", "Unknown argument --batchsize. Did you mean --batch-size?"),
+        ("--batch=2", "Unknown argument --batch"),
+        ("corpus.txt", "Unknown argument corpus.txt"),
         ("--seed", "--seed: expected one argument"),
         ("--steps ten", "--steps must be a whole number, not 'ten'"),
         ("--steps 1 --epochs 1", "not both"),
@@ -83,8 +89,9 @@ def test_a_wrong_flag_is_refused_with_the_way_out(line, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.yaml", "batchsize: 2", "unknown setting 'batchsize'"),
-        ("a.yaml", "batch_size: 2\nbatch-size: 3", "gives a setting twice"),
+        ("a.yaml", "batchsize: 2", "unknown setting 'batchsize'. Did you mean batch_size?"),
+        ("a.yaml", "batch_size: 2\nbatch-size: 3", "sets batch_size twice"),
+        ("a.json", '{"seed": 1, "seed": 2}', "sets seed twice"),
         ("a.yaml", "seed: 1\n  steps: 2", "line 2"),
         ("a.yaml", "model: !!python/name:os.getcwd", "constructor"),
         ("a.yaml", "model: café".encode("cp1252"), "unacceptable character"),

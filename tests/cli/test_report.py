@@ -50,30 +50,35 @@ def summary(capsys, *words):
 
 def test_a_run_writes_its_page_when_it_stops_and_when_it_ends(tmp_path, capsys):
     runs.train(tmp_path, stop_after=6)
-    assert ["State", "not finished"] in Page(tmp_path / "report.html").rows
+    assert ["State", "stopped before its end"] in Page(tmp_path / "report.html").rows
+    runs.train(tmp_path, stop_after=13)
     runs.train(tmp_path)
+    runs.train(tmp_path)  # finished, so no resume
     page = Page(tmp_path / "report.html")
     assert ["State", "finished"] in page.rows
-    charts = ["loss", "eval_perplexity", "learning_rate", "grad_norm", "tokens_per_second"]
+    charts = ["Loss", "eval_perplexity", "Learning rate", "Gradient norm", "Tokens per second"]
     assert page.tags["svg"] == len(charts)
     assert all(title in page.text for title in charts)
+    assert [page.text.count(f"Resumed after step {step}") for step in (6, 13, 20)] == [len(charts), len(charts), 0]
 
-    losses = plain.logged(tmp_path, "eval_loss")
+    step, best = min(plain.logged(tmp_path, "eval_loss").items(), key=lambda item: item[1])
     shown = summary(capsys, tmp_path)
-    assert (shown["Step"], shown["Best step"]) == ("20 of 20", str(min(losses, key=losses.get)))
-    assert shown["Checkpoints"] == ", ".join(map(str, runs.checkpoints(tmp_path)))
+    assert (shown["Step"], shown["Resumed after"]) == ("20 of 20", "steps 6, 13")
+    assert shown["Best score"] == f"eval_loss {best:.5g} at step {step}"
+    assert shown["Checkpoints"] == "steps " + ", ".join(map(str, runs.checkpoints(tmp_path)))
 
 
 def test_a_run_that_is_still_going_is_reported_without_torch_and_undisturbed(tmp_path):
+    empty = [{"input_ids": [5]}] * 2  # no targets, so its step is skipped
     settings = runs.settings(tmp_path, steps=4, batch_size=1)
-    run = tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), settings)
+    run = tk.Run(models.llama(), [*empty, *runs.TRAIN[:2]], tk.CausalLM(), settings)
     for batch in run:
         run.step(batch)
         if run.steps_done == 4:
             command = [sys.executable, "-X", "importtime", "-m", "toolkit", "report", tmp_path]
             done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "| torch" not in done.stderr
-    for line in ("State          not finished", "Step           4 of 4"):
+    for line in ("State          running", "Step           4 of 4", "Steps skipped  2 (no targets)"):
         assert line in done.stdout
     assert run.results["steps_trained"] == 4
 
@@ -100,18 +105,24 @@ def test_a_classifiers_page_counts_its_confusions_and_keeps_all_text_as_text(tmp
     assert ["", *sorted(HOSTILE)] in page.rows
     for true in HOSTILE:
         assert [true, *(str(pairs[true, said] or "·") for said in sorted(HOSTILE))] in page.rows
-    assert summary(capsys, folder)["Data notes"] == "training data: records dropped because they have no text: 2"
+    assert summary(capsys, folder)["Rows dropped"] == "training data: records dropped because they have no text: 2"
 
 
-def test_a_streams_dropped_rows_are_reported(tmp_path, capsys):
+def test_a_streams_dropped_rows_are_reported_before_its_run_ends(tmp_path, capsys):
     rows = [{"text": prose(30, number)} for number in range(40)] + [{"text": " "}] * 3
     values = {"data": tasks.write_jsonl(tmp_path / "web.jsonl", rows), "output_dir": tmp_path / "run"}
-    values |= {"max_length": 16, "vocab_size": 280, "steps": 4}
+    values |= {"max_length": 16, "vocab_size": 280, "steps": 4, "stop_after": 1}
     pretrain.main(pretrain.Settings(streaming=True, **values))
-    assert summary(capsys, tmp_path / "run")["Data notes"].endswith("web.jsonl: empty documents dropped: 3")
+    assert summary(capsys, tmp_path / "run")["Rows dropped"].endswith("web.jsonl: empty documents dropped: 3")
 
 
-def test_of_many_labels_the_most_confused_are_shown(tmp_path):
+def test_the_page_has_the_scores_by_class(tmp_path):
+    (tmp_path / "results.json").write_text(json.dumps({"eval_loss": 1, "per_class": {"cat": {"f1": 0.25}}}))
+    main(["report", str(tmp_path)])
+    assert ["cat", "0.25"] in Page(tmp_path / "report.html").rows
+
+
+def test_of_many_labels_the_most_confused_are_shown_and_their_rows_add_up(tmp_path):
     lines = [{"label": f"l{n:02}", "prediction": f"l{n:02}"} for n in range(30)] * 2
     lines += [{"label": "l29", "prediction": "l28"}] * 5 + [
         {"label": "l29", "prediction": f"l{n:02}"} for n in range(25)
@@ -119,9 +130,9 @@ def test_of_many_labels_the_most_confused_are_shown(tmp_path):
     tasks.write_jsonl(tmp_path / "predictions.jsonl", lines)
     (tmp_path / "results.json").write_text('{"eval_loss": 1}')
     main(["report", str(tmp_path)])
-    rows = {row[0]: row[1:] for row in Page(tmp_path / "report.html").rows if len(row) == 21}
+    rows = {row[0]: row[1:] for row in Page(tmp_path / "report.html").rows if len(row) == 22}
     last = dict(zip(rows[""], rows["l29"], strict=True))
-    assert (last["l28"], last["l29"]) == ("5", "2")
+    assert (last["l28"], last["l29"], last["any other"]) == ("5", "2", "7")
 
 
 def test_samples_are_kept_by_step_and_those_past_a_checkpoint_go_with_it(tmp_path):
@@ -155,11 +166,11 @@ def test_several_runs_are_overlaid_with_only_the_settings_that_differ(tmp_path, 
 
 
 def test_any_scripts_log_will_do_with_values_that_are_not_finite_and_a_torn_line(tmp_path, capsys):
-    rows = [{"step": 1, "loss": 2.0, HOSTILE[1]: 1e300}, {"step": 2, "loss": float("nan"), HOSTILE[1]: -1e300}]
+    rows = [{"step": 1, "loss": 2.0, HOSTILE[1]: 1e308}, {"step": 2, "loss": float("nan"), HOSTILE[1]: -1e308}]
     rows += [{"step": 3, "loss": None, "note": "text", "zero": 0}, {"step": "x"}, [1]]
     (tmp_path / "metrics.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + '\r\n{"step": 4, "lo', "utf-8-sig")
     shown = summary(capsys, tmp_path)
-    assert (shown["Step"], shown["Scores"]) == ("3", "loss 2")
+    assert (shown["Step"], shown["Loss"], shown["Rows dropped"]) == ("3", "2 at step 1", "not recorded")
     page = Page(tmp_path / "report.html")
     assert (page.tags["svg"], page.tags["img"]) == (3, 0)
 
@@ -211,7 +222,7 @@ def test_several_runs_are_ranked_beside_the_settings_that_differ(tmp_path, capsy
 def test_dropped_and_truncated_examples_are_shown_only_if_there_are_any(tmp_path, capsys):
     counts = {"eval_dropped": 0, "eval_truncated": 3, "eval_truncated_references": 0}
     (tmp_path / "results.json").write_text(json.dumps({"eval_loss": 1.5, "eval_examples": 9} | counts))
-    assert summary(capsys, tmp_path)["Scores"] == "eval_loss 1.5  eval_truncated 3"
+    assert summary(capsys, tmp_path)["Final scores"] == "eval_loss 1.5  eval_truncated 3"
 
 
 def test_the_most_confident_mistakes_come_first(tmp_path):

@@ -2,16 +2,18 @@
 
 import json
 import os
+import shutil
 import threading
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 from accelerate import tracking
 
 import toolkit as tk
-from tests.support import plain
+from tests.support import models, plain
 from tests.support.processes import launch, outcomes
-from tests.support.runs import train
+from tests.support.runs import TRAIN, settings, train
 from toolkit.reporting import trackers
 
 needs_wandb = pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
@@ -71,6 +73,10 @@ def test_mlflow_continues_the_folders_run_after_a_kill_and_a_change_of_settings(
     run_id = json.loads((folder / "trackers/runs.json").read_text())["mlflow"]["id"]
     assert launch(1, read_mlflow) == [{run_id: plain.logged(folder)}]
 
+    shutil.rmtree(store)
+    launch(1, train, folder, **options)
+    assert [list(losses) for losses in launch(1, read_mlflow)[0].values()] == [[8]]
+
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 @pytest.mark.parametrize(("call", "received"), [("start", []), ("log", [1, 3, 4]), ("finish", [1, 2, 3, 4])])
@@ -105,6 +111,29 @@ def test_a_broken_tracker_loses_only_its_own_rows(call, received, fault, tmp_pat
     assert steps == ([1] if (call, fault) == ("log", "hangs") else received)
     assert capsys.readouterr().err.count("the tensorboard tracker") == 1
     released.set()
+
+
+def test_a_slow_tracker_catches_up(tmp_path, monkeypatch):
+    steps, released, finished = [], threading.Event(), threading.Event()
+
+    def log(values, step):
+        released.wait(60)
+        steps.extend([step] if "loss" in values else [])
+
+    monkeypatch.setattr(trackers, "_start_other", lambda *_: Mock(log=log, finish=finished.set))
+    monkeypatch.setattr(trackers, "PATIENCE_SECONDS", 0.2)
+    train(tmp_path, steps=4, log_with=["tensorboard"])
+    released.set()
+    assert finished.wait(60)
+    assert steps == [1, 2, 3, 4]
+
+
+def test_a_broken_tracker_on_the_users_accelerator_does_not_end_the_training(tmp_path):
+    accelerator = tk.create_accelerator("fp32")
+    accelerator.trackers.append(Mock(**{"log.side_effect": ConnectionError}))
+    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), accelerator=accelerator)
+    assert run.fit()["steps_trained"] == 2
+    assert [call.kwargs["step"] for call in accelerator.trackers[0].log.call_args_list] == [1, 2]
 
 
 @pytest.mark.parametrize(("name", "message"), [("wanbd", "is unknown"), ("aim", "not installed")])

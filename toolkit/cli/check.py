@@ -41,7 +41,6 @@ EVAL_EVERY = 3
 KILL_AFTER = 5  # a step between two saves, by which a save in the background has finished
 EVAL_EXAMPLES = 13  # a prime, so that no batch size or process count divides it
 MIN_PATIENCE = 90  # seconds without output before a launch counts as hung
-REQUIRED = ("output-dir", "steps", "micro-batch-size", "save-every")
 # These flags of a real run are not passed on.
 LEFT_OUT = ("epochs", "time-limit", "overwrite", "from-checkpoint", "log-with", "push-to-hub", "profile", "tf32")
 # A logged value with one of these words in its name describes the machine, so it is not compared.
@@ -163,10 +162,10 @@ class Script:
         # The other flags limit the harm if the script ignores --help and trains.
         self._run("help", [str(path), "--help", "--output-dir", str(scratch / "help/run"), "--steps", "1"])
         self.help = (scratch / "help/process-0.log").read_text(encoding="utf-8", errors="replace")
-        if not all(map(self.spelling, REQUIRED)):
+        if not (self.spelling("output-dir") and self.spelling("steps")):
             raise ToolkitError(
-                f"The check needs --{', --'.join(REQUIRED)}, but {path} --help does not list them all. A script that "
-                "ends with toolkit.run_command(main, Settings) has all the common flags."
+                f"The check needs --output-dir and --steps, but {path} --help does not list both. A script that ends "
+                "with toolkit.run_command(main, Settings) has all the common flags."
             )
 
     def spelling(self, name: str) -> str | None:
@@ -256,6 +255,7 @@ class Check:
         return "", self._compare_until_killed(self.tolerance)
 
     def micro_batch_size(self) -> tuple[str, Comparison]:
+        self._require("micro-batch-size")
         batch_size = read_object(self.first / "config.json").get("batch_size") or self.script.number_given("batch-size")
         can_take_three = min(batch_size, self.script.number_given("micro-batch-size")) >= 3
         size = 3 if can_take_three else {1: 2, 2: 1}[self.size]
@@ -268,6 +268,7 @@ class Check:
 
     def launch(self) -> tuple[str, Comparison]:
         """Use the user's micro-batch size or the script's default, on two processes if that is possible."""
+        self._require("micro-batch-size")
         processes = 1 if device_count() == 1 else 2
         other = self.script.train("launch", self.flags | {"micro-batch-size": None}, processes=processes, dropout=False)
         return "its own micro-batch size, with no dropout", compare_runs(self._no_dropout, other, self.tolerance)
@@ -282,6 +283,7 @@ class Check:
         return "two processes against one", compare_runs(one, two)
 
     def resume(self) -> tuple[str, Comparison]:
+        self._require("save-every")
         step = _last_step(self._killed)
         if step >= _last_step(self.first):
             raise Skipped("it ended before it could be killed. Flush each row of the log, or raise --steps")
@@ -304,10 +306,15 @@ class Check:
     @cached_property
     def _killed(self) -> Path:
         """A second run in the first layout. If it is too quick to kill, it stops itself before its last step."""
-        return self.script.train("killed", self.flags | {"stop-after": self.steps - 1}, kill=True)
+        can_resume = bool(self.script.spelling("save-every"))
+        return self.script.train("killed", self.flags | {"stop-after": self.steps - 1}, kill=can_resume)
 
     def _compare_until_killed(self, tolerance: float) -> Comparison:
         return compare_runs(self.first, self._killed, tolerance, before=_last_step(self._killed))
+
+    def _require(self, flag: str) -> None:
+        if not self.script.spelling(flag):
+            raise Skipped(f"the script has no --{flag}")
 
     def _require_two_devices(self) -> None:
         if device_count() == 1:

@@ -5,11 +5,12 @@ tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compil
 """
 
 import argparse
+import difflib
 import json
 import sys
 import time
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
@@ -26,6 +27,7 @@ from toolkit.settings.fields import default_of, describe, flag, with_flags, with
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
+MAX_CONFIG_VALUES = 1_000_000  # A few lines of YAML aliases can expand to billions of values.
 
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
@@ -65,7 +67,12 @@ def _with_one_length(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_flags(cls: type[Settings], words: Sequence[str], description: str | None) -> dict[str, Any]:
-    flags = vars(_parser(cls, description).parse_args([_dashed(word) for word in words]))
+    parsed, unknown = _parser(cls, description).parse_known_args([_dashed(word) for word in words])
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        advice = _suggestion(name, map(flag, with_flags(cls))) or " The launcher's own flags go before the script."
+        raise ToolkitError(f"Unknown argument {name}.{advice} See --help.")
+    flags = vars(parsed)
     # The word "none" unsets an optional setting, which a flag could not otherwise take back from a saved run.
     for name, (hint, _) in describe(cls).items():
         is_optional = type(None) in typing.get_args(hint) and "none" not in typing.get_args(without_none(hint))
@@ -144,33 +151,59 @@ def _config_values(cls: type[Settings], path: Path, flags: dict[str, Any]) -> di
 def _read_config(path: Path, cls: type[Settings]) -> dict[str, Any]:
     try:
         raw = path.read_bytes()  # Given bytes, both parsers handle byte-order marks and UTF-16.
-        entries = json.loads(raw) if path.suffix.lower() == ".json" else _read_yaml(raw)
+        entries = _json_entries(raw) if path.suffix.lower() == ".json" else _yaml_entries(raw)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ToolkitError(f"Could not read --config {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(entries, dict):
+    if entries is None:
         raise ToolkitError(f"--config {path} must map names to values, such as `batch_size: 32`.")
-    values = {str(name).replace("-", "_"): value for name, value in entries.items()}
+    values = {}
+    for key, value in entries:
+        name = key.strip().replace("-", "_")
+        if name in values:
+            raise ToolkitError(f"--config {path} sets {name} twice. Remove one.")
+        values[name] = value
     known = describe(cls)
     values.pop("_defaults", None)  # which `dataclasses.asdict` includes
     values = migrate_config(values, known)
     for name in values:
         if name not in known:
-            raise ToolkitError(f"--config {path} has the unknown setting {name!r}. See --help.")
+            raise ToolkitError(f"--config {path} has the unknown setting {name!r}.{_suggestion(name, known)}")
     return values
 
 
-def _read_yaml(raw: bytes) -> Any:
-    """Return a YAML mapping. Numbers and dates stay text, since YAML reads 1.10 as 1.1 and 010 as 8."""
-    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(raw)):  # A few can expand to billions of values.
-        raise ValueError("it has aliases. Write the settings out.")
+def _json_entries(raw: bytes) -> list[tuple[str, Any]] | None:
+    """Return a JSON object's entries, including any key that it repeats."""
+    values = json.loads(raw)
+    if not isinstance(values, dict):
+        return None
+    return [(key, values[key]) for key, _ in json.loads(raw, object_pairs_hook=list)]
+
+
+def _yaml_entries(raw: bytes) -> list[tuple[str, Any]] | None:
+    """Return a YAML mapping's entries. Numbers and dates stay text, since YAML reads 1.10 as 1.1 and 010 as 8."""
     loader = yaml.SafeLoader(raw)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
-        return None
-    if len({str(key.value).replace("-", "_") for key, _ in root.value}) < len(root.value):
-        raise ValueError("it gives a setting twice.")
+        return None if root else []
+    _limit_aliases(root)
     for _, value in root.value:
         for node in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             if node.tag.endswith((":int", ":float", ":timestamp")):
                 node.tag = "tag:yaml.org,2002:str"
-    return loader.construct_document(root)
+    return [(str(key.value), loader.construct_object(value, deep=True)) for key, value in root.value]
+
+
+def _limit_aliases(root: yaml.Node) -> None:
+    """Refuse a document that would be huge or endless with its aliases written out."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.SequenceNode):
+            nodes.extend(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            nodes.extend(part for pair in node.value for part in pair)
+        if len(nodes) > MAX_CONFIG_VALUES:
+            raise ValueError(f"it has aliases that come to over {MAX_CONFIG_VALUES:,} values. Write the settings out.")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), n=1))

@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,10 +25,11 @@ from typing import Any, Literal, TextIO, TypeVar
 import cloudpickle
 import psutil
 
-from toolkit.base.console import interruption, note
+from toolkit.base.console import in_notebook, interruption, note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_folder import HELD_LOCKS
 from toolkit.distributed.processes import Group, describe_status, device_count, leave_process_group
+from toolkit.reporting.live import PANELS, Panel
 
 T = TypeVar("T")
 ONE_PROCESS_ONLY = {("accelerate.accelerator", "Accelerator"), ("toolkit.run.run", "Run")}
@@ -60,13 +62,16 @@ def launch(function: Callable[..., T], /, *args: Any, processes: int, **kwargs: 
             _Pickler(file).dump((cells, function, args, kwargs))
         arguments = ["-m", "toolkit.cli.launch", str(folder), str(os.getpid())]
         environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if in_notebook():
+            environment[PANELS] = str(folder)
         group = stack.enter_context(Group(arguments, processes, folder, environment))
         logs = [stack.enter_context(log.open(encoding="utf-8", errors="replace", newline="")) for log in group.logs]
+        panels: dict[Path, Panel] = defaultdict(Panel)
         try:
-            _wait(group, folder, logs)
+            _wait(group, folder, logs, panels)
         except KeyboardInterrupt:
             group.interrupt()
-            _wait(group, folder, logs)  # A second interrupt leaves the block, which kills the processes.
+            _wait(group, folder, logs, panels)  # A second interrupt leaves the block, which kills the processes.
             for error in _errors(group, folder):
                 if not isinstance(error, KeyboardInterrupt):  # The save may have failed.
                     raise error from None
@@ -89,14 +94,17 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _wait(group: Group, folder: Path, logs: list[TextIO]) -> None:
-    """Print the processes' output until all have ended or failed, or until `GRACE_SECONDS` after a failure."""
+def _wait(group: Group, folder: Path, logs: list[TextIO], panels: dict[Path, Panel]) -> None:
+    """Show the processes' output until all have ended or failed, or until `GRACE_SECONDS` after a failure."""
     deadline = float("inf")
     while True:
         statuses = group.statuses()
         failed = [bool(status) or _outcome(folder, rank, "error").exists() for rank, status in enumerate(statuses)]
         for text in filter(None, (log.read() for log in logs)):
             print(text, end="", flush=True)
+        for path in sorted(folder.glob("*.html")):
+            taken = path.replace(path.with_suffix(".shown"))  # A newer panel may be written while this one is read.
+            panels[path].show(taken.read_text(encoding="utf-8"))
         working = [rank for rank, status in enumerate(statuses) if status is None and not failed[rank]]
         if not working or time.monotonic() > deadline:
             return

@@ -18,6 +18,7 @@ LEFT = 64
 RIGHT = WIDTH - 24
 TOP = 10
 BOTTOM = HEIGHT - 36
+WIDE_RANGE = 50  # the ratio of largest to smallest, from which a scale may be logarithmic
 MAX_POINTS = 800  # in a drawn curve, which is about two for each pixel
 
 
@@ -46,36 +47,31 @@ class Curves(dict[str, dict[int, float]]):
 
 @dataclass
 class Curve:
-    """Describes one line. A `marked` curve has a dot on each point."""
+    """Describes one line. A `marked` curve has a dot on each point, and each of its `resumes` is a dashed line."""
 
     label: str
     points: Sequence[Point]
     colour: str
     marked: bool = False
+    resumes: Sequence[int] = ()
 
 
-def chart(title: str, curves: Sequence[Curve], last_step: int) -> str:
-    """Return an `<svg>` element for steps up to `last_step`. The axes take the colour of the text."""
+def chart(title: str, curves: Sequence[Curve], steps: Sequence[int], *, may_be_log: bool = False) -> str:
+    """Return an `<svg>` element that spans `steps`. Labels are escaped, and the axes take the colour of the text."""
     values = [value for curve in curves for _, value in curve.points] or [0.0]
-    x = _Axis(0, max(last_step, 1), LEFT, RIGHT, whole=True)
-    low = min(values)
-    high = max(values)
-    is_flat = high - low <= 1e-5 * abs(high) + 1e-300
-    margin = 0.05 * ((abs(high) or 1) if is_flat else high - low)
-    y = _Axis(low - margin, high + margin, BOTTOM, TOP)
+    first = min(steps)
+    last = max(steps)
+    x = _Axis(first if last / 10 < first < last else 0, max(last, 1), LEFT, RIGHT, whole=True)
+    y = _Axis.around(min(values), max(values), may_be_log)
 
-    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, "step", "middle")]
+    caption = "step (values on a log scale)" if y.is_log else "step"
+    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 3, caption, "middle")]
     for tick in y.ticks():
         parts.append(f'<path d="M{LEFT} {y(tick)}H{RIGHT}" stroke="currentColor" opacity=".14"/>')
-        parts.append(_text(LEFT - 6, y(tick) + 4, f"{tick:,g}", "end"))
-    parts += [_text(x(tick), BOTTOM + 16, f"{tick:,.0f}", "middle") for tick in x.ticks()]
+        parts.append(_text(LEFT - 6, y(tick) + 4, _number(tick), "end"))
+    parts += [_text(x(tick), BOTTOM + 16, _number(tick), "middle") for tick in x.ticks()]
     for curve in curves:
-        line = " ".join(f"{x(step)},{y(value)}" for step, value in curve.points)
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.5"/>')
-        has_dots = len(curve.points) == 1 or (curve.marked and len(curve.points) <= 100)
-        for step, value in curve.points if has_dots else ():
-            tip = f"<title>{escape(curve.label)}, step {step:,}: {value:.5g}</title>"
-            parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
+        parts += _draw(curve, x, y)
     return (
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}" font-size="13" '
         f'font-family="sans-serif" style="width:100%">{"".join(parts)}</svg>'
@@ -86,7 +82,7 @@ def legend(curves: Sequence[Curve]) -> str:
     """Return HTML that names each curve, and gives its last value."""
     return " ".join(
         f'<span style="margin-right:1em"><span style="color:{curve.colour}">{"●" if curve.marked else "━"}</span>'
-        f"&nbsp;{escape(curve.label)}&nbsp;<b>{curve.points[-1][1]:,.5g}</b></span>"
+        f"&nbsp;{escape(curve.label)}&nbsp;<b>{_number(curve.points[-1][1], 5)}</b></span>"
         for curve in curves
         if curve.points
     )
@@ -100,17 +96,57 @@ class _Axis:
     high: float
     start: float
     end: float
+    is_log: bool = False
     whole: bool = False
 
+    @staticmethod
+    def around(low: float, high: float, may_be_log: bool) -> "_Axis":
+        low = max(low, -1e300)
+        high = min(high, 1e300)
+        if may_be_log and low > 1e-300 and high > WIDE_RANGE * low:
+            return _Axis(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
+        is_flat = high - low <= 1e-5 * abs(high) + 1e-300
+        margin = 0.05 * ((abs(high) or 1) if is_flat else high - low)
+        return _Axis(max(low - margin, 0) if low >= 0 else low - margin, high + margin, BOTTOM, TOP)
+
     def __call__(self, value: float) -> float:
-        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+        value = min(max(value, self.low), self.high)
+        low, at, high = (math.log(v) if self.is_log else v for v in (self.low, value, self.high))
+        return round(self.start + (at - low) / (high - low) * (self.end - self.start), 1)
 
     def ticks(self) -> list[float]:
+        if self.is_log:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            ticks = [times * 10.0**power for power in powers for times in ((1, 3) if len(powers) < 6 else (1,))]
+            ticks = [tick for tick in ticks if self.low <= tick <= self.high]
+            return ticks[:: 1 + len(ticks) // 8]
         least = max((self.high - self.low) / 6, self.whole)
         unit = 10.0 ** math.floor(math.log10(least))
         gap = next(times * unit for times in (1, 2, 5, 10) if times * unit >= least)
         return [number * gap for number in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
+def _draw(curve: Curve, x: _Axis, y: _Axis) -> list[str]:
+    points = curve.points
+    label = escape(curve.label)
+    line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
+    style = 'stroke-width="1.8"' if curve.marked else 'stroke-width="1.3" opacity=".9"'
+    parts = [f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-linejoin="round" {style}/>']
+    has_dots = len(points) == 1 or (curve.marked and len(points) <= 100)
+    for step, value in points if has_dots else ():
+        tip = f"<title>{label}, step {step:,}: {value:.5g}</title>"
+        parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{curve.colour}">{tip}</circle>')
+    for step in curve.resumes:
+        tip = f"<title>Resumed after step {step:,}</title>"
+        parts.append(f'<path d="M{x(step)} {TOP}V{BOTTOM}" stroke="{curve.colour}" stroke-dasharray="3 4">{tip}</path>')
+    return parts
+
+
 def _text(x: float, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="currentColor" opacity=".75">{text}</text>'
+
+
+def _number(value: float, digits: int = 6) -> str:
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}" if value == round(value) or digits < 6 else f"{value:,.{digits}g}"
+    return f"{value:.{digits}g}"

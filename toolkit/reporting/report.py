@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+from filelock import FileLock, Timeout
 
 from toolkit.base import atomic, run_files
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_folder import checkpoint_paths
+from toolkit.base.run_folder import LOCK, checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.chart import COLOURS, Curve, Curves, chart, legend
 from toolkit.reporting.log import Journal, each_row, format_scores, is_number, is_score
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 REPORT = "report.html"
 SIGNATURE = b'<meta name="generator" content="accelerate-toolkit">'
 REMARK = "Once this report is edited, a new one does not replace it."
+TITLES = {"loss": "Loss", "learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
+TITLES |= {"tokens_per_second": "Tokens per second"}
 SHOWN_PREDICTIONS = 8
 SHOWN_SAMPLE_STEPS = 5
 SHOWN_LABELS = 20
@@ -54,6 +57,8 @@ class SavedRun:
         }
         self.journal = Journal.read(path)
         self.journal.events |= self.results.get("stream_events", {})
+        self.resumes = sorted(set(self.journal.starts))[1:]
+        self._skipped: Counter[str] = Counter()
 
     @cached_property
     def curves(self) -> Curves:
@@ -61,12 +66,32 @@ class SavedRun:
         curves = Curves()
         for row in each_row(self.path / "metrics.jsonl"):
             curves.add(row)
+            if row.get("skipped"):
+                self._skipped[str(row["skipped"])] += 1
         return curves
+
+    @property
+    def last_step(self) -> int:
+        return max(self.curves.get("step", [0]))
+
+    @cached_property
+    def is_running(self) -> bool:
+        """Whether a training loop holds the folder's lock."""
+        try:
+            if (self.path / LOCK).exists():
+                with FileLock(self.path.resolve() / LOCK, timeout=0):
+                    pass
+        except OSError as error:  # Any error other than a timeout means that the folder is read-only.
+            return isinstance(error, Timeout)
+        return False
 
     def progress(self) -> str:
         """Return the last step, and the length of the run if it is known."""
-        step = max([*self.curves.get("step", [0]), *checkpoint_paths(self.path)])
-        return f"{step:,} of {self.journal.total_steps:,}" if self.journal.total_steps else f"{step:,}"
+        step = max([self.last_step, *checkpoint_paths(self.path)])
+        total = self.journal.total_steps
+        if total:
+            return f"{step:,} of {total:,}"
+        return f"{step:,}" if step else ""
 
     def predictions(self) -> Iterator[dict[str, Any]]:
         if (self.path / "predictions.jsonl").exists():
@@ -75,20 +100,53 @@ class SavedRun:
 
     def summary(self) -> dict[str, str]:
         """Return the summary's texts by their labels. A text may have several lines."""
+        losses = self.curves.points("loss")
         events = [
             f"{data}: {event}: {count:,}"
             for data, counts in self.journal.events.items()
             for event, count in counts.items()
         ]
+        dropped = [line for line in events if " dropped" in line and "files in which" not in line]
         lines = {
-            "State": "finished" if self.results else "not finished",
+            "State": self._state(),
             "Step": self.progress(),
-            "Best step": str(self.results.get("best_step") or ""),
-            "Scores": format_scores(self.scores or _latest_scores(self)),
-            "Checkpoints": ", ".join(map(str, checkpoint_paths(self.path))),
-            "Data notes": "\n".join(events),
+            "Loss": f"{losses[-1][1]:.5g} at step {losses[-1][0]:,}" if losses else "",
+            "Best score": self._best_score(),
+            "Final scores": format_scores(self.scores),
+            "Checkpoints": _list_steps(list(checkpoint_paths(self.path))) or "none",
+            "Resumed after": _list_steps(self.resumes),
+            "Rows dropped": "\n".join(dropped) or ("none" if self.journal.lines else "not recorded"),
+            "Data notes": "\n".join(line for line in events if line not in dropped),
+            "Steps skipped": ", ".join(f"{count:,} ({why})" for why, count in self._skipped.items()) or "none",
         }
         return {label: text for label, text in (lines | self.journal.lines).items() if text}
+
+    def _state(self) -> str:
+        if self.results and not self.curves:
+            return "scored, with no training"
+        if self.results:
+            return "finished, by early stopping" if self.results.get("stopped_early") else "finished"
+        if self.is_running:
+            return "running"
+        return "stopped before its end" if self.journal.total_steps else "running or stopped: it has no results.json"
+
+    def _best_score(self) -> str:
+        name = str(self.settings.get("best_metric") or "eval_loss")
+        name = f"eval_{name}" if f"eval_{name}" in self.curves else name
+        scores = self.curves.get(name)
+        if not scores:
+            return ""
+        pick = max if is_higher_better(name, self.settings.get("higher_is_better")) else min
+        best = self.results.get("best_step")
+        step = best if best in scores else pick(scores, key=scores.__getitem__)
+        return f"{name} {scores[step]:.5g} at step {step:,}"
+
+
+def _list_steps(steps: list[int]) -> str:
+    words = [str(step) for step in steps]
+    if len(words) > 10:
+        words[3:-6] = [f"{len(words) - 9} more"]
+    return f"{'steps' if len(words) > 1 else 'step'} {', '.join(words)}" if words else ""
 
 
 def history(run_folder: str | os.PathLike[str]) -> "pandas.DataFrame":
@@ -117,7 +175,8 @@ def ranking(runs: Sequence[SavedRun], by: str | None = None) -> list[list[str]]:
     sign = -1 if is_higher_better(score, direction) else 1
     others = [name for name in known if name not in (score, "loss", "eval_perplexity")][:SHOWN_SCORES]
     differing = {name: values for name, values in _settings(runs).items() if len(set(values)) > 1}
-    differing.pop("--output-dir", None)
+    for name in ("--output-dir", "--cache-dir"):
+        differing.pop(name, None)
 
     names = _names(runs)
     rows = [["run", score, *others, "step", *differing]]
@@ -170,6 +229,7 @@ def _render(runs: Sequence[SavedRun], by: str | None) -> str:
         ranking={"head": head, "rows": rows},
         summary=_table([run.summary() for run in runs], missing=""),
         charts=list(_charts(runs)),
+        any_resumes=any(run.resumes for run in runs),
         details=[_details(run) for run in runs],
         shared={name: values[:1] for name, values in _settings(runs).items() if len(set(values)) == 1},
     )
@@ -180,31 +240,43 @@ def _charts(runs: Sequence[SavedRun]) -> Iterator[dict[str, str]]:
     logged = dict.fromkeys(name for run in runs for name in run.curves)
     scores = [name for name in logged if name.startswith("eval_") and is_score(name)]
     others = [name for name in logged if not name.startswith("eval_") and name not in ("step", "micro_batch_size")]
-    last_step = max((step for run in runs for step in run.curves.get("step", ())), default=0)
+    steps = [step for run in runs for step in run.curves.get("step", ())]
     is_single = len(runs) == 1
-    for name in dict.fromkeys(["loss", *scores, *others]):
+    for name in dict.fromkeys(["loss", *scores, *TITLES, *others]):
         curves = [
-            Curve(name if is_single else label, run.curves.points(name), colour, name in scores)
+            Curve(name if is_single else label, run.curves.points(name), colour, name in scores, run.resumes)
             for run, label, colour in zip(runs, _names(runs), cycle(COLOURS))
         ]
         if is_single and name == "loss":
             curves.append(Curve("eval_loss", runs[0].curves.points("eval_loss"), COLOURS[1], marked=True))
         if any(curve.points for curve in curves) and not (is_single and name == "eval_loss"):
-            yield {"title": name, "drawing": chart(name, curves, last_step), "legend": legend(curves)}
+            title = TITLES.get(name, name)
+            drawing = chart(title, curves, steps, may_be_log=name.endswith(("loss", "perplexity", "grad_norm")))
+            yield {"title": title, "drawing": drawing, "legend": legend(curves)}
 
 
 def _details(run: SavedRun) -> dict[str, Any]:
     """Return the tables that the page shows for each run separately."""
     samples = sorted(run.journal.samples.items(), key=lambda item: -int(item[0]))[:SHOWN_SAMPLE_STEPS]
+    per_class = run.results.get("per_class")
+    classes = [
+        {"label": name} | (scores if isinstance(scores, dict) else {"score": scores})
+        for name, scores in (per_class.items() if isinstance(per_class, dict) else ())
+    ]
     confusion = _confusion(run.predictions())
-    if confusion:
-        mistakes = (line for line in run.predictions() if line["prediction"] != line.get("label", line.get("tags")))
-        shown = heapq.nlargest(SHOWN_PREDICTIONS, mistakes, lambda line: line.get("probability") or 0)
+    first = next(run.predictions(), {})
+    mistakes = (line for line in run.predictions() if line.get("prediction") != line.get("label", line.get("tags")))
+    if "label" in first and ("probability" in first or "probabilities" in first):
+        heading = "most confident mistakes"
+        shown = heapq.nlargest(SHOWN_PREDICTIONS, mistakes, _confidence)
     else:
-        shown = list(islice(run.predictions(), SHOWN_PREDICTIONS))
+        heading = "first mistakes" if confusion else "first predictions"
+        shown = list(islice(mistakes if confusion else run.predictions(), SHOWN_PREDICTIONS))
     return {
         "samples": {step: _records(records) for step, records in samples if records},
         "confusion": confusion,
+        "per_class": _records(classes),
+        "heading": heading,
         "predictions": _records(shown),
     }
 
@@ -212,7 +284,7 @@ def _details(run: SavedRun) -> dict[str, Any]:
 def _confusion(predictions: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
     """Count how often each label or tag was predicted as each other one. Return None for other predictions.
 
-    Of many labels, only the most confused are kept.
+    Of many labels, the most confused are kept, and the last count in each row is for all the rest.
     """
     pairs: Counter[tuple[str, str]] = Counter()
     for line in predictions:
@@ -225,8 +297,18 @@ def _confusion(predictions: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
     mistakes_first = sorted(pairs, key=lambda pair: (pair[0] == pair[1], -pairs[pair], pair))
     every = list(dict.fromkeys(label for pair in mistakes_first for label in pair))
     kept = sorted(every[:SHOWN_LABELS])
-    counts = [[pairs[true, predicted] for predicted in kept] for true in kept]
+    rest = every[SHOWN_LABELS:]
+    columns = [[label] for label in kept] + ([rest] if rest else [])
+    counts = [[sum(pairs[true, predicted] for predicted in column) for column in columns] for true in kept]
     return {"labels": kept, "counts": counts, "label_count": len(every)} if pairs else None
+
+
+def _confidence(line: dict[str, Any]) -> float:
+    """Return the predicted label's probability or, with several labels, the largest error in a probability."""
+    if isinstance(line.get("probabilities"), dict) and isinstance(line.get("label"), list):
+        errors = (abs((value or 0) - (name in line["label"])) for name, value in line["probabilities"].items())
+        return max(errors, default=0.0)
+    return line["probability"] if is_number(line.get("probability")) else 0.0
 
 
 def _records(records: list[dict[str, Any]]) -> dict[str, Any]:
@@ -237,7 +319,7 @@ def _records(records: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    text = f"{value:.4g}" if is_number(value) and isinstance(value, float) else str(value)
+    text = f"{value:.4g}" if is_number(value) and isinstance(value, float) else _as_text(value)
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
 
@@ -245,4 +327,10 @@ def _cell(value: Any) -> str:
 def _table(columns: list[dict[str, Any]], missing: str = "(unset)") -> dict[str, list[str]]:
     """Return each name that any column has, with every column's value for it."""
     names = dict.fromkeys(name for column in sorted(columns, key=len, reverse=True) for name in column)
-    return {name: [str(column.get(name, missing)) for column in columns] for name in names}
+    return {name: [_as_text(column.get(name, missing)) for column in columns] for name in names}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return " ".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from toolkit.base import atomic
-from toolkit.base.console import in_notebook, note, note_once, say
+from toolkit.base.console import note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.run_files import PROFILES
@@ -21,7 +21,7 @@ from toolkit.gradients import Update
 from toolkit.loss import Scores
 from toolkit.models.flops import Flops, product_rate
 from toolkit.precision import DTYPES
-from toolkit.reporting.live import LiveCurve
+from toolkit.reporting.live import LiveCurve, can_show_panels
 from toolkit.reporting.log import JOURNAL, Journal, LogRow, MetricsLog, format_scores
 from toolkit.reporting.report import REPORT, SavedRun, write_page
 from toolkit.reporting.trackers import Trackers
@@ -61,7 +61,8 @@ class Reporter:
         self.log.cut_after(step)
         earlier = Journal.read(self._folder)
         samples = {at: kept for at, kept in earlier.samples.items() if int(at) <= step}
-        self._journal = Journal(self.total_steps, lines or earlier.lines, events, samples)
+        starts = [start for start in earlier.starts if start <= step]
+        self._journal = Journal(self.total_steps, lines or earlier.lines, events, starts, samples)
         self._report(with_page=False)
 
     @contextmanager
@@ -69,9 +70,11 @@ class Reporter:
         """Wrap the training loop in a progress bar and trackers, and write the report when it ends."""
         self._trackers.start(steps_done)
         if not finished:
+            self._journal.starts.append(steps_done)
+            self._report(with_page=False)
             if self.settings.profile and self.accelerator.is_main_process:
                 self._profiler = _start_profiler(self.accelerator.device, self._folder)
-            if self.accelerator.is_main_process and in_notebook():
+            if self.accelerator.is_main_process and can_show_panels():
                 self._bar = LiveCurve(self.total_steps, steps_done, SavedRun(self._folder).curves)
             else:
                 self._bar = ProgressBar("step", "step", self.total_steps, steps_done)
@@ -150,6 +153,12 @@ class Reporter:
         self._journal.samples[str(step)] = show_samples(samples)
         self._report(with_page=not self.is_training)
 
+    def stream_events(self, events: dict[str, dict[str, int]]) -> None:
+        """Record what the streams have dropped or altered so far."""
+        if events:
+            self._journal.events |= events
+            self._report(with_page=False)
+
     def _restart_clock(self) -> None:
         self._tokens = 0
         self._work = 0.0
@@ -195,7 +204,9 @@ def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) 
     try:
         atomic.write_json(run_folder / JOURNAL, vars(journal))
         if with_page:
-            write_page([SavedRun(run_folder)], run_folder / REPORT)
+            run = SavedRun(run_folder)
+            run.is_running = False  # This process may still hold the lock.
+            write_page([run], run_folder / REPORT)
     except Exception as error:
         note(f"the run's report is not up to date: {error}")
 
