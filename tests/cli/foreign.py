@@ -15,6 +15,8 @@ parser.add_argument("--micro_batch_size", type=int, default=2)
 parser.add_argument("--save_every", type=int, default=100)
 parser.add_argument("--fault", default="")
 flags = parser.parse_args()
+if 4 % flags.micro_batch_size:
+    parser.error("--micro_batch_size must divide 4")
 
 accelerator, folder = Accelerator(), flags.output_dir
 folder.mkdir(exist_ok=True)

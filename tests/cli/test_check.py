@@ -132,7 +132,7 @@ def test_a_hang_is_a_failure(check, monkeypatch):
 
 
 def test_a_script_that_knows_nothing_of_the_toolkit_is_checked_as_far_as_its_flags_go(check):
-    status, results, details = check(FOREIGN, "--micro_batch_size", 2)
+    status, results, details = check(FOREIGN)
     assert (status, results) == (0, PASSES | dict.fromkeys(["deterministic", "Evaluation scores"], "skipped"))
     assert details["resume"] == "killed after step 5; losses are identical"
     assert details["micro-batch-size"].startswith("1 against 2")

@@ -259,7 +259,13 @@ class Check:
         batch_size = read_object(self.first / "config.json").get("batch_size") or self.script.number_given("batch-size")
         can_take_three = min(batch_size, self.script.number_given("micro-batch-size")) >= 3
         size = 3 if can_take_three else {1: 2, 2: 1}[self.size]
-        other = self.script.train("micro-batch-size", self.flags | {"micro-batch-size": size}, dropout=False)
+        try:
+            other = self.script.train("micro-batch-size", self.flags | {"micro-batch-size": size}, dropout=False)
+        except ToolkitError:
+            if size != 3:
+                raise
+            size = 1  # The script may need a size that divides its batch size.
+            other = self.script.train("micro-batch-size-1", self.flags | {"micro-batch-size": size}, dropout=False)
         return f"{size} against {self.size}, with no dropout", compare_runs(self._no_dropout, other, self.tolerance)
 
     def processes(self) -> tuple[str, Comparison]:
