@@ -147,11 +147,10 @@ def test_an_interrupted_cell_goes_on_in_the_kernel_and_on_launched_processes(cel
         assert list(plain.logged(tmp_path / folder)) == [1, 2, 3]
         second = cell(code)
         assert not errors(second)
-        if folder != "launched":
-            assert 'value="3" max="8"' in panels(first)[-1]
-            assert 'value="8" max="8"' in panels(second)[-1]
-            loss, eval_loss = re.findall(r'points="(.*?)"', panels(second)[-1])
-            assert (len(loss.split()), len(eval_loss.split())) == (8, 4)
+        assert 'value="3" max="8"' in panels(first)[-1]
+        assert 'value="8" max="8"' in panels(second)[-1]
+        loss, eval_loss = re.findall(r'points="(.*?)"', panels(second)[-1])
+        assert (len(loss.split()), len(eval_loss.split())) == (8, 4)
         plain.assert_same_run(tmp_path / "unbroken", tmp_path / folder, 1e-5 * (folder == "launched"))
     assert not errors(cell("assert results['steps_trained'] == 8"))
 

@@ -622,6 +622,7 @@ class Run:
         keep = None if self._record.bad_in_a_row else self._steps_to_keep()
         background = self._in_loop and self.settings.background_saves
         with self._reporter.paused():
+            self._reporter.stream_events(self._feed.stream_events(self._record.cursors))
             self._checkpoints.save(self.steps_done, self._state, info, keep, add_files, background=background)
         self._saved_step = self.steps_done
         self._saved_at = time.monotonic()
