@@ -68,11 +68,11 @@ def test_a_rewards_arguments_are_passed_by_name():
     def swapped(completion, prompt):
         return int(prompt[1])
 
-    def scaled(size, completion, scale=2, *, completion_column):
+    def by_place(size, completion, /, scale=2, *, completion_column):
         return scale * size + completion_column
 
     prompts = [PROMPTS[3] | {"columns": {"size": 10, "completion": 1, "other": 0}}]
-    assert rollouts_of(tasks.writer(), [swapped, scaled], prompts)[0]["rewards"] == {"swapped": 3, "scaled": 21}
+    assert rollouts_of(tasks.writer(), [swapped, by_place], prompts)[0]["rewards"] == {"swapped": 3, "by_place": 21}
 
 
 @pytest.mark.parametrize(

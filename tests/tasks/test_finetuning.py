@@ -232,8 +232,9 @@ def test_the_dpo_loss_and_rewards_equal_trls(conversational, tmp_path):
         assert results[f"eval_{ours}"] == pytest.approx(theirs[f"eval_{name}"], abs=1e-5)
 
 
-def test_the_reference_scores_each_pair_once_however_long_the_run_goes(tmp_path, capsys):
+def test_the_reference_scores_each_pair_once_however_long_and_often_the_run_goes(tmp_path, capsys):
     values = tasks.workplace("preference", tmp_path) | {"steps": 12, "eval_every": 2}
+    tasks.run("preference", values, stop_after=5)
     tasks.run("preference", values)
     scored = [line for line in capsys.readouterr().out.splitlines() if "reference model" in line]
     assert [line.split()[1] for line in scored] == ["17", "7"]

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,9 @@ from toolkit.data.padding import IGNORED, pad
 from toolkit.loss import Loss
 from toolkit.models.attention import first_copies, flash_bounds
 from toolkit.models.fast_paths import FastPaths
+from toolkit.models.lm_loss import LazyLogits, Scored
+from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
+from toolkit.models.unpadding import flash_bounds
 from toolkit.models.trial import TRIAL_ERRORS, depends, draws_in_training, is_close, precisely, trial, zeros_filled
 from toolkit.tasks.built_in import LanguageObjective, with_terms
 
@@ -73,19 +76,7 @@ class CausalLM(LanguageObjective):
         return row
 
     def _forward(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
-        """Run the model without the padding if the fast paths allow that."""
-        unpadding = fast_paths.unpadding_now()
-        if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
-            return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
-        # The output is needed up to each row's last target, or for every token that the balancing loss covers.
-        if ROUTED in batch:
-            real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
-        else:
-            real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
-        real[:, 0] = True
-        if real.float().mean() > NEARLY_FULL:
-            real[:] = True
-        return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
+        return forward_batch(model, batch, fast_paths, **options)
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
@@ -115,9 +106,7 @@ class CausalLM(LanguageObjective):
         super().check(model, data)
         rows = [self._shifted(data[index]) for index in spread(len(data), 8)]
         packed = any("position_ids" in row for row in rows)
-        with trial(model) as (inner, ids), zeros_filled(inner):
-            sees_ahead = depends(inner, ids, lambda: _logits(inner, ids)[FIRST_HALF], SECOND_HALF)
-        if sees_ahead:
+        if _sees_ahead(model):
             raise ToolkitError(
                 f"{type(unwrap(model)).__name__} lets a token see later ones, so it would only learn to copy them. "
                 "Use a causal model, or --objective mlm for an encoder."
@@ -157,9 +146,40 @@ class CausalLM(LanguageObjective):
             return leaks is False and precisely(inner, counts_from_zero)
 
 
+def _sees_ahead(model: nn.Module) -> bool:
+    """Return whether a position's logits depend on later tokens."""
+    with trial(model) as (inner, ids), zeros_filled(inner):
+        found = depends(inner, ids, lambda: _logits(inner, ids)[FIRST_HALF], SECOND_HALF)
+        if found is not None:
+            return found
+
+        def differs(tolerance: float) -> bool:
+            own = _logits(inner, ids)[FIRST_HALF]
+            other = _logits(inner, torch.cat([ids[FIRST_HALF], ids[SECOND_HALF].flip(0)], dim=1))[FIRST_HALF]
+            return bool((own - other).norm() > tolerance / 10 * own.norm())
+
+        return precisely(inner, differs)
+
+
 def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
     output = in_pass(model, partial(forward, model, input_ids, position_ids))
     return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # A banned token's logit is infinite.
+
+
+def forward_batch(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
+    """Run the model on a batch from `CausalLM.collate`, without the padding if the fast paths allow that."""
+    unpadding = fast_paths.unpadding_now()
+    if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
+        return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
+    # The output is needed up to each row's last target, or for every token that the balancing loss covers.
+    if ROUTED in batch:
+        real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
+    else:
+        real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
+    real[:, 0] = True
+    if real.float().mean() > NEARLY_FULL:
+        real[:] = True
+    return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
 
 
 def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, **options: Any) -> Any:
@@ -179,25 +199,40 @@ def _options(model: Any, position_ids: Tensor | None) -> dict[str, Any]:
     return options
 
 
-def frozen_paths(model: nn.Module, like: FastPaths) -> FastPaths:
-    """Freeze a teacher or a reference, and return its fast paths, which are off if those in `like` are."""
-    model.eval().requires_grad_(False)
-    paths = FastPaths(None if like.model is None else model)
-    paths.try_fused_loss(forward)
-    return paths
+class FrozenModel:
+    """A teacher or a reference. It skips padding whenever the model that trains does, whose paths are `like`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.paths = FastPaths()
+
+    def check(self, like: FastPaths) -> None:
+        """Freeze the model, and try the fast paths on it."""
+        self.model.eval().requires_grad_(False)
+        self.paths = FastPaths(None if like.model is None else self.model)
+        self.paths.try_fused_loss(forward)
+        if like.unpadding is not None:
+            self.paths.try_unpadding(causal=True, prefixes=like.unpadding.shares_prefixes)
+
+    def logits(self, batch: Mapping[str, Any], like: FastPaths) -> LazyLogits:
+        return self._run(self.paths.lazy_logits, batch, like)
+
+    def score(self, batch: Mapping[str, Any], like: FastPaths, temperature: float) -> Scored:
+        score = partial(self.paths.score_targets, targets=batch["shift_labels"], temperature=temperature)
+        return self._run(score, batch, like)
+
+    def _run(self, read: Callable[..., Any], batch: Mapping[str, Any], like: FastPaths) -> Any:
+        with torch.no_grad(), self.paths.in_training() if like.unpadding_now() else nullcontext():
+            return in_pass(self.model, lambda: read(partial(forward_batch, self.model, batch, self.paths)))
 
 
 def balancing_weight(model: Any) -> float:
     """Return the weight that a mixture of experts gives its balancing loss, or 0 for any other model."""
-    return _configured(model, "router_aux_loss_coef", "aux_loss_coef") or 0.0
-
-
-def _configured(model: Any, *names: str) -> Any:
     inner = unwrap(model)
     config: Any = getattr(inner, "config", None)
     holders = [config.get_text_config() if hasattr(config, "get_text_config") else config, inner]
-    values = (getattr(holder, name, None) for holder in holders for name in names)
-    return next((value for value in values if value is not None), None)
+    weights = (getattr(holder, name, None) for holder in holders for name in ("router_aux_loss_coef", "aux_loss_coef"))
+    return next((weight for weight in weights if weight is not None), 0.0)
 
 
 def routing(output: Any, real: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -222,17 +257,24 @@ def balancing_loss(assignments: Tensor, probabilities: Tensor, counts: Tensor) -
 
 
 def experts_per_token(model: nn.Module) -> int | None:
-    """Return how many experts each token goes to, if `balancing_loss` equals the model's own on a trial batch."""
-    top_k = balancing_weight(model) and _configured(model, "num_experts_per_tok")
-    if not top_k:
+    """Return the `top_k` with which `balancing_loss` equals the model's own on a trial batch, if there is one."""
+    if not balancing_weight(model):
         return None
 
-    def agrees(tolerance: float) -> bool:
+    def find(tolerance: float) -> int | None:
         output = in_pass(inner, lambda: forward(inner, ids, output_router_logits=True))
-        with suppress(*TRIAL_ERRORS):  # Some models return no router logits for each token.
-            found = balancing_loss(*routing(output, ids >= 0, top_k), ids.new_ones(1))
-            return is_close(found, output.aux_loss, tolerance)
-        return False
+        own = getattr(output, "aux_loss", None)
+        layers = getattr(output, "router_logits", None) or [None]
+        by_token = all(isinstance(logits, Tensor) and logits.shape[:-1].numel() == ids.numel() for logits in layers)
+        if not isinstance(own, Tensor) or not by_token:
+            return None
+        real = torch.ones_like(ids, dtype=torch.bool)
+
+        def gap(top_k: int) -> float:
+            return float((balancing_loss(*routing(output, real, top_k), ids.new_ones(1)) / own - 1).abs())
+
+        best = min(range(1, min(layers[0].shape[-1], 64) + 1), key=gap)
+        return best if gap(best) < tolerance else None
 
     with trial(model) as (inner, ids):
-        return top_k if precisely(inner, agrees) else None
+        return precisely(inner, find)

@@ -3,9 +3,10 @@
 The encoder comes first. The functions after it read the usual formats of a conversation into messages.
 """
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any
@@ -19,6 +20,7 @@ from toolkit.data.tokens import enough_of
 from toolkit.models.pretrained import make_special
 from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat_template import (
+    REASONING,
     REASONING_KEYS,
     REPLY,
     ChatTemplate,
@@ -32,11 +34,19 @@ from toolkit.tasks.chat_template import (
 PROMPT_NAMES = "prompt", "instruction", "question query problem", "input source"
 CONVERSATION_NAMES = "messages", "conversations conversation chat dialog dialogue"
 MESSAGE_PARTS = ("messages", "prompt", "instruction", "completion", "chosen", "rejected")
+READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "reasoning_content"}
 TEMPLATE_MARKER = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|\[INST\])")
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}  # ShareGPT
-# To ignore one of these keys of a message would be to train on something other than what the data means.
-REFUSED_KEYS = re.compile(r"(image|audio|video)s?|function_call|train(ing|able)?|.*(loss|mask).*|ignore")
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+TEXT_KEYS = ("content", "value", "text")
+# A reply is left out of the loss if one of its WEIGHT_KEYS is 0 or false, or one of its MASKED_KEYS is true.
+WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "step_loss_mask")
+MASKED_KEYS = ("masked", "ignore")
+MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 Tokens = dict[str, list[int]]
 
@@ -99,12 +109,12 @@ class ChatEncoder(Encoder):
             complete_template(self.tokenizer, tools=facts["tools"])
             try:
                 self._template = ChatTemplate(self.tokenizer)
-                self._ends.append(self._template.end_of_turn)
-                if facts["tools"]:
-                    self._ends.append(self._template.end_of_call())
             except TemplateError as error:
                 way_out = "Give another --chat-template, or use prompt and completion columns with --no-as-chat."
                 raise ToolkitError(f"Cannot tell which tokens are replies: {error} {way_out}") from error
+            self._ends.append(self._template.end_of_turn)
+            if facts["tools"]:
+                self._ends.append(self._template.end_of_call)
             make_special(self.tokenizer, [token for token in self._ends if token in self.settings.add_tokens])
 
     def prepare_for_inputs(self, rows: Iterable[Row]) -> None:
@@ -116,7 +126,7 @@ class ChatEncoder(Encoder):
         if isinstance(prompt, str) and prompt.strip():
             whole = self.tokenize_text(row, prompt, turns(assistant=""))
         elif isinstance(prompt, list) and any(message["role"] in ("user", "tool") for message in prompt):
-            (whole,) = self.tokenize_chat(row, prompt, turns(assistant=REPLY))
+            (whole,) = self.tokenize_chat(row, prompt, turns(assistant=REPLY), tell)
         else:
             tell("records left out because they have no prompt")
             return None
@@ -175,14 +185,15 @@ class ChatEncoder(Encoder):
             return turns(assistant=re.sub(rf"({ends})\s*\Z", "", row.text(part)))
         return messages
 
-    def tokenize_chat(self, row: Row, prompt: list[Message], reply: list[Message]) -> list[Tokens]:
+    def tokenize_chat(self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell) -> list[Tokens]:
         """Tokenise a conversation, with labels for the assistant's messages in `reply` whose weight is not 0."""
         messages = prompt + reply
         trained = [place for place, message in enumerate(reply, len(prompt)) if is_trained(message)]
-        if 0 in trained:
-            raise row.error('the first reply has no prompt. Put a message before it, or give it "weight": 0.')
         with self._using_template(row) as template:
             passages = template.passages(messages, tools_of(row), trained, drop_reasoning=self.settings.drop_reasoning)
+        for key in sorted({key for message in messages for key in message} - READ_KEYS):
+            if key not in str(self.tokenizer.chat_template):
+                tell(f"conversations in which a message has {key[:40]!r}, which is not read")
         return [self._tokenize_passage(passage) for passage in passages]
 
     def tokenize_text(self, row: Row, prompt: str, reply: list[Message]) -> Tokens:
@@ -263,15 +274,15 @@ def _conversations(row: Row) -> list[str]:
 
 
 def is_conversation(value: Any) -> bool:
-    messages = _as_list(value)
-    return bool(messages) and isinstance(messages[0], Mapping) and ("role" in messages[0] or "from" in messages[0])
+    turns = _turns(value)
+    return bool(turns) and isinstance(turns[0], Mapping) and bool({"role", "from"} & _lowered(turns[0]).keys())
 
 
 def messages_of(row: Row, part: str, role: str = "user") -> list[Message]:
     """Return a cell's messages, which are in the OpenAI or ShareGPT format. Plain text is one message from `role`."""
     if row.get(part) != [] and not is_conversation(row.get(part)):
         return [{"role": role, "content": row.text(part)}] if row.text(part).strip() else []
-    return [_message(row, turn, number) for number, turn in enumerate(_as_list(row.get(part)), 1)]
+    return [_message(row, turn, number) for number, turn in enumerate(_turns(row.get(part)), 1)]
 
 
 def prompt_of(row: Row, part: str) -> list[Message]:
@@ -280,7 +291,7 @@ def prompt_of(row: Row, part: str) -> list[Message]:
     if part == "instruction" and row.columns.get("completion") != "input" and row.text("input").strip():
         messages = [{"role": "user", "content": "\n\n".join(filter(None, [row.text(part), row.text("input")]))}]
     if not is_conversation(row.get(part)):
-        history = _as_list(row.get("history"))
+        history = _as_list(as_structure(row.get("history") or []))
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
             raise row.error("'history' must be a list of [question, answer] pairs. Fix it, or see --ignore-columns.")
         turns = ((role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True))
@@ -296,59 +307,127 @@ def system_of(row: Row) -> str:
 
 
 def tools_of(row: Row) -> list[dict[str, Any]] | None:
-    tools = _as_list(row.get("tools"))
+    prompt = row.get("prompt")
+    tools = _as_list(as_structure((prompt if isinstance(prompt, Mapping) else row).get("tools") or []))
     if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
         raise row.error("'tools' must be a list of JSON schemas. Fix it, or see --ignore-columns.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return _without_null_properties(wrapped) or None
+
+
+def _without_null_properties(schema: Any, is_properties: bool = False) -> Any:
+    """Remove null properties, which appear when Arrow gives every tool the parameters of all the others."""
+    if isinstance(schema, list):
+        return [_without_null_properties(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {name: value for name, value in schema.items() if value is not None or not is_properties}
+    return {name: _without_null_properties(value, name == "properties") for name, value in kept.items()}
 
 
 def _message(row: Row, turn: Any, number: int) -> Message:
-    """Return a message in the form that templates take. Its other keys, such as `name`, are passed on."""
-    message = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
-    role = str(message.pop("from", None) or message.get("role")).lower()
-    content = message.pop("value", message.get("content"))
-    calls = message.pop("tool_calls", None)
-    if role == "function_call":
+    if not isinstance(turn, Mapping):
+        raise row.error(f"message {number} must have a role and content, but is {str(turn)[:60]!r}. Fix it.")
+    given = _lowered(turn)
+    spelled = str(given.pop("role", None) or given.pop("from", None)).strip().lower()
+    role = next((role for role, names in ROLES.items() if spelled in names), None)
+    if role is None:
+        raise row.error(f"message {number} has the role {spelled!r}. Use system, user, assistant or tool.")
+    if media := [key for key in MEDIA_KEYS if given.get(key)]:
+        raise row.error(f"message {number} holds more than text: it has {media[0]!r}. Remove it.")
+    content = next((given.pop(name) for name in TEXT_KEYS if name in given), None)
+    reasoning = next((given.pop(name) for name in REASONING_KEYS if isinstance(given.get(name), str)), "")
+    weight = _weight(row, given, number)
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    if spelled == "function_call":
         calls = content
         content = ""
-    if role not in ROLES or (content is None and not calls):
-        raise row.error(f"message {number} must have a role (system, user, assistant or tool) and content. Fix it.")
-    refused = [key for key, value in message.items() if REFUSED_KEYS.fullmatch(key) and value != []]
-    if refused or message.get("weight", 1) not in (0, 1):
-        raise row.error(
-            f"message {number} has {[*refused, 'weight'][0]!r}, which cannot be used. A message holds text and "
-            '"tool_calls", and "weight": 0 leaves it out of the loss.'
-        )
-    message |= {"role": ROLES[role], "content": _text(row, content, number)}
-    if reasoning := next((message[key] for key in REASONING_KEYS if as_text(message.get(key)).strip()), None):
-        message |= dict.fromkeys(REASONING_KEYS, _text(row, reasoning, number))
+    if content is None and not calls:
+        raise row.error(f"message {number} has no content. Fix or remove it.")
+    text, reasoning_in_parts = _text_and_reasoning(row, content, role, number)
+    message = given | {"role": role, "content": text}
+    if (reasoning or reasoning_in_parts).strip():
+        message[REASONING] = reasoning or reasoning_in_parts
+    if weight != 1:
+        message["weight"] = weight
     if calls:
-        message["tool_calls"] = [_call(row, call, number) for call in _as_list(calls)]
+        message["tool_calls"] = [_call(row, call, number) for call in _as_list(as_structure(calls))]
     return message
 
 
-def _text(row: Row, content: Any, number: int) -> str:
+def _weight(row: Row, given: dict[str, Any], number: int) -> float:
+    """Return 1 for a message to train on and 0 otherwise, and remove the keys that say so from `given`."""
+    weight = 1.0
+    for key in [key for key in given if key in (*WEIGHT_KEYS, *MASKED_KEYS)]:
+        value = given.pop(key)
+        try:
+            found = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+        except (TypeError, ValueError):
+            raise row.error(f"message {number} has {key!r}: {str(value)[:40]}. Make it true, false or 0.") from None
+        if key not in MASKED_KEYS and found not in (0, 1):
+            raise row.error(f"message {number} has {key!r}: {found:g}, but replies cannot be weighted. Make it 0 or 1.")
+        weight *= float(not found) if key in MASKED_KEYS else found
+    return weight
+
+
+def _text_and_reasoning(row: Row, content: Any, role: str, number: int) -> tuple[str, str]:
+    """Return the text and the reasoning in a message's content, which may be a list of typed parts."""
     if not isinstance(content, list | Mapping):
-        return as_text(content)
-    if not all(isinstance(part, Mapping) and part.get("type") == "text" and "text" in part for part in content):
-        raise row.error(f'message {number} must hold a string, or parts such as {{"type": "text", "text": "Hi"}}.')
-    return "".join(as_text(part["text"]) for part in content)
+        return as_text(content), ""
+    text = ""
+    reasoning = ""
+    for part in _as_list(content):
+        fields = _lowered(part) if isinstance(part, Mapping) else {"type": "text", "text": part}
+        kind = str(fields.get("type", ""))
+        is_reasoning = kind in REASONING_KEYS
+        value = next((fields[name] for name in (kind, *TEXT_KEYS) if name in fields), None)
+        if role == "tool" and not (isinstance(part, Mapping) and kind == "text" and isinstance(value, str)):
+            return as_text(json.dumps(content, ensure_ascii=False)), ""
+        if kind and not is_reasoning and kind not in ("text", "input_text", "output_text"):
+            raise row.error(f"message {number} holds more than text: a part of the type {kind[:40]!r}. Remove it.")
+        if not kind or value is None:
+            raise row.error(
+                f"message {number} has content with the keys {list(fields)[:8]}. Save it as a string, or as parts "
+                'with a "type" and a "text".'
+            )
+        if is_reasoning:
+            reasoning += _text_and_reasoning(row, value, role, number)[0]
+        else:
+            text += _text_and_reasoning(row, value, role, number)[0]
+    return text, reasoning
 
 
 def _call(row: Row, call: Any, number: int) -> dict[str, Any]:
-    """Return a tool call whose arguments are an object, as templates want. OpenAI's format has a string."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    has_name = isinstance(function, Mapping) and isinstance(function.get("name"), str)
-    arguments = as_structure(function.get("arguments") or {}) if function and has_name else None
-    if not function or not isinstance(arguments, Mapping):
-        raise row.error(f"message {number} has a tool call that is not JSON with a name and an object of arguments.")
-    plain = {"name": function["name"], "arguments": arguments}
+    """Return a tool call whose arguments are an object, as most templates want. OpenAI's format has a string."""
+    function = as_structure(call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise row.error(f"message {number} has a tool call that is not JSON with a name and arguments. Fix it.")
+    plain = {"name": function["name"], "arguments": _decoded(function.get("arguments") or {})}
     return {"type": "function", "function": plain} | ({"id": call["id"]} if call.get("id") else {})
 
 
-def _as_list(cell: Any) -> list[Any]:
-    """Return the items of a cell, which may be spelled out as JSON. A lone value is one item."""
+def _decoded(arguments: Any) -> Any:
+    """Decode a call's arguments, however many times they were encoded as JSON."""
+    value = arguments
+    with suppress(ValueError):
+        while isinstance(value, str) and value.lstrip().startswith('"'):
+            value = json.loads(value, strict=False)
+    value = as_structure(value)
+    return arguments if isinstance(value, str) else value
+
+
+def _turns(cell: Any) -> list[Any]:
+    """Return a cell as a list of turns. OpenAI's preference files wrap the list in an object."""
     value = as_structure(cell)
+    return _as_list(value.get("messages", value) if isinstance(value, Mapping) else value)
+
+
+def _as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
-    return [value] if value else []
+    return [] if value is None else [value]
+
+
+def _lowered(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Lower-case the keys, and drop the None values that Arrow fills missing fields with."""
+    return {str(name).strip().lower(): value for name, value in turn.items() if value is not None}

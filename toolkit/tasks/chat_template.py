@@ -4,7 +4,9 @@ A reply is what the model has to write: the text that the template adds to its g
 the end-of-turn token. It is found by rendering probe messages, so generation markers are not needed.
 """
 
+import json
 import re
+from contextlib import suppress
 from datetime import datetime
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -14,14 +16,19 @@ from toolkit.base.errors import ToolkitError, first_line
 
 Message = dict[str, Any]
 
-# A message has its reasoning under all of these keys, since templates differ in which one they read.
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+REASONING = "reasoning_content"  # A message keeps its reasoning here, whichever key the data used.
+REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
 
 # The probe messages hold text that no template writes by itself.
 QUESTION = "Zq1"
 REPLY = "Zq2"
 FOLLOW_UP = "Zq3"
-CALL = {"type": "function", "id": "call00001", "function": {"name": "zq4", "arguments": {"x": "zq5"}}}
+CALL = {"type": "function", "id": "call00001", "function": {"name": "zq5", "arguments": {"x": "zq7"}}}
+TOOL_USE: list[Message] = [
+    {"role": "user", "content": QUESTION},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "zq8", "name": "zq5", "tool_call_id": "call00001"},
+]
 TODAY = datetime(2025, 1, 1)  # Some templates print the date, and examples must not change overnight.
 DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 OPEN_REASONING = re.compile(r"<(think\w*)>\s*\Z")
@@ -36,13 +43,14 @@ DEFAULT_TEMPLATE = r"""{{- bos_token or '' -}}
 {%- endfor -%}
 {{- '### Assistant\n' if add_generation_prompt else '' -}}"""
 
-# This goes in front of a template that knows no tools, and rewrites its messages as plain text.
-SPELL_TOOLS = r"""{%- if tools -%}
+# These two go in front of a template, and rewrite its messages as plain text.
+LIST_TOOLS = r"""{%- if tools -%}
     {%- set listed = '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>\n\n' -%}
     {%- set messages = [dict(messages[0], content=listed + messages[0].content)] + messages[1:] -%}
     {%- set tools = none -%}
 {%- endif -%}
-{%- set spelled = namespace(messages=[], parts=[]) -%}
+{{- '' }}"""
+SPELL_CALLS = r"""{%- set spelled = namespace(messages=[], parts=[]) -%}
 {%- for message in messages -%}
     {%- if message.role == 'tool' -%}
         {%- set spelled.parts = spelled.parts + ['<tool_response>\n' + message.content + '\n</tool_response>'] -%}
@@ -79,7 +87,29 @@ def turns(**contents: str) -> list[Message]:
 
 
 def render(tokenizer: Any, messages: list[Message], tools: Any = None, *, prompt: bool = False, **options: Any) -> str:
-    """Render the messages as text, with the generation prompt if `prompt` is set."""
+    """Render the messages as text, with the generation prompt if `prompt` is set.
+
+    A tool call's arguments are passed as JSON text if the template fails on an object, or prints it as Python does.
+    """
+    arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
+    if arguments:
+        with suppress(TemplateError):
+            text = _apply(tokenizer, messages, tools, prompt, options)
+            if not any(isinstance(given, dict) and given and str(given) in text for given in arguments):
+                return text
+    return _apply(tokenizer, [_with_json_arguments(message) for message in messages], tools, prompt, options)
+
+
+def _with_json_arguments(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", []):
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _apply(tokenizer: Any, messages: list[Message], tools: Any, prompt: bool, options: dict[str, Any]) -> str:
     try:
         template = DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
         return tokenizer.apply_chat_template(
@@ -93,10 +123,23 @@ def complete_template(tokenizer: Any, *, tools: bool) -> None:
     """Give the tokenizer a template if it has none and, if `tools`, make its template show them."""
     if not tokenizer.chat_template:
         tokenizer.chat_template = DEFAULT_TEMPLATE
-        note("the model has no chat template, so it gets the default one. --preview shows it.")
-    if tools and "tool_calls" not in str(tokenizer.chat_template):
-        tokenizer.chat_template = SPELL_TOOLS + tokenizer.get_chat_template()
-        note("the chat template knows no tools, so it is extended with <tools>, <tool_call> and <tool_response> tags.")
+        sample = render(tokenizer, turns(user="Hello", assistant="Hi"))
+        note(f"the model has no chat template, so it gets the default one, which writes {sample!r}.")
+    if not tools:
+        return
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    schemas = [{"type": "function", "function": {"name": "zq5", "description": "zq6", "parameters": parameters}}]
+    for addition, messages, signs, what in (
+        (SPELL_CALLS, TOOL_USE, ("zq7", "zq8"), "tool calls, so they go in <tool_call> and <tool_response> tags"),
+        (LIST_TOOLS, TOOL_USE[:1], ("zq6",), "a list of tools, so it goes in <tools> tags before the first message"),
+    ):
+        try:
+            text = render(tokenizer, messages, schemas)
+        except TemplateError:
+            text = ""
+        if not all(sign in text for sign in signs):
+            tokenizer.chat_template = addition + tokenizer.get_chat_template()
+            note(f"the chat template cannot show {what}. The exported template does the same.")
 
 
 class ChatTemplate:
@@ -104,40 +147,70 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        asked = turns(user=QUESTION)
         answered = turns(user=QUESTION, assistant=REPLY)
         before, *afters = render(tokenizer, answered).split(REPLY)
         if len(afters) != 1:
             raise TemplateError(f"the chat template renders a reply {len(afters)} times.")
-        last = afters[0]
-        prompt = render(tokenizer, answered[:1], prompt=True)
-        if prompt == render(tokenizer, answered[:1]) and before.startswith(prompt) and before[len(prompt) :].strip():
-            raise TemplateError("the chat template ignores add_generation_prompt, so a reply has no start.")
+        # A template with no generation prompt still has a header, which is no part of the reply.
+        prompt = render(tokenizer, asked, prompt=True)
+        header = before.removeprefix(prompt) if prompt == render(tokenizer, asked) and before.startswith(prompt) else ""
+        self.header = header.rstrip(" ")
 
         added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         self.special_pattern = "|".join(re.escape(token) for token in added if token.strip()) or "(?!)"
         midway = render(tokenizer, answered + turns(user=FOLLOW_UP)).partition(REPLY)[2]
-        found = list(re.finditer(self.special_pattern, last))
-        if not found:
-            raise TemplateError(f"a reply ends with {last!r}, with no special token to stop at (see --add-tokens).")
-        # Take EOS, or else the last token that also closes a reply in mid-conversation.
-        always = [token for token in found if token.end() <= len(commonprefix([last, midway]))] or found[:1]
-        end = next((token for token in always if token[0] == tokenizer.eos_token), always[-1])
-        self.end_of_turn = end[0]
-        self.closing = last[: end.end()]
-        self.trailer = last[end.end() :]
-
+        self._find_ends(afters[0], midway)
+        self.closing = afters[0].removesuffix(self.trailer).rstrip() + self.endings["reply"]
         self.bos = tokenizer.bos_token if tokenizer.bos_token and before.startswith(tokenizer.bos_token) else ""
         gap = midway.partition(FOLLOW_UP)[0]
         self.user_header = (gap.partition(self.end_of_turn)[2].strip() or gap).strip().removeprefix(self.bos)
         self.reply_header = prompt.partition(QUESTION)[2].strip()
 
-    def end_of_call(self) -> str:
-        """Return the token that ends a tool call, which in some templates is not the end-of-turn token."""
-        messages = [*turns(user=QUESTION), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
-        return self._last_token(render(self.tokenizer, messages).removesuffix(self.trailer)) or self.end_of_turn
+        self.reasoning_key = REASONING
+        for key in reversed(REASONING_KEYS):
+            with suppress(TemplateError):
+                if FOLLOW_UP in render(tokenizer, [*asked, answered[1] | {key: FOLLOW_UP}]):
+                    self.reasoning_key = key
+
+    def _find_ends(self, last: str, midway: str) -> None:
+        """Find the tokens that end a reply and a tool call, and the `trailer` of text that follows them.
+
+        `last` is the text after a conversation's last reply, and `midway` the text after an earlier one. If a turn
+        has no end token, the model stops by opening the next turn, and `endings` holds that opening.
+        """
+        self.endings = {"reply": "", "call": ""}
+        found = list(re.finditer(self.special_pattern, last))
+        if found:
+            # Take EOS, or else the last token that also closes a reply in mid-conversation.
+            always = [token for token in found if token.end() <= len(commonprefix([last, midway]))] or found[:1]
+            end = next((token for token in always if token[0] == self.tokenizer.eos_token), always[-1])
+            self.end_of_turn = end[0]
+            self.trailer = last[end.end() :]
+        else:
+            self.endings["reply"] = self._opening(midway)
+            self.end_of_turn = self.endings["reply"].strip()
+            self.trailer = last
+        if not self.end_of_turn:
+            raise TemplateError(
+                f"the chat template ends a reply with {last!r}, which holds no special token to stop at "
+                "(--add-tokens makes one)."
+            )
+
+        self.endings["call"] = self.endings["reply"]
+        self.end_of_call = self.end_of_turn
+        with suppress(TemplateError):
+            called = render(self.tokenizer, TOOL_USE[:2]).removesuffix(self.trailer).rstrip()
+            if not found:
+                self.endings["call"] = self._opening(render(self.tokenizer, TOOL_USE).removeprefix(called))
+            self.end_of_call = self._last_token(called + self.endings["call"]) or self.end_of_turn
+
+    def _opening(self, text: str) -> str:
+        found = re.match(rf"\s*({self.special_pattern})", text)
+        return found[0] if found else ""
 
     def _last_token(self, text: str) -> str:
-        found = re.search(f"({self.special_pattern})$", text.rstrip()[-100:])
+        found = re.search(f"({self.special_pattern})$", text[-100:])
         return found[0] if found else ""
 
     def is_rendered(self, text: str) -> bool:
@@ -149,12 +222,16 @@ class ChatTemplate:
 
     def prefilled(self, messages: list[Message], tools: Any) -> str:
         """Render a conversation up to the end of its last message's text, so that the model continues that reply."""
-        *earlier, last = messages
+        *earlier, last = self._shown(messages)
         if "tool_calls" in last:
             raise TemplateError("the prompt ends with a tool call, which cannot be continued (see --last-reply).")
         text = render(self.tokenizer, [*earlier, last | {"content": REPLY}], tools).rpartition(REPLY)[0]
-        _require_prompts_shown(earlier, tools, text)
+        _require_prompts_shown(earlier, text)
         return (EMPTY_REASONING.sub("", text) if "<think>" in last["content"] else text) + last["content"]
+
+    def _shown(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with their reasoning under the key that this template reads."""
+        return [{self.reasoning_key if key == REASONING else key: m[key] for key in m} for m in messages]
 
     def passages(
         self, messages: list[Message], tools: Any, trained: list[int], *, drop_reasoning: bool
@@ -166,9 +243,10 @@ class ChatTemplate:
         passages = []
         text = ""
         replies: list[tuple[int, int]] = []
+        shown = self._shown(messages)
         for place in trained:
             reasoning = _reasoning(messages[place])
-            prompt, reply = self._prompt_and_reply(messages[: place + 1], tools, reasoning)
+            prompt, reply = self._prompt_and_reply(shown[: place + 1], tools, reasoning)
             if not self._last_token(reply):
                 raise TemplateError(f"the chat template does not end message {place + 1} with a special token.")
             _require_shown(messages[place], place, reply)
@@ -182,16 +260,17 @@ class ChatTemplate:
             text = prompt + reply
             replies = [*replies, (len(prompt), len(text))]
         if replies:
-            _require_prompts_shown(messages[: trained[-1]], tools, text)
+            _require_prompts_shown(messages[: trained[-1]], text)
             passages.append(Passage(text, replies))
         return passages
 
     def _prompt_and_reply(self, messages: list[Message], tools: Any, reasoning: str) -> tuple[str, str]:
         """Return the last message's prompt and reply. A reply with reasoning may need a prompt that asks for it."""
-        earlier = messages[:-1]
+        *earlier, last = messages
+        ending = self.endings["call" if "tool_calls" in last else "reply"]
         for options in [{}, {"enable_thinking": True}] if reasoning else [{}]:
-            whole = render(self.tokenizer, messages, tools, **options).removesuffix(self.trailer).rstrip()
-            prompt = render(self.tokenizer, earlier, tools, prompt=True, **options)
+            whole = render(self.tokenizer, messages, tools, **options).removesuffix(self.trailer).rstrip() + ending
+            prompt = self._prompt(earlier, tools, options)
             if whole.startswith(prompt):
                 return prompt, whole[len(prompt) :]
 
@@ -207,17 +286,20 @@ class ChatTemplate:
             reply = f"{reasoning}\n</{opened[1]}>\n\n{reply.lstrip()}".removeprefix("\n")
         return prompt, reply
 
+    def _prompt(self, messages: list[Message], tools: Any, options: dict[str, Any]) -> str:
+        if not messages:  # The assistant speaks first, and templates refuse an empty conversation.
+            return render(self.tokenizer, turns(assistant=REPLY), tools, **options).partition(REPLY)[0].rstrip(" ")
+        return render(self.tokenizer, messages, tools, prompt=True, **options) + self.header
+
 
 def _reasoning(message: Message) -> str:
     inline = INLINE_REASONING.match(message["content"]) if "</think>" in message["content"] else None
-    return (message.get("reasoning") or (inline[1] if inline else "")).strip()
+    return (message.get(REASONING) or (inline[1] if inline else "")).strip()
 
 
-def _require_prompts_shown(messages: list[Message], tools: Any, text: str) -> None:
-    if not all(tool["function"].get("name", "") in text for tool in tools or []):
-        raise TemplateError("the chat template leaves out the list of tools.")
+def _require_prompts_shown(messages: list[Message], text: str) -> None:
     for place, message in enumerate(messages):
-        if message["role"] != "assistant":
+        if message["role"] in ("system", "user"):
             _require_shown(message, place, text)
 
 
@@ -225,8 +307,6 @@ def _require_shown(message: Message, place: int, text: str) -> None:
     """Refuse a dropped message. Only its last word is looked for, since templates trim, escape and move text."""
     end = message["content"].rstrip()[-1000:]
     words = re.findall(r"[A-Za-z0-9]+", end)[-1:] or end.split()[-1:]
-    calls = [call["function"] for call in message.get("tool_calls", [])]
-    if not all(part in text for part in words + [call["name"] for call in calls]):
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    if not all(part in text for part in names + words):
         raise TemplateError(f"the chat template leaves out message {place + 1} ({message['role']}), or a part of it.")
-    if any(call["arguments"] and str(call["arguments"]) in text for call in calls):
-        raise TemplateError("the chat template writes a tool call's arguments as Python does, and not as JSON.")

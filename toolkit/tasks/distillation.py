@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.wrappers import in_pass
 from toolkit.data.padding import IGNORED
 from toolkit.loss import Loss
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import at_places, target_places
 from toolkit.settings.tasks import DistillSettings
 from toolkit.tasks.built_in import CROSS_ENTROPY, Formula
-from toolkit.tasks.causal_lm import forward, frozen_paths
+from toolkit.tasks.causal_lm import FrozenModel
 from toolkit.tasks.chat_template import ChatTemplate
 from toolkit.tasks.generation import stop_generation_at, stop_ids_of
 from toolkit.tasks.replies import Replies
@@ -59,7 +58,7 @@ class Distillation(Replies):
     ) -> None:
         super().__init__(tokenizer, stop_ids, settings.max_new_tokens, settings.metric, settings.answer_pattern)
         self.teacher = teacher  # A `Run` places the modules that its objective holds on the device.
-        self._teachers_paths = FastPaths()
+        self._frozen = FrozenModel(teacher)
         self.stop_ids += _teachers_stop_ids(teacher, settings.teacher)
         self._block_loss = loss or partial(distillation_loss, settings=settings)
 
@@ -67,13 +66,11 @@ class Distillation(Replies):
         super().check(model, data)
         if hasattr(model, "generation_config"):
             stop_generation_at(model, self.stop_ids)  # The student learns to end a reply as its teacher does.
-        self._teachers_paths = frozen_paths(self.teacher, self.fast_paths)
+        self._frozen.check(self.fast_paths)
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         student = fast_paths.lazy_logits(run_model)
-        run_teacher = partial(forward, self.teacher, batch["input_ids"], batch.get("position_ids"))
-        with torch.no_grad():
-            teacher = in_pass(self.teacher, partial(self._teachers_paths.lazy_logits, run_teacher))
+        teacher = self._frozen.logits(batch, self.fast_paths)
         is_training = model.training
 
         def score_block(student_rows: Tensor, teacher_rows: Tensor, wanted: Tensor) -> dict[str, Tensor]:

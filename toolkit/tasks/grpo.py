@@ -29,7 +29,7 @@ from torch.nn.utils.rnn import pad_sequence
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.tensors import to_device
-from toolkit.base.wrappers import evaluation_mode, in_pass
+from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
 from toolkit.data.order import cut, spread
@@ -41,7 +41,7 @@ from toolkit.models.fsdp import gathered
 from toolkit.run.batches import explained
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.built_in import Formula, with_terms
-from toolkit.tasks.causal_lm import forward, frozen_paths
+from toolkit.tasks.causal_lm import FrozenModel
 from toolkit.tasks.chat import ChatEncoder, is_conversation, prompt_part
 from toolkit.tasks.generation import complete, count_truncated, decode_reply, is_exact, stop_ids_of
 from toolkit.tasks.replies import Replies
@@ -139,7 +139,8 @@ class Rewards:
             spare = offered.keys() - {parameter.name for parameter in parameters}
             for parameter in parameters:
                 is_needed = parameter.default is Parameter.empty or get_close_matches(parameter.name, spare, 1, 0.85)
-                if is_needed and parameter.name not in offered and parameter.kind is not Parameter.VAR_KEYWORD:
+                is_variadic = parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+                if is_needed and parameter.name not in offered and not is_variadic:
                     raise ToolkitError(
                         f"{_subject(name, example)} takes {parameter.name!r}, which matches nothing in {[*offered]}."
                     )
@@ -152,11 +153,12 @@ class Rewards:
             return float(is_exact(completion, example["answer"], self.answer_pattern))
         parameters = self.parameters[name]
         given = {key: deepcopy(cell) for key, cell in _offered(example, completion).items() if _takes(parameters, key)}
+        by_place = [given.pop(item.name, item.default) for item in parameters if item.kind is Parameter.POSITIONAL_ONLY]
         subject = _subject(name, example)
         case = f"The prompt was {example['prompt']!r:.200}, and the completion {completion!r:.200}."
         late = f"{subject} did not return within --reward-timeout {self.timeout:g} seconds. {case}"
         with time_limit(self.timeout, late), users_code(subject, case):
-            value = function(**given)
+            value = function(*by_place, **given)
         if not is_number(value) or isinstance(value, complex) or not abs(float(value)) < LARGEST:
             raise ToolkitError(f"{subject} returned {value!r:.60}, which is not a finite number. {case}")
         return float(value)
@@ -271,7 +273,7 @@ class GRPO(Replies):
         self.rows_per_example = settings.group_size
         self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
         self.reference = reference  # A `Run` places the modules that its objective holds on the device.
-        self._reference_paths = FastPaths()
+        self._frozen = FrozenModel(reference)
         self._policy_loss = loss or partial(grpo_loss, settings=settings)
         self._skips_ties = not settings.beta and _ignores_ties(self._policy_loss)
         self._failure = ""  # This is a reward's first error in evaluation, which `metrics` raises on every process.
@@ -288,7 +290,7 @@ class GRPO(Replies):
         if "answer" in data[0]:
             self.scorer.rehearse([data[place]["answer"] for place in spread(len(data), 64)])
         if self.reference is not None:
-            self._reference_paths = frozen_paths(self.reference, self.fast_paths)
+            self._frozen.check(self.fast_paths)
 
     def length(self, example: Any) -> int:
         if "advantage" in example:
@@ -331,20 +333,16 @@ class GRPO(Replies):
         if "prompts" in batch and not model.training:
             return self._evaluated(model, batch)
         mask = batch["completion_mask"]
-
-        def log_probabilities(paths: FastPaths, run: Callable[[], Any]) -> Tensor:
-            scored = paths.score_targets(run, batch["shift_labels"], temperature=self.settings.temperature)
-            return -scored.losses.gather(1, batch["completion_places"])
-
+        places = batch["completion_places"]
+        temperature = self.settings.temperature
+        score = partial(fast_paths.score_targets, targets=batch["shift_labels"], temperature=temperature)
         reference = None
         if self.settings.beta and self.reference is not None:
-            run_reference = partial(forward, self.reference, batch["input_ids"])
-            with torch.no_grad():
-                reference = in_pass(self.reference, partial(log_probabilities, self._reference_paths, run_reference))
+            reference = -self._frozen.score(batch, fast_paths, temperature).losses.gather(1, places)
         elif self.settings.beta:
             with torch.no_grad(), _adapter_off(model):
-                reference = log_probabilities(fast_paths, partial(self._forward, model, batch, fast_paths))
-        policy = log_probabilities(fast_paths, run_model).where(mask, 0)
+                reference = -score(partial(self._forward, model, batch, fast_paths)).losses.gather(1, places)
+        policy = -score(run_model).losses.gather(1, places).where(mask, 0)
         if reference is not None:
             differs = mask & batch["has_kl"] & ((reference - policy).abs() > ROUNDING)
             reference = reference.where(differs, policy.detach())

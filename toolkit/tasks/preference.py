@@ -1,10 +1,11 @@
 """Direct preference optimisation (Rafailov et al., 2023), on prompts with a chosen and a rejected reply.
 
-The reference model scores the pairs before the first step, so training holds no second model.
+The reference model's scores are computed once, so training holds no second model.
 """
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from os.path import commonprefix
@@ -22,6 +23,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint, weights_sketch
 from toolkit.base.wrappers import shards_of
 from toolkit.checkpoint.saved_settings import read_object
+from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import Encoded, Tell
 from toolkit.data.mixture import Mixture, stored_lengths
@@ -35,7 +37,7 @@ from toolkit.run.batches import Batcher, typical_length
 from toolkit.run.evaluate import score_set
 from toolkit.run.objective import LossModule
 from toolkit.run.prepare import deterministic_kernels
-from toolkit.run.resume import data_fingerprint
+from toolkit.run.resume import data_fingerprint, weights_fingerprint
 from toolkit.run.sizing import CPU_TOKENS_PER_PASS
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.tasks import PreferenceSettings
@@ -46,13 +48,17 @@ from toolkit.tasks.chat import (
     PROMPT_NAMES,
     ChatEncoder,
     Tokens,
+    is_conversation,
     prompt_of,
     prompt_part,
 )
 from toolkit.tasks.chat_template import Message, turns
+from toolkit.tasks.labels import as_number
 from toolkit.tasks.scorer import Scorer
 
 SIDES = ("chosen", "rejected")
+CHOSEN_NAMES = "chosen", "chosen_response preferred_output"
+REJECTED_NAMES = "rejected", "rejected_response non_preferred_output"
 TIE = 1e-3  # A margin of fewer nats may be only rounding, whose sign depends on the layout.
 GPU_TOKENS_WITH_LOGITS = 8192  # This is fewer than in training, since all their logits are held.
 
@@ -67,10 +73,15 @@ class PreferenceEncoder(ChatEncoder):
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
-        chosen = columns.require("--chosen-column", settings.chosen_column, "chosen", "chosen_response")
-        rejected = columns.require("--rejected-column", settings.rejected_column, "rejected", "rejected_response")
+        chosen = columns.require("--chosen-column", settings.chosen_column, *CHOSEN_NAMES)
+        rejected = columns.require("--rejected-column", settings.rejected_column, *REJECTED_NAMES)
         given = settings.prompt_column or settings.messages_column
         prompt = columns.find("--prompt-column", given, *PROMPT_NAMES, *CONVERSATION_NAMES, taken=[chosen, rejected])
+        values = columns.first.values
+        others = columns.others([chosen, rejected, *self.prompt_columns(columns, None).values()])
+        texts = [name for name in others if isinstance(values[name], str) and as_number(values[name].strip()) is None]
+        if prompt is None and texts and not is_conversation(values[chosen]):
+            prompt = columns.require("--prompt-column", None, beside=[name for name in values if name not in texts])
         return self.prompt_columns(columns, prompt, chosen, rejected) | {"chosen": chosen, "rejected": rejected}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
@@ -80,7 +91,7 @@ class PreferenceEncoder(ChatEncoder):
         if one == other or not one or not other:
             tell("pairs dropped because a reply is empty, or both are the same")
             return
-        prompt, wholes = self._tokenize(row, [one, other])
+        prompt, wholes = self._tokenize(row, [one, other], tell)
         chosen, rejected = (self.truncated(whole) for whole in wholes)
         if chosen is None or rejected is None or chosen == rejected:
             tell(f"pairs dropped because --max-length {self.max_length} leaves nothing that tells the replies apart")
@@ -90,27 +101,27 @@ class PreferenceEncoder(ChatEncoder):
         texts = {"prompt": prompt, "chosen": one[-1]["content"], "rejected": other[-1]["content"]}
         yield Encoded({"chosen": chosen, "rejected": rejected, "texts": texts}, prompt)
 
-    def _tokenize(self, row: Row, replies: list[list[Message]]) -> tuple[Any, list[Tokens]]:
+    def _tokenize(self, row: Row, replies: list[list[Message]], tell: Tell) -> tuple[Any, list[Tokens]]:
         """Return the pair's prompt, and both sides before they are cut."""
         if all(reply[0]["role"] != "assistant" for reply in replies):
-            return self._tokenize_chats(row, [prompt_of(row, side) for side in SIDES])
+            return self._tokenize_chats(row, [prompt_of(row, side) for side in SIDES], tell)
         prompt = self.prompt(row)
         if not isinstance(prompt, str):
-            return self._tokenize_chats(row, [prompt + reply for reply in replies])
+            return self._tokenize_chats(row, [prompt + reply for reply in replies], tell)
         if prompt_part(row) not in row.columns:
             prompt = re.sub(r"\s*\S*\Z", "", commonprefix([*map(row.text, SIDES)]), count=1)  # Keep whole words.
-            if not prompt:
-                raise row.error("chosen and rejected do not begin with the same prompt. Give --prompt-column.")
             replies = [turns(assistant=row.text(side)[len(prompt) :]) for side in SIDES]
         return prompt, [self.tokenize_text(row, prompt, reply) for reply in replies]
 
-    def _tokenize_chats(self, row: Row, conversations: list[list[Message]]) -> tuple[Any, list[Tokens]]:
+    def _tokenize_chats(self, row: Row, conversations: list[list[Message]], tell: Tell) -> tuple[Any, list[Tokens]]:
         shared = next((n for n, (a, b) in enumerate(zip(*conversations, strict=False)) if a != b), None)
         if shared is None or any(messages[shared]["role"] != "assistant" for messages in conversations):
             raise row.error("chosen and rejected must share their prompt, and differ first in a reply. Fix them.")
-        sides = [self.tokenize_chat(row, messages[:shared], messages[shared:]) for messages in conversations]
-        if any(len(side) != 1 for side in sides):
-            raise row.error("each side needs a reply to train on, and just one if the template rewrites earlier turns.")
+        sides = [self.tokenize_chat(row, messages[:shared], messages[shared:], tell) for messages in conversations]
+        if not all(sides):
+            raise row.error("every reply of one side is marked not to be trained on. Fix or remove the pair.")
+        if max(map(len, sides)) > 1:
+            raise row.error("this chat template rewrites earlier turns, so a pair can differ in one reply only.")
         return [message["content"] for message in conversations[0][:shared]], [side[0] for side in sides]
 
     def length(self, example: Mapping[str, Any]) -> int:
@@ -150,7 +161,9 @@ class DPO(CausalLM):
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         batch = super().collate([example[side] for example in examples for side in SIDES])
-        return batch | {"reference": torch.tensor([example["reference"] for example in examples])}
+        if "reference" in examples[0]:
+            batch["reference"] = torch.tensor([example["reference"] for example in examples])
+        return batch
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
@@ -173,6 +186,8 @@ class DPO(CausalLM):
         return example.get("texts", {}) | {"chosen_reward": chosen, "rejected_reward": rejected}
 
     def check(self, model: nn.Module, data: Any) -> None:
+        if "reference" not in data[0]:
+            raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
         super().check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
         self.scorer.rehearse([1, 1])
 
@@ -201,7 +216,7 @@ class WithReference:
 
 
 def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> Any:
-    """Return `pairs` with the scores that `model` gives them now. Call it on every process."""
+    """Score `pairs` with `model` as it is now, or find the scores in the cache. Call it on every process."""
     if settings.eval_only and not getattr(settings, "reference_model", True):
         raise ToolkitError("Rewards compare a model with its reference. Give --eval-only a --reference-model.")
     if isinstance(pairs, Mixture):
@@ -209,17 +224,30 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
         return Mixture(parts, list(pairs.shares.values()))
     earlier = {} if settings.overwrite else read_object(Path(settings.output_dir).expanduser() / "config.json")
     fix_threads(settings, earlier.get("threads"))
-    upcast_weights(model, frozen=precision_of(accelerator) == "fp32")
+    precision = precision_of(accelerator)
+    root = cache_root(settings.cache_dir)
+    upcast_weights(model, frozen=precision == "fp32")
     data = on_main(accelerator, lambda: data_fingerprint(pairs))
-    # Quantised weights are left out, since a first pass may repack them.
+    weights = weights_fingerprint(accelerator, model)
+    # Quantised weights may be repacked by a first pass, which a later launch finds in the cache and does not make.
     sketch = weights_sketch(weight for weight in model.parameters() if weight.is_floating_point())
-    say(f"Scoring {len(pairs):,} pairs with the reference model")
-    scores = _score(accelerator, model, WithReference(pairs, [[0.0, 0.0]] * len(pairs), data), settings)
-    return WithReference(pairs, scores, fingerprint(data, sketch))
+    options = [name for name in ("deterministic", "hub_kernels") if getattr(settings, name)]
+    options += [f"{torch.get_num_threads()} threads"] * settings.deterministic
+    key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type, *options)
+    fresh: dict[str, Any] = {}
+
+    def read() -> Any:
+        with suppress(KeyError):  # The main process cannot fill the cache alone.
+            return cached_value(root, "reference-scores", key, lambda: fresh["scores"])
+
+    if on_main(accelerator, read) is None:
+        say(f"Scoring {len(pairs):,} pairs with the reference model")
+        fresh["scores"] = _score(accelerator, model, WithReference(pairs, [[0.0, 0.0]] * len(pairs), data), settings)
+    return WithReference(pairs, on_main(accelerator, read), fingerprint(data, sketch))
 
 
 def _score(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> list[list[float]]:
-    """Score in micro-batches that do not depend on the layout, so that a resumed run gets the same rounding."""
+    """Score in micro-batches that do not depend on the layout, since padding changes the rounding."""
     objective = DPO(beta=1.0)  # Against a reference of 0, its rewards are the log-probabilities.
     budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_WITH_LOGITS
     size = max(1, int(budget / typical_length(pairs, objective)))

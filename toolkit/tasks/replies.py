@@ -35,6 +35,7 @@ from toolkit.tasks.generation import complete, count_truncated, decode_reply, st
 from toolkit.tasks.scorer import Scorer
 
 COMPLETION_NAMES = "completion", "output response answer reply", "target solution"
+SHORT_NAMES = {"true_reply": "reply", "generated_reply": "prediction"}  # predictions.jsonl has both names.
 
 
 class ReplyEncoder(ChatEncoder):
@@ -73,7 +74,7 @@ class ReplyEncoder(ChatEncoder):
         if "text" in row.columns:
             yield from self._windows(row, tell)
             return
-        group, rows = self._tokenize(row)
+        group, rows = self._tokenize(row, tell)
         if not rows:
             tell("records dropped because they have no reply")
         for whole in rows:
@@ -87,7 +88,7 @@ class ReplyEncoder(ChatEncoder):
                 kept[UNCUT] = list(takewhile(lambda label: label != IGNORED, rest))
             yield Encoded(kept, group or kept["input_ids"])
 
-    def _tokenize(self, row: Row) -> tuple[Any, list[dict[str, list[int]]]]:
+    def _tokenize(self, row: Row, tell: Tell) -> tuple[Any, list[dict[str, list[int]]]]:
         """Return what precedes the last reply, and the row's examples before they are cut."""
         if "messages" in row.columns:
             if row.require("messages") != [] and not is_conversation(row.get("messages")):
@@ -106,7 +107,7 @@ class ReplyEncoder(ChatEncoder):
             return None, []
         if isinstance(prompt, str):
             return prompt, [self.tokenize_text(row, prompt, reply)]
-        return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply)
+        return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply, tell)
 
     def _windows(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         row.require("text")
@@ -185,7 +186,8 @@ class Replies(CausalLM):
         line = {"prompt": self.tokenizer.decode(prompt), "true_reply": reply}
         if self.scorer.extra:
             line |= {"generated_reply": prediction["text"]} | self.scorer.describe(prediction["text"], reply)
-        return line | {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
+        line |= {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
+        return line | {short: line[name] for name, short in SHORT_NAMES.items() if name in line}
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self.generate(model, [example["input_ids"] for example in examples])

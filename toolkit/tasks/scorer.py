@@ -92,7 +92,7 @@ class Scorer:
 
     def _call(self, spec: str, predictions: Any, references: Any, options: dict[str, Any]) -> Any:
         """Call a function by keyword, since libraries differ on which of the two arguments comes first."""
-        function = load_function("--metric", spec)
+        function = self._loaded[spec] = self._loaded.get(spec) or load_function("--metric", spec)
         names = inspect.signature(function).parameters.keys()
         if not names >= {"predictions", "references"} and not names >= {"prediction", "reference"}:
             raise ToolkitError(

@@ -1,5 +1,7 @@
 """What is trained on is the user's text, or it is refused."""
 
+import json
+
 import datasets
 import pandas as pd
 import pytest
@@ -31,7 +33,13 @@ def test_a_null_argument_in_json_stays():
     assert '{"unit": null}' in text
 
 
-@pytest.mark.parametrize(("form", "thought"), [("field", "Add it"), ("inline", "Add it")])
+def test_arguments_are_decoded_however_often_they_were_encoded():
+    assert '"arguments": {"port": "Oban"}' in shown(INPUTS / "arguments-encoded-twice.jsonl")[0]
+    thrice = json.dumps(json.dumps(json.dumps({"a": "b"})))
+    assert '"arguments": {"a": "b"}' in shown(reply(tool_calls=[{"name": "f", "arguments": thrice}]))[0]
+
+
+@pytest.mark.parametrize(("form", "thought"), [("field", "Add it"), ("inline", "Add it"), ("part", "Add one")])
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_r1_distill", "gemma4_v10", "llama3", "deepseekv3_v2"])
 def test_reasoning_is_trained_on_or_refused(form, thought, family):
     file = INPUTS / f"reasoning-{form}.jsonl"
@@ -42,22 +50,28 @@ def test_reasoning_is_trained_on_or_refused(form, thought, family):
             trained(published(family), file)
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (INPUTS / "message-loss-flags.jsonl", '"weight": 0 leaves it out'),
-        (reply(masked=True), "has 'masked'"),
-        (reply(weight=0.5), "has 'weight'"),
-        (reply(images=["a.png"]), "has 'images'"),
-        (reply(function_call={"name": "f"}), "has 'function_call'"),
-        (INPUTS / "parts-under-value.jsonl", "must hold a string, or parts"),
-        (INPUTS / "reasoning-part.jsonl", "must hold a string, or parts"),
-        (INPUTS / "arguments-encoded-twice.jsonl", "an object of arguments"),
-    ],
-)
-def test_another_dialect_is_refused_with_the_expected_form(data, message):
-    with pytest.raises(tk.ToolkitError, match=message):
-        shown(data)
+def test_replies_that_are_marked_not_to_be_learnt_are_not(capsys):
+    assert trained(tasks.chat_tokenizer(), INPUTS / "message-loss-flags.jsonl") == ["0.<end>", "4.<end>", "6.<end>"]
+    for mark in ({"train": "false"}, {"masked": True}, {"weight": "0"}):
+        assert len(shown(reply(**mark) + reply())) == 1
+    assert "is not read" not in capsys.readouterr().err
+
+
+def test_a_key_that_has_no_effect_is_named_and_a_weight_or_an_image_is_refused(capsys):
+    for entries, message in (({"weight": 0.5}, "Make it 0 or 1"), ({"images": ["a.png"]}, "more than text")):
+        with pytest.raises(tk.ToolkitError, match=message):
+            shown(reply(**entries))
+    shown(reply(name="Ann"), tasks.chat_tokenizer())
+    assert "'name', which is not read" in capsys.readouterr().err
+    shown(reply(name="Ann"), tasks.chat_tokenizer(tasks.TURNS.replace("<end>", "{{ m.name }}<end>")))
+    assert "not read" not in capsys.readouterr().err
+
+
+def test_a_parts_text_is_found_under_any_usual_key():
+    assert "user\nWhat follows 0?<end>" in shown(INPUTS / "parts-under-value.jsonl")[0]
+    assert shown(reply(content=["A", {"type": "output_text", "text": "B"}]))[0].endswith("⟦AB<end>⟧")
+    with pytest.raises(tk.ToolkitError, match=r"message 2 has content with the keys \['type', 'body'\]"):
+        shown(reply(content=[{"type": "text", "body": "A"}]))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def test_preferences_as_conversations_score_only_the_replies_that_differ():
         {"prompt": prompt, "chosen": [good], "rejected": [bad]},
         {"prompt": prompt, "chosen": "yes", "rejected": "no"},
         {"chosen": [*prompt, good], "rejected": [*prompt, bad]},
+        {"input": {"messages": prompt}, "preferred_output": [good], "non_preferred_output": [bad]},
         {"prompt": "a", "chosen": [*prompt, good], "rejected": [*prompt, bad]},
         {
             "conversations": prompt,
@@ -59,8 +60,6 @@ def test_a_pair_with_two_prompts_is_refused():
     sides = {side: [turn("user", side), turn("assistant", "x")] for side in ("chosen", "rejected")}
     with pytest.raises(tk.ToolkitError, match="must share their prompt"):
         preferences([sides])
-    with pytest.raises(tk.ToolkitError, match="--prompt-column"):
-        preferences([{"q": "Sky?", "chosen": "blue", "rejected": "black"}])
 
 
 def test_aligned_files_and_columns_give_the_same_examples(tmp_path):

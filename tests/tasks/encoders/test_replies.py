@@ -39,10 +39,11 @@ def shown(data, tokenizer=None, **changes):
     [
         tasks.TURNS,
         tasks.TURNS.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"),
+        tasks.TURNS.partition("{% if add")[0],
         tasks.TURNS.replace("assistant\n{% endif %}", "assistant\n{% else %}{{ eos_token }}{% endif %}"),
         tasks.TURNS.replace("{{ m.content }}", "{{ m.content | trim }}"),
     ],
-    ids=["no markers", "markers that leave out the end", "EOS after all", "trimming"],
+    ids=["no markers", "markers that leave out the end", "no generation prompt", "EOS after all", "trimming"],
 )
 def test_targets_are_exactly_the_replies_and_their_ends(template):
     """D2, D3. The first reply is one token, and the question holds it too."""
@@ -75,7 +76,6 @@ def test_a_template_that_rewrites_earlier_turns_trains_each_reply_after_its_own_
             "{{ '!' if add_generation_prompt }}",
             "line 1: .*generation prompt is not how it begins message 3",
         ),
-        ("add_generation_prompt", "false", "ignores add_generation_prompt"),
         ("in messages", "in messages if m.role != 'system'", r"line 1: .*leaves out message 1 \(system\)"),
         ("<turn>{{", "{{ raise_exception('No system') if m.role == 'system' }}<turn>{{", "line 1: .*No system"),
     ],
@@ -105,7 +105,7 @@ def test_a_templates_date_does_not_change_the_examples():
 def test_every_way_of_writing_a_conversation_gives_the_same_example(tmp_path):
     texts = [message["content"] for message in CHAT]
     sharegpt = [{"from": role, "value": text} for role, text in zip(["human", "gpt"] * 2, texts[1:], strict=True)]
-    parts = [{"role": m["role"].upper(), "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
+    parts = [{"Role": m["role"].upper(), "Content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
     pd.DataFrame([{"messages": CHAT}]).to_csv(tmp_path / "repr.csv")
     pd.DataFrame([{"topic": "a", "chat": json.dumps(CHAT)}]).to_csv(tmp_path / "json.csv", index=False)
     pd.DataFrame([{"messages": CHAT}]).to_parquet(tmp_path / "chat.parquet")
@@ -124,10 +124,8 @@ def test_alpacas_input_follows_its_instruction_even_if_the_first_record_has_none
     assert shown(rows)[1] == "<s><turn>user\nAdd\n\n1 2<end>\n<turn>assistant\n⟦3<end>⟧"
 
 
-def test_a_greeting_that_has_no_prompt_must_be_left_out_of_the_loss():
-    with pytest.raises(tk.ToolkitError, match="the first reply has no prompt"):
-        shown([{"messages": CHAT[2:]}])
-    assert shown([{"messages": [CHAT[2] | {"weight": 0}, *CHAT[3:]]}])[0].startswith("<s><turn>assistant\nA<end>")
+def test_the_assistant_may_speak_first():
+    assert shown([{"messages": CHAT[2:]}])[0].startswith("<s><turn>assistant\n⟦A<end>⟧\n<turn>user")
 
 
 def test_tool_calls_are_trained_on_and_their_results_are_not_where_the_template_knows_no_tools():
@@ -219,10 +217,10 @@ def test_every_token_of_plain_text_is_a_target_once(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": [{"role": "narrator", "content": "x"}]}, "message 1 must have a role"),
-        ({"messages": [CHAT[1], {"role": "assistant"}]}, "message 2 must have a role .* and content"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "message 1 has the role 'narrator'"),
+        ({"messages": [CHAT[1], {"role": "assistant"}]}, "message 2 has no content"),
         ({"messages": [CHAT[1], "hi"]}, "message 2 must have a role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1 must hold a string"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1 holds more than text"),
         ({"messages": [CHAT[1], {"from": "function_call", "value": "{oops"}]}, "message 2 has a tool call that is not"),
         ({"messages": "hello"}, "'messages' must be a list of messages"),
         ({"text": "hello"}, "'messages' is missing"),

@@ -13,8 +13,6 @@ from tests.support.tasks import INPUTS
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-FAMILIES = [family for family in FAMILIES if not family.startswith("glm")]  # Its turns have no end token.
-TOOL_FAMILIES = [family for family in FAMILIES if not family.startswith(("deepseek_r1", "deepseekv3", "mistral_v2"))]
 MARKER = re.compile(r"<[|\uff5c][^<>\s'\"]*>|<\w+\|>|</?(?:think|assistant|user)>|<\w+_of_\w+>|\[/?[A-Z_]+\]")
 TEXTS = ["Which port?", "Oban is fine.", "And after?", "Then Wick."]
 CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, TEXTS, strict=True)]
@@ -82,7 +80,7 @@ def test_each_reply_follows_its_generation_prompt_and_ends_with_a_stop_token(fam
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", TOOL_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_and_the_reply_after_its_result_are_trained_and_end_with_a_stop_token(family):
     tokenizer = text_only(family)
     encoder, found = replies(tokenizer, tasks.read_jsonl(INPUTS / "tool-round-trip.jsonl")[:1])
@@ -93,15 +91,19 @@ def test_a_call_and_the_reply_after_its_result_are_trained_and_end_with_a_stop_t
     assert all(ids[-1] in encoder.stop_ids for _, ids in found)
 
 
-@pytest.mark.parametrize(("family", "message"), [("deepseekv3", "template failed"), ("glm4moe", "no special token")])
-def test_a_template_that_needs_other_arguments_or_has_no_end_of_turn_is_refused(family, message):
-    with pytest.raises(tk.ToolkitError, match=f"{message}.*--chat-template"):
-        trained(published(family), INPUTS / "tool-round-trip.jsonl")
+def test_a_template_that_wants_arguments_as_a_string_keeps_its_own_format():
+    tokenizer = published("deepseekv3")
+    template = tokenizer.chat_template
+    call = trained(tokenizer, INPUTS / "tool-round-trip.jsonl")[0]
+    assert '{"port": "Oban"}' in call
+    assert "<tool_call>" not in call
+    assert tokenizer.chat_template.endswith(template)
 
 
-def test_the_export_stops_after_a_call():
-    tokenizer = published("gptoss")
+@pytest.mark.parametrize(("family", "stop"), [("gptoss", "<|call|>"), ("glm4moe", "<|observation|>")])
+def test_the_export_stops_after_a_call(family, stop):
+    tokenizer = published(family)
     encoder, _ = replies(tokenizer, INPUTS / "tool-round-trip.jsonl")
     model = tasks.decoder()
     tk.stop_generation_at(model, encoder.stop_ids)
-    assert tokenizer.convert_tokens_to_ids("<|call|>") in model.generation_config.eos_token_id
+    assert tokenizer.convert_tokens_to_ids(stop) in model.generation_config.eos_token_id
