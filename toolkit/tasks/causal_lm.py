@@ -20,8 +20,6 @@ from toolkit.models.attention import first_copies, flash_bounds
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import LazyLogits, Scored
 from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
-from toolkit.models.unpadding import flash_bounds
-from toolkit.models.trial import TRIAL_ERRORS, depends, draws_in_training, is_close, precisely, trial, zeros_filled
 from toolkit.tasks.built_in import LanguageObjective, with_terms
 
 WORTH_SHARING = 0.05  # Shared prefixes are run only once if they are at least this share of a sample's tokens.
