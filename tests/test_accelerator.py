@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, debug_launcher
 
 import toolkit as tk
-from tests.support.processes import accelerate_launch
+from tests.support.processes import accelerate_launch, launch
 from toolkit.distributed import launcher
 
 REPORT = """
@@ -23,18 +23,35 @@ def launched(folder, **options):
     (folder / "report.py").write_text(REPORT)
     finished = accelerate_launch(folder / "report.py", folder, **options)
     assert finished.returncode == 0, finished.stderr
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]"))]
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]"))], finished.stderr
 
 
 @pytest.mark.slow
 def test_launched_cpu_processes_form_a_group_and_share_the_cores(tmp_path):
-    ranks = launched(tmp_path, processes=2, flags=["--mixed_precision", "bf16"])
+    ranks, _ = launched(tmp_path, processes=2, flags=["--mixed_precision", "bf16"])
     assert ranks == [[2, max(1, launcher.usable_cores() // 2), "bf16"]] * 2
 
 
 @pytest.mark.slow
-def test_a_lone_process_takes_all_cores(tmp_path):
-    assert [rank[:2] for rank in launched(tmp_path, flags=["--cpu"])] == [[1, launcher.usable_cores()]]
+def test_a_lone_process_takes_all_cores_and_says_when_more_were_asked_for(tmp_path):
+    ranks, stderr = launched(tmp_path, flags=["--cpu", "--num_processes", "2"])
+    assert [rank[:2] for rank in ranks] == [[1, launcher.usable_cores()]]
+    assert "asked for 2 processes but started one" in stderr
+
+
+def write_rank(folder):
+    accelerator = tk.create_accelerator("fp32")
+    (folder / f"{accelerator.process_index}-{accelerator.is_main_process}").touch()
+    accelerator.wait_for_everyone()  # a rank that ended at once could cut the other off as it connects
+
+
+def under_debug_launcher(folder):
+    debug_launcher(write_rank, (folder,))
+
+
+def test_debug_launchers_processes_get_their_own_ranks(tmp_path):
+    launch(1, under_debug_launcher, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-True", "1-False"]
 
 
 def test_it_is_a_plain_accelerator_and_threads_overrides():

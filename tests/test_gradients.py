@@ -93,18 +93,13 @@ def last_gradients_of_a_plain_loop(examples, batch_size, **configuration):
     return scores, plain.gradients(model)
 
 
-@pytest.mark.parametrize(("batch_size", "configuration"), [(2, {}), (6, {"split_batches": True})])
+@pytest.mark.parametrize(
+    ("batch_size", "configuration"), [(2, {}), (6, {"split_batches": True}), (2, {"dispatch_batches": True})]
+)
 def test_repeats_have_no_weight_in_a_loop_over_the_prepared_loader_itself(batch_size, configuration):
     examples = models.rows(9, lengths=[7] * 9)
     for found in launch(3, last_gradients_of_a_plain_loop, examples, batch_size, **configuration):
         assert_matches(found, examples[6:])
-
-
-def test_a_loop_over_a_dispatching_loader_itself_is_refused():
-    for failure in outcomes(
-        2, last_gradients_of_a_plain_loop, models.rows(3, lengths=[7] * 3), 1, dispatch_batches=True
-    ):
-        assert "may repeat rows" in failure.message
 
 
 def masked(example):
@@ -318,7 +313,7 @@ def test_two_calls_add_their_gradients():
 
 def test_a_failed_window_leaves_no_undivided_gradient():
     accelerator, model = tk.create_accelerator("fp32"), models.llama()
-    with pytest.raises(tk.ToolkitError):
+    with pytest.raises(KeyError):
         tk.backward(accelerator, model, [LM.collate(SHORT_AND_LONG), {}], LM)
     assert all(weight.grad is None for weight in model.parameters())
 

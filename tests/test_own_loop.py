@@ -314,7 +314,7 @@ def test_two_optimizers_can_share_one_loss_or_have_one_each():
 
     accelerator, first, second, optimizers, backward = two_models()
     backward(first, 1)
-    tk.update(accelerator, optimizers, backward(first, 2))
+    tk.update(accelerator, optimizers, backward(second, 2))
     assert [first.weight.item(), second.weight.item()] == pytest.approx([0.7, 0.7])
 
     accelerator, first, second, optimizers, backward = two_models()
@@ -323,9 +323,8 @@ def test_two_optimizers_can_share_one_loss_or_have_one_each():
     assert tk.update(accelerator, optimizers[1], backward(both, 2)).grad_norm == pytest.approx(2 * 0.9)
 
     accelerator, first, second, optimizers, backward = two_models()
-    backward(first, 1)
-    assert "another model's loss" in refusal(backward, second, 2)
-    assert second.weight.grad.item() == 1
+    backward(first, 1), backward(second, 2)
+    assert "also from another model's" in refusal(optimizers[1].step)
 
 
 def test_a_step_that_the_scaler_skips_leaves_nothing_for_the_other_model():
@@ -335,6 +334,7 @@ def test_a_step_that_the_scaler_skips_leaves_nothing_for_the_other_model():
     first, second, *optimizers = accelerator.prepare(first, second, *optimizers)
     tk.backward(accelerator, first, [torch.ones(1, 1)], lambda model, x: second(model(x))[0] * torch.inf)
     optimizers[0].step()
+    optimizers[0].zero_grad()
     scores = tk.backward(accelerator, second, [torch.zeros(1, 1)], lambda model, x: model(x)[0])
     assert tk.update(accelerator, optimizers[1], scores).grad_norm == 1
 
@@ -387,9 +387,6 @@ def test_a_resumed_loop_follows_the_scripts_new_rate_and_schedule(tmp_path, sche
 
     first, second, third = (0.1, 10, 0.0), (0.3, 10, 0.2), (0.3, 20, 0.2)
     for start, stop, options in [(0, 3, first), (3, 4, first), (4, 6, second), (6, 7, second), (7, 9, third)]:
-        if schedule in ("by hand", "plateau") and options != first:  # Such a rate cannot be worked out again.
-            assert "change them after toolkit.resume" in refusal(rates, stop, *options)
-            return
         expected = rates(stop, *options, resumes=False)[start:]
         assert rates(stop, *options) == [pytest.approx(pair) for pair in expected]
 

@@ -106,3 +106,18 @@ def test_windows_honour_the_samplers_epoch_and_move_it_on():
     for epoch in (7, 8):
         ((batch,),) = tk.windows(accelerator, loader)
         assert batch.tolist() == torch.randperm(20, generator=torch.Generator().manual_seed(epoch)).tolist()
+
+
+@pytest.mark.parametrize("owner", ["loader", "sampler"])
+def test_a_loaders_own_generator_fixes_the_order(owner):
+    def order(own_seed, global_seed):
+        torch.manual_seed(global_seed)
+        generator = torch.Generator().manual_seed(own_seed)
+        if owner == "loader":
+            loader = DataLoader(range(20), 20, shuffle=True, generator=generator)
+        else:
+            loader = DataLoader(range(20), 20, sampler=torch.utils.data.RandomSampler(range(20), generator=generator))
+        ((batch,),) = tk.windows(tk.create_accelerator("fp32"), loader)
+        return batch.tolist()
+
+    assert order(1, 0) == order(1, 5) != order(2, 0)

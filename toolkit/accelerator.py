@@ -8,8 +8,9 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 
 from toolkit.base import private
+from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.distributed.launcher import default_threads, device_type, require_supported_engine
+from toolkit.distributed.launcher import default_threads, device_type, processes_asked_for, require_supported_engine
 from toolkit.precision import choose_precision
 
 # In half precision, a CPU caches a kernel for each of the last 1,024 shapes. When lengths vary, these kernels fragment
@@ -35,6 +36,8 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     if kind == "cpu" and chosen != "fp32":
         for name, size in FEW_KERNELS.items():
             os.environ.setdefault(name, size)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        _repair_rank_variables()
     # Accelerate keeps the precision in a process-wide dict. Replacing the dict lets earlier Accelerators keep theirs.
     private.set_accelerator_state({})
     options.setdefault("step_scheduler_with_optimizer", False)
@@ -45,6 +48,12 @@ def create_accelerator(precision: str = "auto", *, threads: int | None = None, *
     leave_out_cudnn_attention()
     if threads is not None or accelerator.device.type == "cpu":
         torch.set_num_threads(threads or default_threads(accelerator.num_processes))
+    asked = processes_asked_for() if accelerator.num_processes == 1 else 1
+    if asked > 1:
+        note(
+            f"the launcher was asked for {asked} processes but started one. To get {asked}, on CPUs too, use "
+            f"`accelerate launch --multi_gpu --num_processes {asked}`, without --cpu."
+        )
     return accelerator
 
 
@@ -61,3 +70,10 @@ def leave_out_cudnn_attention() -> None:
 def make_current(accelerator: Accelerator) -> None:
     """Make Accelerate autocast to this Accelerator's precision. It otherwise uses the newest Accelerator's."""
     private.set_accelerator_state(vars(accelerator.state))
+
+
+def _repair_rank_variables() -> None:
+    """Set the rank variables from the process group. `debug_launcher` gives every process rank 0."""
+    rank = str(torch.distributed.get_rank())
+    if os.environ.get("RANK") != rank:
+        os.environ.update(RANK=rank, LOCAL_RANK=rank)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, count
+from itertools import count
 from typing import Any, TypedDict
 
 import torch
@@ -303,83 +303,104 @@ def _update_scale(accelerator: Accelerator) -> None:
 
 
 # The rest of this file concerns loops with several losses. In a GAN, the generator's loss leaves gradients in the
-# critic, and the critic's update must not apply them. So each gradient records the call of `backward` that made it.
+# critic, and the critic's update must not apply them. So each gradient lists the calls of `backward` that added to it.
 
 
 class _Source(TypedDict):
     """One call of `backward`. It is plain data, so that it keeps no model alive and a gradient can still be saved."""
 
     model: int  # The id of the model.
+    weights: set[int]  # The ids of that model's own weights.
     loss: tuple[int, str]  # The identity of the loss function.
-    scale: Tensor | float  # The fp16 scale. If that has fallen since, the call's step was skipped.
     is_applied: bool  # Whether an optimizer has stepped on any of the call's gradients.
 
 
-SOURCE = "_toolkit_source"
+SOURCES = "_toolkit_sources"
 _NUMBERS = count()
 _LOSS_NUMBERS = WeakIdKeyDictionary()
 
 
 @contextmanager
 def _earlier_gradients_aside(
-    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, own: list[Any], weights: list[Tensor]
+    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, own: list[Tensor], weights: list[Tensor]
 ) -> Iterator[None]:
     """Keep earlier gradients out of the division, and add them back afterwards unless they are left over."""
     _watch_optimizers()
+    source = _Source(model=id(model), weights=set(map(id, own)), loss=_identify(loss_fn), is_applied=False)
     earlier = {weight: weight.grad for weight in weights if weight.grad is not None}
-    sources = {weight: vars(gradient)[SOURCE] for weight, gradient in earlier.items() if SOURCE in vars(gradient)}
+    earlier_sources = {weight: _sources_of(weight) for weight in earlier}
+    left_over = _left_over(accelerator, source, list(earlier))
     is_overwritten = getattr(find_ddp(model), "gradient_as_bucket_view", False)
     for weight, gradient in earlier.items():
         earlier[weight] = gradient.clone() if is_overwritten else gradient
         weight.grad = None
     try:
         yield
-        scaler = accelerator.scaler  # Its `get_scale` would make the host wait.
-        scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=accelerator.device))
-        source = _Source(model=id(model), loss=_identify(loss_fn), scale=scale, is_applied=False)
-        left_over = _left_over(accelerator, source, sources, own)
     except BaseException:
-        for weight in weights:  # These gradients may be undivided, and must never reach an optimizer.
+        for weight in weights:  # These gradients are undivided, and must never reach an optimizer.
             weight.grad = earlier.get(weight)
         raise
     for weight in weights:
         if weight.grad is None:
             weight.grad = earlier.get(weight)
-            continue
-        if weight in earlier and weight not in left_over:
+        elif weight in earlier and weight not in left_over:
             weight.grad.add_(earlier[weight])
-        setattr(weight.grad, SOURCE, source)
+            of_other_models = [other for other in earlier_sources[weight] if other["model"] != source["model"]]
+            setattr(weight.grad, SOURCES, [*of_other_models, source])
+        else:
+            setattr(weight.grad, SOURCES, [source])
 
 
-def _left_over(accelerator: Accelerator, now: _Source, earlier: dict[Tensor, _Source], own: list[Any]) -> set[Tensor]:
-    """Return the model's weights whose earlier gradients come from another loss, whose update is over."""
-    left_over = set()
-    for weight, source in earlier.items():
-        if source["model"] == now["model"] and source["loss"] == now["loss"]:
-            continue
-        if source["is_applied"] or now["scale"] < source["scale"]:
-            left_over.add(weight)
-        elif source["model"] != now["model"] and weight.grad is not None:
-            raise ToolkitError(
-                "This loss reaches weights that still hold the gradients of another model's loss. Update each model "
-                "right after its own backward. To train on the sum, give backward the same model both times."
-            )
-    groups = [set(optimized_weights(item)) for item in private.prepared(accelerator, "optimizers") if left_over]
-    return left_over.intersection(chain(own, *(group for group in groups if not group.isdisjoint(own))))
+def _left_over(accelerator: Accelerator, source: _Source, weights: list[Tensor]) -> set[Tensor]:
+    """Return the model's weights whose gradients come from another loss, and that loss's update is over."""
+    trained = set(source["weights"])
+    for optimizer in private.prepared(accelerator, "optimizers"):
+        group = set(map(id, optimized_weights(optimizer)))
+        if group & source["weights"]:
+            trained |= group
+    # A scaler may skip a step. That update is over too, once the loop has cleared the model's gradients.
+    waiting = _models_to_update(weights)
+
+    def is_left_over(weight: Tensor) -> bool:
+        sources = _sources_of(weight)
+        is_over = all(other["is_applied"] or other["model"] not in waiting for other in sources)
+        is_foreign = any(other["model"] != source["model"] or other["loss"] != source["loss"] for other in sources)
+        return is_over and is_foreign
+
+    return {weight for weight in weights if id(weight) in trained and is_left_over(weight)}
 
 
 def _mark_applied(*optimizers: Optimizer) -> None:
-    for weight in optimized_weights(*optimizers):
-        if REPLACED in vars(weight):
-            raise ToolkitError("The optimizer holds the weights from before sharding. Pass it to toolkit.shard too.")
-        if hasattr(weight.grad, SOURCE):
-            getattr(weight.grad, SOURCE)["is_applied"] = True
+    """Record that the optimizers are about to step. Refuse a gradient that mixes in another model's loss."""
+    weights = optimized_weights(*optimizers)
+    if any(REPLACED in vars(weight) for weight in weights):
+        raise ToolkitError("The optimizer holds the weights from before sharding. Pass it to toolkit.shard too.")
+    updated = _models_to_update(weights)
+    for weight in weights:
+        sources = [] if weight.grad is None else vars(weight.grad).pop(SOURCES, [])
+        models = {source["model"] for source in sources}
+        if models & updated and models - updated:
+            raise ToolkitError(
+                "The optimizer's gradients come from its own model's loss and also from another model's. Update each "
+                "model right after its own backward. To train on the sum, pass all optimizers to one toolkit.update."
+            )
+        for source in sources:
+            source["is_applied"] = True
 
 
 @cache
 def _watch_optimizers() -> None:
     """Hook every optimizer, since a loop may call `step()` itself on an optimizer that it has not prepared."""
     register_optimizer_step_pre_hook(lambda optimizer, *_: _mark_applied(optimizer))
+
+
+def _sources_of(weight: Tensor) -> list[_Source]:
+    return getattr(weight.grad, SOURCES, [])
+
+
+def _models_to_update(weights: list[Tensor]) -> set[int]:
+    """Return the ids of the models that own some of `weights` and whose own loss has given those a gradient."""
+    return {source["model"] for weight in weights for source in _sources_of(weight) if id(weight) in source["weights"]}
 
 
 def _identify(loss_fn: Any) -> tuple[int, str]:

@@ -169,12 +169,14 @@ class LoaderShard:
                 part.set_epoch(epoch)
 
     def draw_seeds(self) -> tuple[int, int]:
-        """Return seeds for the order and for the passes. A seed of the loader's own also varies the order."""
+        """Return seeds for the order and for the passes. The order follows the loader's own seed, if it has one."""
         roll_call(self.accelerator, Call.NEW_EPOCH)
+        own = _own_seed(self.loader, self.samplers[-1])
+        if self.loader.generator is not None:  # Otherwise a new loader with this generator would get the same seed.
+            self.loader.generator.manual_seed(derive_seed(own or 0, "next"))
+        own = on_main(self.accelerator, lambda: self.cache.setdefault("seed", own))
         seed = draw_seed(self.accelerator)
-        own = self.loader.generator and self.loader.generator.initial_seed()
-        data_seed = getattr(self.samplers[-1], "initial_seed", None)  # This is Accelerate's option of that name.
-        return on_main(self.accelerator, lambda: derive_seed(seed, own or 0, data_seed or 0)), seed
+        return seed if own is None else own, seed
 
     def replay(self, cursor: Cursor) -> None:
         """Walk a custom sampler through the past epochs, since it may carry state from each to the next."""
@@ -409,6 +411,19 @@ def _require_unseen(indices: Iterable[Any], seen: set[Any]) -> None:
         if key in seen:
             raise ToolkitError(f"The loader's sampler would have row {index} scored twice. Evaluate with no sampler.")
         seen.add(key)
+
+
+def _own_seed(loader: DataLoader[Any], sampler: Any) -> int | None:
+    """Return the seed that the user gave the loader or its sampler, if any."""
+    if isinstance(sampler, SeedableRandomSampler):
+        return sampler.initial_seed
+    if loader.generator is not None:
+        return loader.generator.initial_seed()
+    generator = getattr(sampler, "generator", None)
+    # On several processes, `prepare` gives the sampler a generator with a random 63-bit seed.
+    if isinstance(generator, torch.Generator) and generator.initial_seed() < 2**32:
+        return generator.initial_seed()
+    return None
 
 
 class _Job(NamedTuple):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.private_run import SCHEDULER_POSITION
 from toolkit.base.run_folder import checkpoint_paths, lock_folder
 from toolkit.base.seeds import RandomState, derive_seed, seeded
 from toolkit.base.wrappers import optimized_weights, reshard, unwrap_optimizer
@@ -67,14 +68,14 @@ def resume(
     checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
     reshard(everything.modules.values())
 
-    script = {name: _ScriptOptions(item, everything.others) for name, item in everything.optimizers.items()}
     notes = everything.others["loop_notes"]
+    script = {name: _ScriptOptions(item, everything.others) for name, item in everything.optimizers.items()}
     position = _Position()
     if newest is not None:
         position = _restore(accelerator, newest, everything)
         for name, options in script.items():
-            options.apply_changes(notes.get("options", {}).get(name))
-    notes["options"] = {name: {"groups": item.groups, "schedulers": item.schedules} for name, item in script.items()}
+            options.apply_changes(notes.options.get(name))
+    notes.options = {name: options.values for name, options in script.items()}
 
     for optimizer in everything.optimizers.values():
         optimizer.zero_grad()  # An interrupted notebook cell may have left gradients.
@@ -95,14 +96,18 @@ class _Position(Cursor):
     best_score: float | None = None
 
 
-class _Notes(dict[str, Any]):
-    """The "options" that the script gave each optimizer, and the state of the "samplers" at the start of the epoch."""
+@dataclass
+class _Notes:
+    """The earlier values that a checkpoint records beside the live objects."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # Each optimizer's options, as the script set them.
+    samplers: dict[str, Any] = field(default_factory=dict)  # Each sampler's state at the start of the epoch.
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self)
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.update(state)
+        vars(self).update(state)
 
 
 def _collect_state(accelerator: Accelerator, extra: Mapping[str, Any]) -> State:
@@ -304,9 +309,9 @@ class Progress:
             load(now)
         shard.set_epoch(position.epoch)
         if not position.windows:
-            notes["samplers"] = states()
+            notes.samplers = states()
             return shard.read(position, is_stateful=bool(stateful))
-        load(notes.get("samplers", {}))
+        load(notes.samplers)
         windows = shard.read(position, is_stateful=bool(stateful))
         load(now)
         return windows
@@ -333,8 +338,9 @@ def _refuse_change(name: str, saved: int | None, now: int | None) -> None:
 
 
 NOT_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
-# A notebook may resume with objects that a scheduler has moved on, so this remembers what the script gave them.
+# A notebook may resume with objects that have trained, so these remember what the script gave each object.
 _FIRST_OPTIONS = WeakIdKeyDictionary()
+_LAST_RATES = WeakIdKeyDictionary()
 
 
 class _ScriptOptions:
@@ -349,58 +355,82 @@ class _ScriptOptions:
             name: item for name, item in objects.items() if unwrap_optimizer(getattr(item, "optimizer", 0)) is optimizer
         }
         groups = [{key: group[key] for key in group if key not in NOT_OPTIONS} for group in optimizer.param_groups]
-        self.groups = _FIRST_OPTIONS.setdefault(optimizer, deepcopy(groups)) if self.schedulers else deepcopy(groups)
-        self.schedules = {
+        self.values: dict[str, Any] = {"groups": _FIRST_OPTIONS.setdefault(optimizer, deepcopy(groups))}
+        self.values["schedulers"] = {
             name: _FIRST_OPTIONS.setdefault(item, deepcopy(item.state_dict())) for name, item in self.schedulers.items()
         }
+
+        if optimizer not in _LAST_RATES:
+            _record_rates(optimizer)
+            optimizer.register_step_post_hook(_record_rates)
+        # With no scheduler, a rate that has changed since the last step was set between two notebook cells.
+        pairs = [] if self.schedulers else zip(groups, _LAST_RATES[optimizer], strict=False)
+        self.new_rates = {index: group["lr"] for index, (group, last) in enumerate(pairs) if group.get("lr") != last}
 
     def apply_changes(self, recorded: dict[str, Any] | None) -> None:
         """Put the options that differ from the checkpoint's record in place of those that were just loaded."""
         recorded = recorded or self._infer_record()
-        changes = set()
-        for group, new, old in zip(self.optimizer.param_groups, self.groups, recorded["groups"], strict=False):
-            for key in old.keys() & new.keys():
-                if _differ(new[key], old[key]) and _differ(new[key], group[key]):
-                    if not self.schedulers and _differ(group[key], old[key]):  # The loop has changed it too.
-                        raise _cannot_follow(key)
-                    changes.add(key)
-                    group[key] = deepcopy(new[key])
-        if _differ(self.schedules, recorded["schedulers"]) or any(map(_has_new_lambda, self.schedulers.values())):
-            changes.add("lr schedule")
-        if self.schedulers and any("lr" in change for change in changes):
+        changes = self._change_groups(recorded["groups"])
+        for name, scheduler in self.schedulers.items():
+            if _differ(self.values["schedulers"][name], recorded["schedulers"].get(name)) or _has_new_lambda(scheduler):
+                changes.add("lr schedule")
+        if any("lr" in change for change in changes):
             self._reschedule()
         if changes:
             say(f"Using the script's new {', '.join(sorted(changes))} in place of the checkpoint's.")
+        for index, rate in self.new_rates.items():
+            self.optimizer.param_groups[index]["lr"] = rate
+        _record_rates(self.optimizer)
 
     def _infer_record(self) -> dict[str, Any]:
         """Stand in for a missing record. Only a scheduler's `initial_lr` shows what the script's rate used to be."""
-        groups = deepcopy(self.groups)
-        for loaded, group in zip(self.optimizer.param_groups, groups, strict=False):
+        record = deepcopy(self.values)
+        for loaded, group in zip(self.optimizer.param_groups, record["groups"], strict=False):
             if "initial_lr" in loaded:
                 group["initial_lr"] = loaded["initial_lr"]
             elif loaded.get("lr") != group.get("lr"):
                 note(f"the learning rate goes on from the saved {loaded['lr']}. To change it, set it after resuming.")
-        return {"groups": groups, "schedulers": self.schedules}
+        return record
+
+    def _change_groups(self, recorded: list[dict[str, Any]]) -> set[str]:
+        """Set the optimizer's changed options, and return their names."""
+        changes = set()
+        for group, new, old in zip(self.optimizer.param_groups, self.values["groups"], recorded, strict=False):
+            for key in old.keys() & new.keys():
+                if not _differ(new[key], old[key]):
+                    continue
+                changes.add(key)
+                if key == "lr" and old[key] and _differ(group[key], old[key]):  # The loop has moved the rate.
+                    group[key] = group[key] * new[key] / old[key]
+                else:
+                    group[key] = deepcopy(new[key])
+        return changes
 
     def _reschedule(self) -> None:
         """Start each schedule again with the script's options, and step it to the saved position."""
-        for group, options in zip(self.optimizer.param_groups, self.groups, strict=False):
-            group["lr"] = deepcopy(options["lr"])
+        if any(not isinstance(item, ReduceLROnPlateau) for item in self.schedulers.values()):
+            for group, options in zip(self.optimizer.param_groups, self.values["groups"], strict=False):
+                group["lr"] = deepcopy(options["lr"])
         for name, scheduler in self.schedulers.items():
-            if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in self.schedules[name]:
-                raise _cannot_follow("learning rate or schedule")
-            saved = int(scheduler.last_epoch)
-            scheduler.load_state_dict(deepcopy(self.schedules[name]))
+            saved = scheduler.state_dict()
+            fresh = deepcopy(self.values["schedulers"][name])
+            if isinstance(scheduler, ReduceLROnPlateau):  # It cannot be stepped without the scores that it saw.
+                position = {key: saved[key] for key in SCHEDULER_POSITION & saved.keys()}
+                scheduler.load_state_dict(fresh | position)
+                continue
+            if "last_epoch" not in saved:
+                raise ToolkitError(
+                    f"The script has changed the learning rate or its schedule, but a {type(scheduler).__name__} does "
+                    "not count its steps. Go back to the earlier values, and change them after toolkit.resume."
+                )
+            scheduler.load_state_dict(fresh)
             with warnings.catch_warnings(action="ignore"):  # PyTorch warns of stepping before the optimizer.
-                for _ in range(saved - scheduler.last_epoch):
+                for _ in range(int(saved["last_epoch"]) - scheduler.last_epoch):
                     scheduler.step()
 
 
-def _cannot_follow(option: str) -> ToolkitError:
-    return ToolkitError(
-        f"The script has changed the optimizer's {option}, which also depends on the steps so far. Create the "
-        "optimizer and any scheduler with the earlier values, and change them after toolkit.resume."
-    )
+def _record_rates(optimizer: Optimizer, *_: Any) -> None:
+    _LAST_RATES[optimizer] = [group.get("lr") for group in optimizer.param_groups]
 
 
 def _differ(first: Any, second: Any) -> bool:

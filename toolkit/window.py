@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, SkipBatchSampler
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from toolkit.base.errors import ToolkitError
@@ -108,18 +108,22 @@ def as_window(accelerator: Accelerator, batches: Sequence[Any]) -> Window:
 def _real_rows_now(accelerator: Accelerator) -> int | None:
     """Return how many rows of a prepared loader's current batch are not repeats, or None if none is repeated."""
     state = accelerator.gradient_state
-    if accelerator.num_processes == 1 or not state.in_dataloader:
+    rank = accelerator.process_index
+    processes = accelerator.num_processes
+    if processes == 1 or not state.end_of_dataloader:
         return None
-    shard = state.active_dataloader.batch_sampler
+    loader = state.active_dataloader
+    if isinstance(loader, DataLoaderDispatcher):
+        return None if loader.drop_last else max(0, state.remainder - rank * math.ceil(state.remainder / processes))
+    shard = loader.batch_sampler
     if isinstance(shard, SkipBatchSampler):
         shard = shard.batch_sampler
-    if not isinstance(shard, BatchSamplerShard) or type(shard.batch_sampler) is not BatchSampler:
-        raise ToolkitError("This prepared loader may repeat rows. Take the batches from toolkit.windows.")
-    if not state.end_of_dataloader or shard.drop_last or not shard.even_batches:
+    if not isinstance(shard, BatchSamplerShard) or shard.drop_last or not shard.even_batches:
         return None
-    total = state.active_dataloader.total_batch_size
-    left = len(shard.batch_sampler.sampler) % total  # type: ignore[arg-type]
-    return max(0, left - accelerator.process_index * total // accelerator.num_processes) if left else None
+    if type(shard.batch_sampler) is not BatchSampler:
+        return None if rank < (len(shard.batch_sampler) % processes or processes) else 0
+    left = len(shard.batch_sampler.sampler) % loader.total_batch_size  # type: ignore[arg-type]
+    return max(0, left - rank * loader.total_batch_size // processes) if left else None
 
 
 class WindowStream(IterableDataset[Window]):

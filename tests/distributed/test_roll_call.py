@@ -1,4 +1,8 @@
+import contextlib
+import io
 import os
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -7,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import toolkit as tk
 from tests.support.processes import accelerate_launch, launch, outcomes
+from toolkit.distributed import ranks
 
 
 def loss_fn(model, batch):
@@ -54,6 +59,21 @@ def test_a_call_after_the_other_ranks_have_ended_is_named(tmp_path):
     assert "reached run.export, but another process has ended" in failure.message
 
 
+def come_late():
+    accelerator, ranks.LONG_WAIT = tk.create_accelerator("fp32"), timedelta(seconds=0.1)
+    ranks.roll_call(accelerator, ranks.Call.BACKWARD)
+    time.sleep(3 if accelerator.is_main_process else 0)
+    with contextlib.redirect_stderr(io.StringIO()) as told:
+        return ranks.roll_call(accelerator, ranks.Call.RUN_SAVE), told.getvalue()
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_long_says_so_and_goes_on_waiting():
+    _, (calls, told) = launch(2, come_late)
+    assert calls == {ranks.Call.RUN_SAVE}
+    assert "process 1 is still waiting for the others in run.save" in told
+
+
 STUCK = """
 import sys, time, torch, toolkit as tk
 from datetime import timedelta
@@ -73,9 +93,9 @@ tk.run_command(main, tk.Settings)
 
 
 @pytest.mark.slow
-def test_a_stuck_rank_fails_the_job_after_the_training_timeout(tmp_path):
+def test_a_stuck_rank_is_named_after_the_training_timeout_and_the_job_fails(tmp_path):
     (tmp_path / "stuck.py").write_text(STUCK)
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"  # the stuck one hears a signal only as a wish to save
     ended = accelerate_launch(tmp_path / "stuck.py", "--steps", 5, "--output-dir", tmp_path / "run", processes=3)
     assert ended.returncode != 0
-    assert "reached the run's next step, but another process has ended or timed out" in ended.stderr
+    assert "waited 8 s in the run's next step for process 1. " in ended.stderr

@@ -143,7 +143,7 @@ def train_as_configured(folder, variables):
 @pytest.mark.slow
 def test_the_launchers_fsdp2_config_is_honoured(tmp_path):
     variables = {"FSDP_RESHARD_AFTER_FORWARD": "false", "FSDP_ACTIVATION_CHECKPOINTING": "true"}
-    launch(2, train_as_configured, tmp_path / "split", variables)
+    launch(2, train_as_configured, tmp_path / "split", variables | {"FSDP_TRANSFORMER_CLS_TO_WRAP": "LlamaMLP"})
     train(tmp_path / "one", steps=6)
     assert plain.logged(tmp_path / "split") == pytest.approx(plain.logged(tmp_path / "one"), abs=1e-5)
     saved = json.loads((tmp_path / "split/config.json").read_text())
@@ -181,6 +181,7 @@ def mistakes(folder):
         "layerdrop is 0.1": lambda: train(folder, build=skipping, shard=True),
         "ran different blocks": choosing,
         "call toolkit.shard": own_loop,
+        "names Absent": lambda: train_as_configured(folder, {"FSDP_TRANSFORMER_CLS_TO_WRAP": "Absent"}),
     }
     for message, case in cases.items():
         with pytest.raises(tk.ToolkitError, match=message):

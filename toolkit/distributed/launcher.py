@@ -1,6 +1,7 @@
 """What the launcher asks for, and which device, cores and memory the machine offers."""
 
 import contextlib
+import io
 import math
 import os
 from pathlib import Path
@@ -40,6 +41,26 @@ def require_supported_engine() -> None:
 
 def is_switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "none", "off")
+
+
+def processes_asked_for() -> int:
+    """Return the process count in the parent `accelerate launch` command or its config, or 1 if there is none.
+
+    On a CPU, the launcher starts one process whatever the count, and leaves no trace of the count in the environment.
+    """
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return 1
+    from accelerate.commands.config.config_args import load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    try:
+        words = psutil.Process(os.getppid()).cmdline()
+        start = next(index for index, word in enumerate(words) if word.endswith("launch"))
+        with contextlib.redirect_stderr(io.StringIO()):
+            flags = launch_command_parser().parse_args(words[start + 1 :])
+        return int(flags.num_processes or load_config_from_file(flags.config_file).num_processes)
+    except (psutil.Error, StopIteration, SystemExit, OSError, ValueError, TypeError):
+        return 1
 
 
 def usable_cores() -> int:

@@ -4,10 +4,12 @@
 `roll_call` is for each step: it turns a call that only some ranks make into an error, where it would otherwise hang.
 """
 
+import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from enum import Enum
@@ -25,6 +27,7 @@ from toolkit.base.errors import ToolkitError
 T = TypeVar("T")
 SHARING_SECONDS = 90.0  # NFS may show a new file a minute late.
 SLOW_TIMEOUT = timedelta(days=14)
+TIMEOUT_MARGIN = timedelta(seconds=10)  # This lets a rank say what it waited for before its group breaks.
 
 SLOW_GROUP = ContextVar("slow_group", default="slow")  # A thread names a group of its own here.
 # As in torch, groups belong to the process and not to an Accelerator. They end with the default group.
@@ -52,7 +55,8 @@ def _cpu_groups(accelerator: Accelerator) -> dict[str, dist.ProcessGroup]:
     groups = _groups.setdefault(dist.group.WORLD, {})
     if not groups:
         groups["slow"] = dist.new_group(backend="gloo", timeout=SLOW_TIMEOUT)
-        groups["step"] = dist.new_group(backend="gloo", timeout=private.training_timeout(accelerator.device))
+        timeout = private.training_timeout(accelerator.device) + TIMEOUT_MARGIN
+        groups["step"] = dist.new_group(backend="gloo", timeout=timeout)
     return groups
 
 
@@ -165,6 +169,12 @@ class Call(Enum):
     RUN_EXPORT = "run.export"
 
 
+# Ranks wait in these calls whenever another rank is busy, so a long wait there is not worth a note.
+ROUTINE = {Call.NEW_EPOCH, Call.OWN_BATCH, Call.END_OF_STREAM, Call.BACKWARD, Call.LAST_BACKWARD, Call.NEXT_STEP}
+ROUTINE |= {Call.WHOLE_BATCH}
+SHORT_WAIT = timedelta(seconds=1)
+LONG_WAIT = timedelta(minutes=1)
+STORE_SECONDS = 5
 DIFFERENT_DATA = (
     "The loader gives different data on different processes, so sharding it would lose some. Give every process the "
     "whole data, seed any random split, sampler or stream alike on all of them, and update a sampler with the same "
@@ -176,21 +186,15 @@ def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] 
     """Return the calls that the ranks are in. Raise on all ranks if those differ and are not all `compatible`.
 
     The ranks exchange a few bytes between CPUs, so no device waits. They must also agree on the `digest` of the data
-    that they have drawn. They wait for each other until the training group's timeout.
+    that they have drawn. A rank that does not arrive within the training group's timeout is named in an error.
     """
     if accelerator.num_processes == 1:
         return {own}
     # One maximum gives the highest digest, the lowest digest, and a rank for each call that any rank is in.
     answer = [digest, -digest, *(accelerator.process_index if call == own else -1 for call in Call)]
     answers = torch.tensor(answer, device="cpu")
-    try:
-        dist.all_reduce(answers, dist.ReduceOp.MAX, step_group(accelerator))
-    except RuntimeError as error:
-        raise ToolkitError(
-            f"Process {accelerator.process_index} reached {own.value}, but another process has ended or timed out. If "
-            "that one failed, see its error. Otherwise make the call on every process. For long work on one process, "
-            "pass create_accelerator kwargs_handlers=[InitProcessGroupKwargs(timeout=...)]."
-        ) from error
+    work = dist.all_reduce(answers, dist.ReduceOp.MAX, step_group(accelerator), async_op=True)
+    _wait(accelerator, work, own)
     highest, negated_lowest, *callers = answers.tolist()
     present = {call: rank for call, rank in zip(Call, callers, strict=True) if rank >= 0}
     if len(present) > 1 and not present.keys() <= set(compatible):
@@ -202,3 +206,58 @@ def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] 
     if highest != -negated_lowest:
         raise ToolkitError(DIFFERENT_DATA)
     return set(present)
+
+
+def _wait(accelerator: Accelerator, work: dist.Work, own: Call) -> None:
+    """Wait for a roll call. A rank that has to wait says so in the store, so that a timeout can name the others."""
+    rank = accelerator.process_index
+    if not _ends_within(work, SHORT_WAIT):
+        store = step_group(accelerator).get_group_store()
+        timeout = private.training_timeout(accelerator.device)
+        with suppress(RuntimeError):  # The store's host may have ended.
+            store.set(f"waiting/{rank}", "")
+        if not _ends_within(work, min(LONG_WAIT, timeout)) and own not in ROUTINE:
+            print(  # `note` would print only on the main process.
+                f"Note: process {rank} is still waiting for the others in {own.value}. If they are at a barrier, "
+                "such as wait_for_everyone(), they will never come: make the call on every process.",
+                file=sys.stderr,
+            )
+        if not _ends_within(work, timeout - LONG_WAIT):
+            raise ToolkitError(
+                f"Process {rank} waited {timeout.total_seconds():,.0f} s in {own.value} for "
+                f"{_missing(store, accelerator.num_processes)}. If work on one process takes that long, pass "
+                "create_accelerator a longer timeout, in kwargs_handlers=[InitProcessGroupKwargs(timeout=...)]."
+            )
+        with suppress(RuntimeError):
+            store.delete_key(f"waiting/{rank}")
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise ToolkitError(
+            f"Process {rank} reached {own.value}, but another process has ended. If that one failed, see its error. "
+            "Otherwise make the call on every process."
+        ) from error
+
+
+def _ends_within(work: dist.Work, time: timedelta) -> bool:
+    """Return whether `work` succeeds or fails within `time`. If it does not, it keeps running."""
+    if time > timedelta(0):  # To torch, zero means no limit.
+        with suppress(RuntimeError):
+            work.wait(time)
+    return work.is_completed()
+
+
+def _missing(store: dist.Store, processes: int) -> str:
+    """Name the ranks that are not waiting. The look-up runs in a thread, since the store's host may be frozen."""
+    answers = []
+
+    def look_up() -> None:
+        with suppress(RuntimeError):
+            answers.append([rank for rank in range(processes) if not store.check([f"waiting/{rank}"])])
+
+    thread = threading.Thread(target=look_up, daemon=True)
+    thread.start()
+    thread.join(STORE_SECONDS)
+    if not answers:
+        return "the others, and the machine of process 0 does not answer"
+    return ", ".join(f"process {rank}" for rank in answers[0]) or "processes that are waiting too"

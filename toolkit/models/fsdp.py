@@ -102,8 +102,9 @@ class Shards(nn.Module):
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, mesh: Any, in_half: bool) -> None:
         super().__init__()
+        named = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
         self.model = model
-        self.blocks: list[Any] = _blocks(model)
+        self.blocks: list[Any] = _blocks(model, named)
         self.reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() != "false"
         self.group_size = mesh.size(-1)
         self.is_open = False  # Whether a pass is running.
@@ -117,7 +118,7 @@ class Shards(nn.Module):
         self._group = step_group(accelerator)
         self._replicas = mesh.get_group("replicate") if mesh.ndim > 1 else None  # These ranks hold the same shards.
         # A transformers model runs all of its own layers.
-        self._checks_order = not hasattr(model, "save_pretrained")
+        self._checks_order = bool(named) or not hasattr(model, "save_pretrained")
         self._ordered_sums: list[OrderedReduceScatter] = []
         self._running_norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
         self._watched: set[Tensor] = set()
@@ -229,9 +230,8 @@ def shard_model(
         earlier_hooks = _hook_ids(unit)
         _shard_unit(shards, unit, mesh, names, accelerator.device)
         shards.hooks |= _hook_ids(unit) - earlier_hooks
-    private_run.fsdp_reduce_unused_weights(
-        shards, shards.blocks
-    )  # Ranks may use different weights, but must send alike.
+    # Ranks may use different weights, but must send alike.
+    private_run.fsdp_reduce_unused_weights(shards, shards.blocks)
     _initialise(shards)
     for weights, index, name in slots:
         weights[index] = model.get_parameter(name)
@@ -317,13 +317,16 @@ def _take_from_main(tensor: Tensor, device: torch.device) -> None:
     dist.broadcast(tensor.data, 0)
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
+def _blocks(model: nn.Module, named: list[str]) -> list[nn.Module]:
     """Return the modules that are gathered one at a time.
 
-    These are the outermost modules of the classes that the model names, or else the items of its lists.
-    A module that shares a weight with anything outside it stays with the root.
+    These are the outermost modules of the `named` classes, or of the classes that the model names, or else the items of
+    its lists. A module that shares a weight with anything outside it stays with the root.
     """
-    classes = {name for part in model.modules() for name in getattr(part, BLOCK_CLASSES, None) or ()}
+    unknown = {*named} - {type(part).__name__ for part in model.modules()}
+    if unknown:
+        raise ToolkitError(f"fsdp_transformer_layer_cls_to_wrap names {min(unknown)}, which is not in the model.")
+    classes = {*named} or {name for part in model.modules() for name in getattr(part, BLOCK_CLASSES, None) or ()}
 
     def outermost(parent: nn.Module) -> Iterator[nn.Module]:
         for part in parent.children():
