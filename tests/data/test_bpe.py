@@ -88,9 +88,8 @@ def test_the_held_out_part_teaches_it_nothing(tmp_path):
     assert "xx" not in vocabulary
 
 
-def test_too_little_text_is_told_and_a_large_corpus_is_sampled(tmp_path, capsys, monkeypatch):
+def test_a_large_corpus_is_sampled(tmp_path, monkeypatch):
     assert len(tk.train_bpe(corpus_of(["ab"], tmp_path), 300)) == 258
-    assert "only enough for 258 of the 300" in capsys.readouterr().err
     monkeypatch.setattr(tokens, "MOST_CHARACTERS", sum(map(len, TEXTS)) / 2)
     sampled = tk.train_bpe(corpus_of(TEXTS, tmp_path), 600)
     monkeypatch.undo()

@@ -57,7 +57,7 @@ def test_other_weights_are_other_data_but_the_same_proportions_are_not(tmp_path)
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [([1], "1 values and --data 2"), ([1, 0], "above 0"), ([1, 2], "sources in --data are the same")],
+    [([1], "1 values and --data 2"), ([1, 0], "above 0")],
 )
 def test_weights_that_cannot_be_meant_are_refused(tmp_path, weights, message):
     for name in ("a.txt", "b.txt"):

@@ -80,7 +80,7 @@ def test_a_class_is_selected_by_name_or_id_in_every_kind_of_source(tmp_path, val
     ("where", "message"),
     [
         (["language=en"], "no column 'language'.*'lang'"),
-        (["lang=en", "lang=fr"], "lang=fr.*'en', 'de'"),
+        (["lang=en", "lang=fr"], "No row.*lang=fr"),
         (["lang=de", "text=text 0"], "No row"),
         (["lang"], "COLUMN=VALUE"),
         (["lang!=en"], "COLUMN=VALUE"),

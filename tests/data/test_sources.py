@@ -88,8 +88,8 @@ def test_a_file_whose_name_looks_like_a_pattern_or_a_home_is_that_file(tmp_path,
         ("a.xls", "Save it as .xlsx or .csv"),
         ("a.bin", "NUL bytes"),
         ("empty", "has no data files"),
-        ("pipe", "read more than once"),
-        ("someone/corpus", "no local file or folder, and could not be loaded as a data set"),
+        ("pipe", "a pipe"),
+        ("someone/corpus", "could not be loaded as a data set"),
     ],
 )
 def test_a_source_that_cannot_be_read_is_refused_with_the_cause(spec, message):
@@ -107,7 +107,7 @@ def saved(*texts):
 def test_a_saved_data_set_gives_its_rows():
     saved("a", "b").save_to_disk("one")
     assert read("one") == ["a", "b"]
-    with pytest.raises(tk.ToolkitError, match="saved without splits"):
+    with pytest.raises(tk.ToolkitError, match="saved with no split"):
         read("one@test")
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import toolkit as tk
 from toolkit.data import columns
-from toolkit.data.tables import load_tables
+from toolkit.data.sources import load_tables
 
 ROWS = [{"text": "a", "label": "x"}, {"text": "NA", "label": "y"}]
 CSV = "text,label\na,x\nNA,y\n"
@@ -134,7 +134,7 @@ def test_a_data_set_supplies_its_validation_split_and_says_so(capsys):
 def test_a_stream_and_the_placeholder_of_a_config_file_are_refused():
     with pytest.raises(tk.ToolkitError, match="is a stream"):
         load(row for row in ROWS)
-    with pytest.raises(tk.ToolkitError, match="never in a file"):
+    with pytest.raises(tk.ToolkitError, match="no file or folder"):
         load(json.loads(json.dumps(tk.RecipeSettings(data=ROWS).data)))
 
 
@@ -200,12 +200,12 @@ def test_a_lone_file_is_tried_as_a_table():
     ("data", "eval_data", "message"),
     [
         (["d/train.en", "v.de"], [], r"d/train\.en has 3 lines, but v\.de has 1"),
-        ("d", [], "which file is the source"),
-        ("d/train.*", [], "which file is the source"),
+        ("d", [], "Cannot pair"),
+        ("d/train.*", [], "Cannot pair"),
         ("d/train.en", [], "name the source file and then the target file"),
-        (["d/train.en", "d/train.de", "v.en"], [], "3 text files cannot be paired"),
-        (["d/train.en", "v.en", "d/train.de", "v.de"], [], "not a pair"),
-        (["d/train.en", "d/train.de"], ["v.de", "v.en"], "other order"),
+        (["d/train.en", "d/train.de", "v.en"], [], "Cannot pair"),
+        (["d/train.en", "v.en", "d/train.de", "v.de"], [], "Cannot pair"),
+        (["d/train.en", "d/train.de"], ["v.de", "v.en"], "Cannot pair"),
     ],
 )
 def test_files_that_cannot_be_paired_for_certain_are_refused(data, eval_data, message):

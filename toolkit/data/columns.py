@@ -144,10 +144,7 @@ class Columns:
         """Return an error that states the problem, lists the columns, and says to name one with `flag`."""
         names = self.first.values
         table = re.sub(r", (line|row|record) \d+$", "", self.first.where)
-        headless = ", or give --no-header if those are data" if any(" " in name for name in names) else ""
-        if all(map(str.isdigit, names)) and not self.first.word_lines:
-            headless = ", or give --header if the first row names them"
-        return ToolkitError(f"{table}: {problem}. The columns are {listed(names)}. Name one with {flag}{headless}.")
+        return ToolkitError(f"{table}: {problem}. The columns are {listed(names)}. Name one with {flag}.")
 
     def present(self, *names: str) -> dict[str, str | None]:
         """Return the column that matches each of the optional `names`, or None."""

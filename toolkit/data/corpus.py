@@ -24,7 +24,7 @@ from toolkit.data.columns import Columns, Entry, Record, Row, as_record, as_text
 from toolkit.data.files import COMPRESSIONS, encoding_of, line_chunks, open_bytes
 from toolkit.data.order import shuffled, spread
 from toolkit.data.selection import Selection, UnusedColumns
-from toolkit.data.tables import SAMPLED_FILES, SAMPLED_RECORDS, Table
+from toolkit.data.sources import SAMPLED_FILES, SAMPLED_RECORDS, Table
 from toolkit.settings.recipe import RecipeSettings
 
 TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence", "input_ids")

@@ -24,7 +24,7 @@ from toolkit.data.cache import cache_root, cached, cached_value
 from toolkit.data.columns import Columns, Row, listed
 from toolkit.data.padding import IGNORED
 from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
-from toolkit.data.tables import Plain, Table, load_tables
+from toolkit.data.sources import Plain, Table, load_tables
 from toolkit.data.tokens import enough_of, splitting_rules
 from toolkit.settings.fields import values_of
 from toolkit.settings.recipe import FinetuneSettings
@@ -63,8 +63,7 @@ class Encoder:
     plain_input: ClassVar[Plain] = "lines"
 
     def __init__(self, tokenizer: Any, settings: FinetuneSettings) -> None:
-        if settings.max_length is None:
-            raise ToolkitError("An encoder needs max_length. Set it, or pass the settings of a Pretrained.")
+        assert settings.max_length, "Set max_length, or pass the settings of a Pretrained."
         self.tokenizer = tokenizer
         self.settings = settings
         self.max_length = settings.max_length

@@ -22,7 +22,7 @@ import pyarrow as pa
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.recipe import RecipeSettings
 
-# To add a format, list its suffixes here, and give it a reader in `tables._read`.
+# To add a format, list its suffixes here, and give it a reader in `sources._read`.
 FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
 FORMATS |= {".csv": "delimited", ".tsv": "delimited", ".xlsx": "workbook", ".xlsm": "workbook"}
 RECORD_SUFFIXES = tuple(FORMATS)

@@ -48,9 +48,6 @@ class Mixture:
         self._names = list(sources)
         exact = [Fraction(str(weight)) for weight in weights]
         self.shares = {name: weight / sum(exact) for name, weight in zip(sources, exact, strict=True)}
-        for name, part in sources.items():
-            if not hasattr(sample_of(part), "__len__") or not len(sample_of(part)):
-                raise ToolkitError(f"The source {name!r} is empty, or has no len().")
         self._firsts = [0, *accumulate(len(sample_of(part)) for part in sources.values())]
 
     def __len__(self) -> int:

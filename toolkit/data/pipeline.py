@@ -1,7 +1,6 @@
 """The data pipeline of every recipe.
 
-1. `_select_sets` finds the sources (`sources.py`), opens them as tables of records (`tables.py`), and applies `--where`
-   (`selection.py`).
+1. `_select_sets` opens the sources as tables of records (`sources.py`), and applies `--where` (`selection.py`).
 2. Each set is prepared. Fine-tuning encodes its records as examples (`examples.py`). Pretraining reads them as a corpus
    of documents (`corpus.py`), which the recipe later tokenises (`tokens.py`) and packs or streams.
 3. A source with no evaluation set has a part held out, and whatever is scored is removed from training.
@@ -31,8 +30,7 @@ from toolkit.data.examples import INPUT_HASHES, Encoder, Examples, InputEncoder,
 from toolkit.data.mixture import mix
 from toolkit.data.order import spread
 from toolkit.data.selection import Selection, select
-from toolkit.data.sources import nothing_left, short_names
-from toolkit.data.tables import Table, load_tables
+from toolkit.data.sources import Table, load_tables, nothing_left, short_names
 from toolkit.settings.recipe import RecipeSettings
 
 STREAM_SAMPLE = 32_000_000  # A stream's tokenizer and held-out part come from this many characters.
@@ -113,8 +111,6 @@ def load_corpora(settings: RecipeSettings, *, streaming: bool = False) -> tuple[
         return chain.from_iterable(part.read(events) for part in train.values())
 
     keys = [part.key for part in train.values()]
-    if len(set(keys)) < len(keys):
-        raise ToolkitError("Two of the sources in --data are the same. Name it once, with the sum of their --weights.")
     name = ", ".join(part.name for part in train.values())
     return Corpus(name, fingerprint(keys), cache_root(settings.cache_dir), read, weighted=train), valid
 

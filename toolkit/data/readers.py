@@ -278,12 +278,9 @@ def read_memory(data: Any, name: str) -> Iterator[Entry]:
             for row in data.itertuples(index=False, name=None)
         )
         return _numbered((dict(zip(names, row, strict=True)) for row in rows), name)
-    if isinstance(data, Mapping):
-        columns = list(data.values())
-        if any(isinstance(c, str) or not hasattr(c, "__len__") or len(c) != len(columns[0]) for c in columns):
-            raise ToolkitError(f"{name} must hold columns of equal length. Or give a list with a dict for each row.")
-        return _numbered(_by_row(data), name)
-    return _numbered(data, name)
+    if isinstance(data, Mapping) and any(isinstance(column, str) for column in data.values()):
+        raise ToolkitError(f"{name} must hold columns of equal length. Or give a list with a dict for each row.")
+    return _numbered(_by_row(data) if isinstance(data, Mapping) else data, name)
 
 
 def _by_row(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.data.columns import Columns, Record, Row, as_structure, listed, match
 from toolkit.data.files import split_of
-from toolkit.data.tables import Table
+from toolkit.data.sources import Table
 from toolkit.settings.recipe import RecipeSettings
 
 Detect = Callable[[Columns], Mapping[str, str | None]]
@@ -142,16 +142,9 @@ def _no_column(table: Table, column: str) -> ToolkitError:
 
 
 def _require_rows(selection: Selection) -> None:
-    """Refuse conditions that no row meets, and list the values that their columns do have."""
-    tables = selection.tables
-    wanted = selection.wanted
-    if not any(selection.keeps(table, row) for table in tables for row in _cells([table])):
-        conditions = shlex.join(f"{column}={value}" for column, values in wanted.items() for value in values)
-        lines = [f"No row of {tables[0].name} matches --where {conditions}."]
-        for column in wanted:
-            found = Counter(str(_cell(row, column))[:40] for row in islice(_cells(tables), 100_000))
-            lines.append(f"The values of {column!r} are {listed(dict(found.most_common()))}.")
-        raise ToolkitError(" ".join(lines))
+    if not any(selection.keeps(table, row) for table in selection.tables for row in _cells([table])):
+        conditions = shlex.join(f"{column}={value}" for column, values in selection.wanted.items() for value in values)
+        raise ToolkitError(f"No row of {selection.tables[0].name} matches --where {conditions}.")
 
 
 def _cells(tables: Sequence[Table]) -> Iterator[dict[str, Any]]:

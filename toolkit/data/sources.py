@@ -1,37 +1,44 @@
-"""What `--data` and `--eval-data` name, and which of those sources are trained on and which are scored."""
+"""What `--data` and `--eval-data` name, which of it is trained on and which is scored, and the reader of each."""
 
 import glob
 import os
 import re
 import sysconfig
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
 from toolkit.base import private_run
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.fingerprint import fingerprint
 from toolkit.base.run_files import without_runs_files
+from toolkit.data import readers
 from toolkit.data.cache import cache_root, content_key
-from toolkit.data.columns import to_python
+from toolkit.data.columns import Entry, Record, as_record, to_python
+from toolkit.data.conll import holds_words, is_word_per_line, read_conll
 from toolkit.data.files import (
     COMPRESSIONS,
     FORMATS,
     RECORD_SUFFIXES,
     ReadOptions,
+    encoding_of,
     format_suffix,
     is_binary,
     is_description,
     name_words,
     split_of,
+    without_compression,
     zip_members,
 )
-from toolkit.data.readers import is_dataset, is_stream, read_memory
+from toolkit.data.order import spread
+from toolkit.data.readers import is_dataset, is_stream
 from toolkit.data.spreadsheets import read_delimited, read_workbook, sheet_to_score, sheets_with_data
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
@@ -45,6 +52,12 @@ HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
 STANDARD_LIBRARY = "Python's standard library"
+SIDES = {".src": ".tgt", ".source": ".target"}
+SAMPLED_FILES = 16  # A stream's columns are checked in this many files or shards,
+SAMPLED_RECORDS = 1000  # and in this many records of each.
+
+# This says what a file holds when its suffix does not. "lines" and "words" have no labels; "corpus" is for pretraining.
+Plain = Literal["documents", "table", "conll", "pairs", "lines", "words", "corpus"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +99,7 @@ class Source:
         if self.format == "dataset":
             return private_run.dataset_fingerprint(self.data)
         digest = xxhash.xxh3_128()
-        for where, value in read_memory(self.data, self.spec):
+        for where, value in readers.read_memory(self.data, self.spec):
             digest.update(ascii(to_python(value, where)).encode())
         return digest.hexdigest()
 
@@ -97,7 +110,53 @@ class Source:
         return private_run.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
 
 
-def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
+@dataclass(frozen=True)
+class Table:
+    """One file, pair of aligned files, or data set.
+
+    `read(events)` yields its records or, of an `IterableDataset`, a sample. It counts in `events` what it drops or
+    guesses. `key` changes with the content and the reading options. `classes` has each `ClassLabel` column's names.
+    """
+
+    name: str
+    key: str
+    read: Callable[[Counter[str]], Iterator[Record]]
+    classes: Mapping[str, list[str]] = field(default_factory=dict)
+    source: Any = None
+    format: str | None = None
+
+
+def load_tables(
+    settings: RecipeSettings, plain: Plain, streaming: bool = False
+) -> tuple[list[Table], dict[str, list[Table]]]:
+    """Return the training tables, and the evaluation sets by short name. Either may be empty."""
+    train, scored = _find_splits(settings, tables=plain != "corpus", streaming=streaming)
+    options = ReadOptions.of(settings)
+    cache = cache_root(settings.cache_dir)
+    directions: set[tuple[str | None, str | None]] = set()
+
+    def is_side(source: Source) -> bool:
+        return plain == "pairs" and _format_of(source, plain, options) == "pairs"
+
+    def tables(sources: list[Source]) -> list[Table]:
+        sides = list(filter(is_side, sources))
+        pairs = _in_pairs(sides, directions) if len(sides) > 1 else []
+        singles = [source for source in sources if not (pairs and source in sides)]
+        found = [_table(source, plain, options, cache, streaming) for source in singles]
+        return found + [_aligned_table(*pair, options.encoding, cache) for pair in pairs]
+
+    sets: list[list[Source]] = []
+    for found in scored:
+        is_pair = sets and len(sets[-1] + found) == 2 and all(map(is_side, sets[-1] + found))
+        if is_pair:  # The two files of a pair come as two values of --eval-data.
+            sets[-1] += found
+        else:
+            sets.append(found)
+    names = short_names([found[0].spec for found in sets])
+    return tables(train), dict(zip(names, map(tables, sets), strict=True))
+
+
+def _find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
     """Return the sources to train on, and the sources of each set to score.
 
     With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for a corpus.
@@ -119,8 +178,7 @@ def find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> t
         if not chosen:
             raise ToolkitError(f"--eval-data {spec} has training files, and no validation or test file. Name the file.")
         if len(chosen) < len(found):
-            use = "scoring" if evaluation else "training"
-            say(f"{spec}: its files are named by split, so {use} is on {some_names([f.name for f in chosen])} alone.")
+            say(f"{spec}: its files are named by split, so this reads {some_names([f.name for f in chosen])}.")
         return [Source(spec, data) for data in chosen], [Source(spec, file) for file in scored]
 
     def with_sheet(source: Source) -> Source:
@@ -179,8 +237,6 @@ def standard_library() -> list[Path]:
     for folder, children, names in os.walk(root):
         children[:] = [name for name in children if name not in left_out and not name.startswith("config-")]
         found += [Path(folder, name) for name in names if name.endswith(".py") and "sysconfigdata" not in name]
-    if not found:
-        raise ToolkitError(f"This Python has no source files in {root} to train on. Give --data.")
     return sorted(path for path in found if path.stat().st_size)
 
 
@@ -194,21 +250,16 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt.
     if not spec.strip():
         raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
-    if path.is_file():
-        if problem := _why_unreadable(path):
-            raise ToolkitError(f"{path} is {problem}.")
-        return [path]
     if path.is_dir():
         return _load_dataset(spec) if _saved_to_disk(path) else _data_files(spec, walk(path), tables, cache)
     if path.exists():
-        raise ToolkitError(f"{spec} is a pipe or a device, and the data is read more than once. Save it to a file.")
+        if problem := _why_unreadable(path):
+            raise ToolkitError(f"{path} is {problem}.")
+        return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
         return _data_files(spec, list(files), tables, cache)
-    if spec.endswith(InMemory.ENDING):
-        raise ToolkitError(f"{spec} stands for data that was never in a file. Give it again, or name a file.")
-
     parts = HUB_NAME.fullmatch(spec)
     name = parts["name"] if parts else spec
     is_hub_id = Path(name).suffix.lower() not in FILE_SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
@@ -237,8 +288,7 @@ def _in_memory(spec: InMemory, streaming: bool) -> list[Any] | dict[str, Any]:
     has_splits = isinstance(rows, Mapping) and rows and ("train" in rows or all(map(is_dataset, rows.values())))
     for part in rows.values() if has_splits else [rows]:
         if not hasattr(part, "__len__") and not (streaming and is_stream(part)):
-            way_out = "To pretrain on it, set streaming." if is_stream(part) else "Give a Dataset or a list."
-            raise ToolkitError(f"{spec} is a stream, and the data is read more than once. {way_out}")
+            raise ToolkitError(f"{spec} is a stream, and the data is read more than once. Give a Dataset or a list.")
     return dict(rows) if has_splits else [rows]
 
 
@@ -256,7 +306,7 @@ def walk(folder: Path) -> list[Path]:
 
 def _why_unreadable(path: Path) -> str | None:
     if not path.is_file():
-        return "a broken link, or not a regular file"
+        return "a broken link, a pipe or a device. Save the data to a regular file"
     suffix = format_suffix(path)
     if suffix == ".zip":
         members = list(zip_members(path))
@@ -335,16 +385,13 @@ def _load_dataset(spec: str, streaming: bool = False) -> list[Any] | dict[str, A
         else:
             loaded = datasets.load_dataset(name, config, split=split, revision=revision, streaming=streaming)
     except Exception as error:  # The Hub client and the format readers raise many kinds.
-        what = "could not be loaded" if path.is_dir() else "is no local file or folder, and could not be loaded"
-        reason = " ".join(str(error).split())[:400] if path.is_dir() else first_line(error)[:200]
-        raise ToolkitError(f"{spec} {what} as a data set (name:config@split#revision): {reason}") from error
-    if not isinstance(loaded, dict):
-        if split and _saved_to_disk(path):
-            raise ToolkitError(f"{name} was saved without splits. Leave out @{split}.")
-        return [loaded]
-    if not split or split in loaded:
-        return [loaded[split]] if split else dict(loaded)
-    raise ToolkitError(f"{spec} has the splits {', '.join(loaded)}. Name one, as in {name}@{next(iter(loaded))}.")
+        form = "name:config@split#revision"
+        raise ToolkitError(f"{spec} could not be loaded as a data set ({form}): {first_line(error)[:400]}") from error
+    if not split or not _saved_to_disk(path):
+        return dict(loaded) if isinstance(loaded, dict) else [loaded]
+    if not isinstance(loaded, dict) or split not in loaded:
+        raise ToolkitError(f"{name} was saved with no split {split!r}.")
+    return [loaded[split]]
 
 
 def nothing_left(name: str) -> ToolkitError:
@@ -408,3 +455,114 @@ def _files_by_split(spec: str, files: list[Any], tables: bool) -> dict[str, list
     # One story called night_train.txt does not make a split.
     named = any(re.match(r"train(ing)?\b", str(file.relative_to(folder)), re.I) for file in splits.get("train", []))
     return splits if named or ("train" in splits and len(splits) > 1) else {}
+
+
+# Opening a source
+
+
+def _format_of(source: Source, plain: Plain, options: ReadOptions) -> str:
+    """Return the format to read the source in, from its type or suffix, or else from `plain` and its content."""
+    if source.format not in (None, "delimited", "conll"):
+        return source.format
+    path = source.data
+    if plain == "words" and holds_words(path, options):
+        return "conll"
+    if source.format == "delimited":
+        return "conll" if plain == "conll" and is_word_per_line(path, options) else "delimited"
+    if plain == "corpus":
+        return "documents"
+    if source.format == "conll":
+        return "conll"
+    if plain != "documents" and readers.holds_json(path, options.encoding):
+        return "json"
+    if plain in ("lines", "words"):
+        is_table = options.delimiter or options.header or readers.has_tabs(path, options.encoding)
+        return "delimited" if is_table else "lines"
+    return "delimited" if plain == "table" else plain
+
+
+def _read(source: Source, format: str, options: ReadOptions, events: Counter[str]) -> Iterator[Entry]:
+    data = source.data
+    match format:
+        case "documents":
+            return readers.read_documents(data, options.encoding)
+        case "lines":
+            return readers.read_texts(data, options.encoding)
+        case "json":
+            return readers.read_json(data, options.encoding, source.part)
+        case "delimited":
+            return read_delimited(data, options, events)
+        case "pairs":
+            return _read_lone_side(data, options, events)
+        case "workbook":
+            return read_workbook(data, source.part, options, events)
+        case "parquet":
+            return readers.read_parquet(data)
+        case "dataset":
+            return readers.read_dataset(data, source.spec)
+        case "stream":
+            shards = (readers.read_shard(data, source.spec, shard) for shard in spread(data.num_shards, SAMPLED_FILES))
+            return (entry for shard in shards for entry in islice(shard, SAMPLED_RECORDS))
+        case _:
+            return readers.read_memory(data, source.spec)
+
+
+def _table(source: Source, plain: Plain, options: ReadOptions, cache: Path, streaming: bool) -> Table:
+    format = _format_of(source, plain, options)
+
+    def read(events: Counter[str]) -> Iterator[Record]:
+        _count_guessed_encoding(source, options.encoding, events)
+        if format == "conll":
+            return read_conll(source.data, options, events, needs_tags=plain != "words")
+        return map(as_record, _read(source, format, options, events))
+
+    # A streamed file must not be read whole, so a stream makes its own key.
+    key = "" if streaming else fingerprint(source.key(cache), format, options)
+    return Table(source.name, key, read, readers.class_names(source.data), source, format)
+
+
+def _aligned_table(source: Source, target: Source, encoding: str | None, cache: Path) -> Table:
+    def read(events: Counter[str]) -> Iterator[Record]:
+        _count_guessed_encoding(source, encoding, events)
+        _count_guessed_encoding(target, encoding, events)
+        return map(as_record, readers.read_aligned(source.data, target.data, encoding))
+
+    return Table(f"{source.name} and {target.name}", fingerprint(source.key(cache), target.key(cache), encoding), read)
+
+
+def _count_guessed_encoding(source: Source, given: str | None, events: Counter[str]) -> None:
+    if not given and source.format in (None, "json", "delimited", "conll"):
+        encoding = encoding_of(source.data)
+        if not encoding.startswith("utf"):
+            events[f"files read as {encoding} (--encoding overrides that)"] += 1
+
+
+def _read_lone_side(path: Path, options: ReadOptions, events: Counter[str]) -> Iterator[Entry]:
+    """Read a lone text file as a table. Errors mention aligned files, since it is more often one side of a pair."""
+    try:
+        for where, cells in read_delimited(path, options, events):
+            if len(cells) < 2:
+                raise ToolkitError(f"{path} has one text on each line, so it is not a table.")
+            yield where, cells
+    except ToolkitError as error:
+        raise ToolkitError(f"{error} For aligned files, name the source file and then the target file.") from error
+
+
+def _in_pairs(sides: list[Source], directions: set[tuple[str | None, str | None]]) -> list[tuple[Source, Source]]:
+    """Pair the files in the order given or, from a folder or a pattern, by suffixes such as .src and .tgt.
+
+    `directions` collects the suffixes of each pair, so that all the sets translate in one direction.
+    """
+    several = [spec for spec, count in Counter(side.spec for side in sides).items() if count > 1]
+    sides = sorted(sides, key=lambda side: side.data) if several else sides
+    pairs = list(zip(sides[::2], sides[1::2], strict=False))
+    stems = {side: without_compression(side.data).with_suffix("") for side in sides}
+    unlike = [(a, b) for a, b in pairs if stems[a] != stems[b]]
+    directions |= {(a.suffix, b.suffix) for a, b in pairs}
+    is_unordered = several and (unlike or any(SIDES.get(a.suffix or "") != b.suffix for a, b in pairs))
+    is_interleaved = len({a.suffix for a, b in unlike if a.suffix == b.suffix}) > 1
+    is_reversed = any(a != b and (b, a) in directions for a, b in directions)
+    if len(sides) % 2 or is_unordered or is_interleaved or is_reversed:
+        names = some_names([side.name for side in sides])
+        raise ToolkitError(f"Cannot pair the lines of {names}. Name each source file and then its target file.")
+    return pairs

@@ -9,11 +9,11 @@ import copy
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import count, takewhile
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from toolkit.data.corpus import Corpus, Document, read_with_retries
 from toolkit.data.order import shuffled
 from toolkit.data.tokens import Splitter, Tokens, batches, join
 
-T = TypeVar("T")
 BUFFER = 16_000_000  # This counts characters, or ready ids.
 MOST_DOCUMENTS = 200_000  # Each document in a buffer costs some 500 bytes, however short it is.
 SAMPLE = 100_000
@@ -81,8 +80,7 @@ class Stream:
         masked: bool = False,
         buffer: int = BUFFER,
     ) -> None:
-        if corpus.pieces is None:
-            raise ToolkitError("The corpus cannot be streamed. Load it with load_corpora(settings, streaming=True).")
+        assert corpus.pieces, "Load the corpus with streaming=True."
         self.name = corpus.name
         self._pieces = corpus.pieces
         self._pack = pack
@@ -107,7 +105,6 @@ class Stream:
         seed = cursor["seed"] if cursor else seed
         place = Place(*cursor["place"]) if cursor else Place(0, 0, 0)
         events = Counter(cursor["events"] if cursor else {})
-        epoch = place.epoch
         closed = threading.Event()
         own_parts = _one_ahead(self._own_parts(seed, place, closed, share))
         try:
@@ -123,9 +120,6 @@ class Stream:
                     for event in new.keys() - events.keys():
                         note(f"{self.name}: {event}: {new[event]:,} so far. results.json will have the total.")
                     events += new
-                if epoch == 0 and place.epoch:
-                    epoch = place.epoch
-                    note(f"{self.name} has been read to its end, and is now repeated in a new order.")
                 rows = self._pack(tokens)
                 skip = cursor["rows"] if cursor else 0
                 cursor = None
@@ -143,7 +137,6 @@ class Stream:
             events: Counter[str] = Counter()
             documents = []
             size = 0
-            is_empty = not (place.piece or place.document)
             for document, after in takewhile(lambda _: not closed.is_set(), self._epoch(seed, place, events)):
                 if document is not None:
                     documents.append(_compact(document))
@@ -156,12 +149,9 @@ class Stream:
                     documents = []
                     size = 0
                     place = after
-                    is_empty = False
                     events.clear()
             if closed.is_set():
                 return
-            if is_empty:
-                raise ToolkitError(f"{self.name} holds no text.")
 
     def _epoch(self, seed: int, start: Place, events: Counter[str]) -> Iterator[tuple[Document | None, Place]]:
         """Yield the rest of an epoch's documents and then None, each with the place after it."""
@@ -185,9 +175,8 @@ def _compact(document: Document) -> Document:
     return document
 
 
-def _one_ahead(items: Iterable[T]) -> Iterator[T]:
+def _one_ahead(source: Iterator[Any]) -> Iterator[Any]:
     """Yield the items. While one is in use, a thread makes the next."""
-    source = iter(items)
     thread = ThreadPoolExecutor(1)
     try:
         coming = thread.submit(source.__next__)

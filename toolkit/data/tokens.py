@@ -272,7 +272,4 @@ def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
         tokenizer.save(str(folder / "tokenizer.json"))
 
     folder = cached(corpus.cache, "bpe", fingerprint(corpus.key, vocab_size, masked), build)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)
-    if len(tokenizer) < vocab_size:
-        note(f"the text is only enough for {len(tokenizer):,} of the {vocab_size:,} tokens in --vocab-size.")
-    return tokenizer
+    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.data.tables import load_tables
+from toolkit.data.sources import load_tables
 from toolkit.settings.recipe import RecipeSettings
 
 

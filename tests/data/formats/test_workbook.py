@@ -7,7 +7,7 @@ import pytest
 
 import toolkit as tk
 from tests.support.tasks import INPUTS
-from toolkit.data.tables import load_tables
+from toolkit.data.sources import load_tables
 
 TABLE = [["text", "label"], ["NA", 1], ["007", 0.5]]
 ROWS = [{"text": "NA", "label": 1}, {"text": "007", "label": 0.5}]
