@@ -25,8 +25,7 @@ from toolkit.base.run_files import without_runs_files
 from toolkit.data.columns import Columns, Record, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell
 from toolkit.data.files import RECORD_SUFFIXES, format_suffix, split_of
-from toolkit.data.sources import short_names, some_names, walk
-from toolkit.data.tables import Table
+from toolkit.data.sources import Table, short_names, some_names, walk
 from toolkit.models import heads, lora
 from toolkit.models.loading import loading
 from toolkit.models.pretrained import Pretrained
