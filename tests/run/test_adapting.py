@@ -275,10 +275,9 @@ def test_a_finished_runs_results_stay_when_its_loss_is_edited(tmp_path, capsys):
 
     first = fit(tk.CausalLM())
     written = (tmp_path / "results.json").read_bytes()
-    assert "results stay" not in capsys.readouterr().err
     assert fit(Doubled()) == first
     assert (tmp_path / "results.json").read_bytes() == written
-    assert "To train anew, as with another loss, add --overwrite" in capsys.readouterr().err
+    assert "To train anew, add --overwrite" in capsys.readouterr().out
     assert fit(tk.CausalLM(), final_eval_limit=2)["eval_examples"] == 2
     assert fit(tk.CausalLM())["eval_examples"] == 5
     assert fit(tk.CausalLM(), ROWS[:3])["eval_examples"] == 3
@@ -304,10 +303,3 @@ def test_the_best_checkpoint_follows_the_direction_and_an_unknown_one_is_refused
             tk.Run(nn.Linear(1, 1), data, falling, settings, valid=data)
         settings.higher_is_better = higher
     assert tk.Run(nn.Linear(1, 1), data, falling, settings, valid=data).fit()["best_step"] == best
-
-
-@pytest.mark.parametrize(("eval_every", "is_told"), [(500, True), (0, True), (7, True), (6, False)])
-def test_patience_that_cannot_stop_the_run_is_told(tmp_path, eval_every, is_told, capsys):
-    settings = runs.settings(tmp_path, patience=2, eval_every=eval_every)
-    tk.Run(models.llama(), ROWS, tk.CausalLM(), settings, valid=ROWS)
-    assert ("--patience 2 cannot stop this run" in capsys.readouterr().err) == is_told

@@ -201,19 +201,18 @@ def test_a_multimodal_models_export_has_its_processor(tmp_path):
     assert (processor.patch_size, processor.image_processor.size.shortest_edge) == (8, 16)
 
 
-def test_the_card_has_the_scores_data_and_settings_as_text_and_no_local_folder(tmp_path):
+def test_the_card_has_the_scores_and_settings_as_text_and_no_local_folder(tmp_path):
     prefix = "```\n# <script>x</script> | [a](b)"
     folder = tmp_path / "`<b>run`"
     results = tasks.run("seq2seq", tasks.workplace("seq2seq", tmp_path), prefix=prefix, lora_rank=2, output_dir=folder)
     card = huggingface_hub.ModelCard.load(folder / "model/README.md")
     assert card.data.to_dict() == {"library_name": "transformers", "tags": ["accelerate-toolkit"]}
-    assert f"| `eval_bleu` | {results['eval_bleu']:.5g} |" in card.text
     assert str(tmp_path) not in card.content
 
     markdown = MarkdownIt().enable("table")
-    data, _, settings = (yaml.safe_load(part.content) for part in markdown.parse(card.text) if part.type == "fence")
-    assert (data["trained on"], data["scored on"]) == (["train.jsonl"], ["valid.jsonl"])
-    assert (settings["prefix"], settings["learning_rate"]) == (prefix, 3e-3)
+    (facts,) = (yaml.safe_load(part.content) for part in markdown.parse(card.content) if part.type == "code_block")
+    assert (facts["scores"]["eval_bleu"], facts["settings"]["learning_rate"]) == (results["eval_bleu"], 3e-3)
+    assert (facts["settings"]["data"], facts["settings"]["eval_data"]) == (["train.jsonl"], ["valid.jsonl"])
     assert not any(tag in markdown.render(card.text) for tag in ("<script", "<b>", "<a "))
 
 
@@ -231,8 +230,8 @@ def test_a_card_is_renewed_until_it_is_edited_and_then_outlives_everything(tmp_p
     card = tmp_path / "model/README.md"
     new_run(tmp_path).fit()
     new_run(tmp_path, steps=3, allow_change=True).fit()
-    assert "step 3 of 3" in card.read_text()
-    card.write_text(edited := card.read_text().replace("## Scores", "Mine.\n\n## Scores"))
+    assert "step: 3" in card.read_text()
+    card.write_text(edited := card.read_text().replace("These weights", "My weights"))
     new_run(tmp_path, steps=3).fit()
     new_run(tmp_path, overwrite=True).fit()
     assert card.read_text() == edited

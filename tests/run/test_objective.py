@@ -1,5 +1,3 @@
-import pytest
-
 import toolkit as tk
 
 
@@ -8,17 +6,10 @@ def test_plain_functions_make_an_objective():
     assert objective(str, objective.collate([2, 1])) == "[1, 2]"
 
 
-def test_examples_are_stacked_by_default_and_ragged_ones_ask_for_a_collator():
+def test_examples_are_stacked_by_default():
     assert tk.Objective().collate([{"x": 1}, {"x": 2}])["x"].tolist() == [1, 2]
-    with pytest.raises(tk.ToolkitError, match="collate="):
-        tk.Objective().collate([[1, 2], [1]])
 
 
 def test_length_counts_real_tokens_or_else_one():
     examples = [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}, {"x": [1, 2]}, (1, 2)]
     assert [tk.Objective().length(example) for example in examples] == [3, 2, 1, 1]
-
-
-def test_an_objective_without_a_loss_says_what_to_define():
-    with pytest.raises(tk.ToolkitError, match="__call__"):
-        tk.Objective()(None, None)

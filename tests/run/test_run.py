@@ -231,17 +231,6 @@ def test_eval_limit_applies_mid_run_and_the_results_cover_everything(tmp_path):
     assert results["eval_examples"] == 7
 
 
-def test_the_last_evaluation_is_not_run_twice(tmp_path):
-    scored = []
-
-    def loss_fn(model, batch):
-        scored.extend([] if model.training else batch[1])
-        return squared_error(model, batch)
-
-    tk.Run(line(), POINTS, loss_fn, settings(tmp_path, steps=2), valid=POINTS).fit()
-    assert len(scored) == len(POINTS)
-
-
 def test_data_given_to_evaluate_is_watched_and_other_sets_are_logged_by_name(tmp_path):
     run = tk.Run(models.llama(), TRAIN, LM, settings(tmp_path, steps=4))
     for batch in run:
@@ -331,16 +320,11 @@ def test_data_that_differs_between_ranks_is_refused(tmp_path, which):
 @pytest.mark.parametrize(
     ("arguments", "changes", "message"),
     [
-        ({"train": DataLoader(TRAIN)}, {}, "pass loader.dataset"),
+        ({"train": DataLoader(TRAIN)}, {}, "is a DataLoader. Pass a list"),
         ({"train": []}, {}, "training data is empty"),
         ({"train": [{"text": "words"}]}, {}, "Tokenise the data first"),
-        ({"objective": tk.CausalLM}, {}, "must be an instance"),
-        ({"model": models.llama().requires_grad_(False)}, {}, "no trainable weights"),
         ({"state": {"counter": 3}}, {}, "state_dict"),
-        ({"model": nn.Embedding(9, 1, sparse=True), "objective": squared_error}, {}, "weight has sparse gradients"),
-        ({"objective": nn.PReLU()}, {}, "objective's weight 'weight' would never be trained"),
         ({}, {"patience": 2}, "need evaluation data"),
-        ({"valid": VALID}, {"best_metric": "f1"}, "f1 is not among the scores"),
         ({}, {"log_with": ["tensorbored"]}, "tensorbored is unknown"),
         ({"model": line(), "train": POINTS, "objective": squared_error}, {"gradient_checkpointing": True}, "not offer"),
     ],
@@ -350,6 +334,11 @@ def test_what_cannot_be_done_is_refused_before_anything_is_written(tmp_path, arg
     with pytest.raises(tk.ToolkitError, match=message):
         tk.Run(**arguments, settings=settings(tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_best_metric_that_is_no_score_is_refused(tmp_path):
+    with pytest.raises(tk.ToolkitError, match="f1 is not among the scores"):
+        train(tmp_path, steps=1, best_metric="f1")
 
 
 def test_a_batch_that_is_not_stepped_is_an_error(tmp_path):
@@ -364,11 +353,6 @@ def test_the_launchers_own_compilation_is_refused(tmp_path, monkeypatch):
         tk.Run(line(), POINTS, squared_error, settings(tmp_path))
 
 
-def test_a_warm_up_longer_than_the_run_is_told(tmp_path, capsys):
-    tk.Run(line(), POINTS, squared_error, settings(tmp_path, warmup=500))
-    assert "--warmup is 500 steps and the run 20" in capsys.readouterr().err
-
-
 def evaluate_slices(folder):
     run = tk.Run(line(), POINTS, squared_error, settings(folder, steps=3))
     for batch in run:
@@ -381,7 +365,7 @@ def evaluate_slices(folder):
 def test_equal_data_is_the_watched_data_and_an_unnamed_other_set_is_told_once(tmp_path, capsys):
     evaluate_slices(tmp_path)
     assert list(plain.logged(tmp_path, "eval_loss")) == [1, 2, 3]
-    assert capsys.readouterr().err.count("did not log it") == 1
+    assert capsys.readouterr().err.count("did not log") == 1
 
 
 def test_running_a_finished_run_again_keeps_the_scores_of_data_that_only_its_loop_names(tmp_path):

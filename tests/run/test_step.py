@@ -110,13 +110,11 @@ def test_a_checkpoint_never_holds_part_of_a_step(tmp_path):
     run = tk.Run(two_layers(), POINTS, error, runs.settings(tmp_path, **WHOLE))
     batches = iter(run)
     batch = next(batches)
-    with pytest.raises(tk.ToolkitError, match=r"takes the scores that run.backward"):
+    with pytest.raises(tk.ToolkitError, match=r"Call run.backward before"):
         run.update(None)
     scores = run.backward(batch)
     with pytest.raises(tk.ToolkitError, match=r"not applied yet. Save after run.update"):
         run.save()
-    with pytest.raises(tk.ToolkitError, match="no optimizer 'head'"):
-        run.update(scores, "head")
     run.update(scores)
     run.save()
     with pytest.raises(tk.ToolkitError, match="Make all of a batch's updates first"):

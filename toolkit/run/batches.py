@@ -3,14 +3,15 @@
 Every process cuts a batch in the same way, and only then takes its share, so the process count does not matter.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from itertools import groupby, islice
+from typing import Any, NamedTuple, cast
 
-from accelerate import Accelerator, skip_first_batches
+import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -28,10 +29,9 @@ from toolkit.loaders import fetch
 from toolkit.run.objective import Objective, has_users_code
 from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import Settings
-from toolkit.window import Window, deal, on_device, window_loader
+from toolkit.window import Window, deal, on_device
 
 SKIPPED_PADDING = 24  # Where only attention sees the padding, this many tokens of it cost as much as one real token.
-EVALUATION_CHUNK = 1024  # An evaluation sorts this many examples at a time by length.
 USE_LESS_MEMORY = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
 
 
@@ -85,10 +85,17 @@ class Batcher:
             examples = fetch(data, list(indices))
         return examples, [objective.length(example) for example in examples]
 
-    def loader(self, windows: Any, *, use_workers: bool = True) -> DataLoader[Window]:
-        """Return a loader over a data set whose items are windows."""
-        workers = self.workers if use_workers else 0
-        return window_loader(windows, num_workers=workers, pin_memory=self.pin_memory, worker_init_fn=ignore_signals)
+    def load(self, make: Callable[[Any], Window], keys: Sequence[Any], *, use_workers: bool = True) -> Iterable[Window]:
+        """Return a loader that yields `make(key)` for each key, and leaves the global generator alone."""
+        return DataLoader(
+            cast(Any, keys),
+            batch_size=None,
+            collate_fn=make,
+            generator=torch.Generator(),
+            num_workers=self.workers if use_workers else 0,
+            pin_memory=self.pin_memory,
+            worker_init_fn=ignore_signals,
+        )
 
 
 def cut_examples(
@@ -119,7 +126,7 @@ class _Draw(NamedTuple):
 
 
 class Feed:
-    """The training data, step by step. Steps count from 1, so `feed[n]` is this process's window for step n + 1.
+    """The training data, step by step. Steps count from 1.
 
     Indexed data can give any step at any time. A stream gives its steps in order, and only inside `reading`.
     """
@@ -136,17 +143,15 @@ class Feed:
         self._mixture = data if isinstance(data, Mixture) else Mixture({"": data}, [1]) if self.is_streamed else None
         if batcher.objective.whole_groups and self._mixture is not None:
             raise ToolkitError("whole_groups needs one indexed data set, not a stream or a mixture.")
+        if reuse < 1 or (reuse > 1 and self.is_streamed):
+            raise ToolkitError(f"reuse must be at least 1, and 1 for a stream, not {reuse}.")
+        if self.is_streamed and (not settings.steps or "epoch" in (settings.eval_every, settings.save_every)):
+            raise ToolkitError("A stream has no known length. Give --steps, and give intervals in steps.")
         self.groups = whole_groups(data, batcher.objective)
         self.steps_per_epoch = steps_per_epoch(len(self.groups or sample_of(data)), settings.batch_size) * reuse
         self._streams: dict[str, Iterator[Any]] = {}
         self._cursors: dict[str, Any] = {}  # where each stream stands, by its fingerprint
         self._draws: dict[int, _Draw] = {}  # A stream cannot be read twice, so the last two steps' draws are kept.
-
-    def __len__(self) -> int:
-        return self.total_steps
-
-    def __getitem__(self, steps_done: int) -> Window:
-        return self.window(steps_done + 1)
 
     def window(self, step: int, examples: Sequence[Any] | None = None) -> Window:
         """Return this process's micro-batches for that step. `examples` take the place of the step's own."""
@@ -158,13 +163,14 @@ class Feed:
         else:
             draw = self._draw(self._mixture, step)
             window = self.batcher.window(draw.examples, range(len(draw.examples)), seed)
-            if len(self._mixture.sources) > 1:
-                _mark_sources(window, draw.sources, list(self._mixture.sources))
+            names = self._mixture.sources
+            for number, info in enumerate(window.info if len(names) > 1 else ()):  # Each source's loss is logged.
+                masks = {name: [draw.sources[place] == name for place in info.positions or ()] for name in names}
+                window.info[number] = info._replace(sources=masks)
         window.is_repeat = self._batch_number(step) == self._batch_number(step - 1)
         return window
 
     def examples(self, step: int) -> list[Any]:
-        """Return all of that step's examples, on every process."""
         if self.is_streamed:
             raise ToolkitError("A stream's examples are read only once, so run.examples() cannot give them again.")
         if self._mixture is not None:
@@ -231,13 +237,6 @@ class Feed:
         return {name: cursor["events"] for name, cursor in by_name.items() if cursor and cursor["events"]}
 
 
-def _mark_sources(window: Window, sources: list[str], names: list[str]) -> None:
-    """Record which rows come from which source, so that each source's loss is logged."""
-    for number, info in enumerate(window.info):
-        masks = {name: [sources[place] == name for place in info.positions or ()] for name in names}
-        window.info[number] = info._replace(sources=masks)
-
-
 class Prefetcher:
     """Takes a feed's windows to the device. `prefetch` makes the next window while a GPU finishes the present one.
 
@@ -249,16 +248,15 @@ class Prefetcher:
         self.feed = feed
         # A CPU has no time to spare. And the user's code could read something that the loop changes between steps.
         is_useful = feed.settings.fast_paths and accelerator.device.type != "cpu"
-        self.is_on = is_useful and not _runs_users_code(feed.data, feed.batcher.objective)
+        is_known = all(is_plain(part) or type(part).__module__.startswith("toolkit.") for part in parts_of(feed.data))
+        runs_users = has_users_code(feed.batcher.objective, "length", "group_key", "augment", "collate", "_collate")
+        self.is_on = is_useful and is_known and not runs_users
         self._windows: Generator[Window, None, None] | None = None
         self._step = 0  # that of the window that was taken last
-        self._next: Window | BaseException | None = None
+        self._next: Window | None = None
         self._attributes: dict[str, Any] = {}  # the objective's, when the next window was made
 
     def take(self, step: int) -> Window:
-        """Return that step's window, or raise the error that prefetching it met."""
-        if isinstance(self._next, BaseException):
-            raise self._next
         attributes = vars(self.feed.batcher.objective)
         if self._next is not None and any(attributes.get(name) is not old for name, old in self._attributes.items()):
             # The loop has changed the objective, such as its mask probability. With a stream, this process has to go
@@ -267,23 +265,18 @@ class Prefetcher:
             self.close()
         if self._windows is None or step != self._step + 1:
             self.close()
-            loader = self.feed.batcher.loader(self.feed, use_workers=not self.feed.is_streamed)
-            self._windows = on_device(self.accelerator, skip_first_batches(loader, step - 1))
+            steps = range(step, self.feed.total_steps + 1)
+            loader = self.feed.batcher.load(self.feed.window, steps, use_workers=not self.feed.is_streamed)
+            self._windows = on_device(self.accelerator, loader)
         window = next(self._windows) if self._next is None else self._next
         self._next = None
         self._step = step
         return window
 
     def prefetch(self) -> None:
-        if not self.is_on or self._windows is None or self._next is not None or self._step >= len(self.feed):
-            return
-        self._attributes = dict(vars(self.feed.batcher.objective))
-        try:
-            self._next = next(self._windows)
-        except BaseException as error:
-            self._next = error
-            if not isinstance(error, Exception):  # Ctrl-C does not wait for the next step.
-                raise
+        if self.is_on and self._windows is not None and self._next is None:
+            self._attributes = dict(vars(self.feed.batcher.objective))
+            self._next = next(self._windows, None)
 
     def close(self) -> None:
         """Drop any window that was made ahead, and end the loader's workers."""
@@ -293,47 +286,10 @@ class Prefetcher:
         self._next = None
 
 
-def _runs_users_code(data: Any, objective: Objective) -> bool:
-    is_known_data = all(is_plain(part) or type(part).__module__.startswith("toolkit.") for part in parts_of(data))
-    return not is_known_data or has_users_code(objective, "length", "group_key", "augment", "collate", "_collate")
-
-
-# Evaluation
-
-
-@dataclass
-class EvaluationWindows:
-    """A window for each chunk of an evaluation set. Its seed is fixed, so all evaluations see the same noise."""
-
-    batcher: Batcher
-    data: Any
-    chunks: list[Sequence[int]]
-
-    def __len__(self) -> int:
-        return len(self.chunks)
-
-    def __getitem__(self, number: int) -> Window:
-        return self.batcher.window(self.data, self.chunks[number], derive_seed("evaluation", number), training=False)
-
-
-def evaluation_chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence[int]]:
-    """Return the indices to score, in chunks. A `limit` takes evenly spaced examples, or evenly spaced groups."""
-    groups = whole_groups(data, objective)
-    if groups is None:
-        indices = spread(len(data), limit)
-        return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
-    group_limit = limit and max(1, limit * len(groups) // len(data))
-    chosen = [groups[number] for number in spread(len(groups), group_limit)]
-    per_chunk = max(1, EVALUATION_CHUNK * len(groups) // len(data))
-    return [list(chain(*chosen[start : start + per_chunk])) for start in range(0, len(chosen), per_chunk)]
-
-
 # Looking at the data
 
 
 def require_examples(data: Any, what: str) -> None:
-    if isinstance(data, DataLoader):
-        raise ToolkitError(f"The {what} is a DataLoader. A Run makes its own batches: pass loader.dataset.")
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not is_indexed or isinstance(data, IterableDataset | str | dict):
         raise ToolkitError(f"The {what} is a {type(data).__name__}. Pass a list, or a data set with len() and [index].")
@@ -373,20 +329,13 @@ def trial_examples(data: Any, objective: Objective, count: int) -> list[Any]:
 
 @contextmanager
 def explained(where: str, remedy: str = USE_LESS_MEMORY) -> Iterator[None]:
-    """Turn a lack of memory, or of a deterministic kernel, into an error that names the flags to change."""
+    """Turn a lack of memory into an error that names the flags to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise ToolkitError(f"Out of memory {where}. {remedy}") from error
-        operator, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if found:
-            raise ToolkitError(f"{operator} has no deterministic kernel. Avoid it, or drop --deterministic.") from error
         raise
-
-
-class _AnotherProcessRanOut(Exception):
-    """Leaves the passes of a process that has not itself run out of memory."""
 
 
 class OutOfMemoryGuard:
@@ -400,6 +349,7 @@ class OutOfMemoryGuard:
         self.accelerator = accelerator
         self.ddp = find_ddp(model)
         self.passes_left = passes
+        self._calls: set[Call] = set()  # what the processes reported last
         # Shards are exchanged from the start, and under fp16 the processes exchange counts after their first pass.
         exchanges_early = settings.shard or (self.ddp is not None and accelerator.scaler is not None)
         self.can_redo = not exchanges_early and not settings.deterministic
@@ -411,29 +361,26 @@ class OutOfMemoryGuard:
             try:
                 yield
                 return
-            except _AnotherProcessRanOut:
-                pass
             except (RuntimeError, MemoryError) as error:
                 if not self.can_redo or not is_out_of_memory(error):
                     raise
-                allowed = {Call.WHOLE_BATCH, Call.LAST_BACKWARD, Call.OUT_OF_MEMORY}
-                roll_call(self.accelerator, Call.OUT_OF_MEMORY, allowed)
+                if Call.OUT_OF_MEMORY not in self._calls:
+                    allowed = {Call.WHOLE_BATCH, Call.LAST_BACKWARD, Call.OUT_OF_MEMORY}
+                    roll_call(self.accelerator, Call.OUT_OF_MEMORY, allowed)
         if self.ddp is not None:  # DDP's state follows the last pass, and the processes got to different passes.
             private_run.reset_reducer(self.ddp)
             self.ddp.require_forward_param_sync = True
 
-    def before_whole_batch(self) -> None:
-        self._compare_notes(Call.WHOLE_BATCH)
+    def compare_notes(self, own: Call = Call.WHOLE_BATCH) -> None:
+        self._calls = roll_call(self.accelerator, own, {own, Call.OUT_OF_MEMORY})
+        if Call.OUT_OF_MEMORY in self._calls:
+            raise torch.OutOfMemoryError("Another process is out of memory.")
 
     def after_forward(self) -> None:
         self.passes_left -= 1
         if self.ddp is not None and self.can_redo and not self.passes_left:
-            self._compare_notes(Call.LAST_BACKWARD)
+            self.compare_notes(Call.LAST_BACKWARD)
             self.can_redo = False
-
-    def _compare_notes(self, own: Call) -> None:
-        if Call.OUT_OF_MEMORY in roll_call(self.accelerator, own, {own, Call.OUT_OF_MEMORY}):
-            raise _AnotherProcessRanOut
 
 
 def versions_of(window: Window) -> list[tuple[Any, int]]:

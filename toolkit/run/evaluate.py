@@ -1,20 +1,21 @@
-"""Scoring evaluation sets, during a run or with `score_model`, and keeping track of a run's best score."""
+"""Scoring evaluation sets, during a run or with `score_model`."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import chain
 from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.base.console import note, say
+from toolkit.base import atomic
+from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.progress_bar import ProgressBar
+from toolkit.base.seeds import derive_seed
 from toolkit.data.order import spread
 from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
@@ -22,18 +23,19 @@ from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
 from toolkit.reporting.log import Journal, data_events, format_scores
 from toolkit.reporting.reporter import describe_model, show_samples, write_report
-from toolkit.run.batches import Batcher, EvaluationWindows, evaluation_chunks, explained, require_examples
+from toolkit.run.batches import Batcher, explained, require_examples, whole_groups
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.prepare import Prepared, accelerator_for, deterministic_kernels, prepare
-from toolkit.run.resume import Best, agreed_fingerprint, data_fingerprint
+from toolkit.run.resume import data_fingerprint
 from toolkit.run.sizing import create_batcher
 from toolkit.run.whole_batch import WholeBatch
-from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better
+from toolkit.settings.run import Settings
 from toolkit.window import Window
 
 ACCURACIES = ("accuracy", "exact_match", "reward_accuracy", "reward_exact_match")
 SCORING_SETTINGS = ("final_eval_limit", "metric", "max_new_tokens", "num_beams")
+EVALUATION_CHUNK = 1024  # An evaluation sorts this many examples at a time by length.
 
 
 def score_model(
@@ -65,8 +67,7 @@ def score_model(
     with folder.locked(create=True):
         on_main(accelerator, folder.claim)
         on_main(accelerator, folder.open)
-        evaluation = score_sets(prepared, batcher, sets, settings.final_eval_limit)
-        results = write_predictions(folder, evaluation, objective)
+        results = final_results(prepared, batcher, sets, folder)
         on_main(accelerator, lambda: folder.write_results(results))
         lines = {"Model": describe_model(model), "Data": f"{results['eval_examples']:,} examples"}
         journal = Journal(lines=lines, events=data_events(evaluation=sets.values()))
@@ -74,7 +75,6 @@ def score_model(
             with accelerator.autocast():
                 journal.samples["0"] = show_samples(objective.samples(model, first, vars(settings)["samples"]))
         on_main(accelerator, lambda: write_report(folder.path, journal))
-    say(format_scores(evaluation.scores))
     say(f"Wrote the scores to {folder.path / 'results.json'}")
     return results
 
@@ -93,21 +93,28 @@ def named_sets(data: Any) -> dict[str, Any]:
     return sets
 
 
-@dataclass
-class Evaluation:
-    """The outcome of scoring at most `limit` examples of each of the `sets`.
+def are_same_sets(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    def is_same(name: str) -> bool:
+        one, other = first[name], second[name]
+        return one is other or (len(one) == len(other) and data_fingerprint(one) == data_fingerprint(other))
 
-    `scores` has `eval_<metric>` over all sets together, and `eval_<name>_<metric>` for each named set. `predictions`
-    has each set's predictions in the set's order, or None.
+    return first.keys() == second.keys() and all(map(is_same, first))
+
+
+def scoring_digest(settings: Settings) -> str:
+    """Return a digest of the settings that say how to score, as opposed to what to train."""
+    values = [getattr(settings, name, None) for name in SCORING_SETTINGS]
+    pattern = getattr(settings, "answer_pattern", None)
+    return fingerprint([*values, pattern] if pattern else values)
+
+
+def score_sets(
+    prepared: Prepared, batcher: Batcher, sets: dict[str, Any], limit: int | None
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Return the scores of at most `limit` examples of each set, and each set's predictions in order, or None.
+
+    The scores are `eval_<metric>` over all sets together, and `eval_<name>_<metric>` for each named set.
     """
-
-    sets: dict[str, Any]
-    limit: int | None
-    scores: dict[str, float]
-    predictions: dict[str, Any]
-
-
-def score_sets(prepared: Prepared, batcher: Batcher, sets: dict[str, Any], limit: int | None) -> Evaluation:
     accelerator = prepared.accelerator
     settings = prepared.settings
     pooled = Totals()
@@ -130,7 +137,7 @@ def score_sets(prepared: Prepared, batcher: Batcher, sets: dict[str, Any], limit
             return scores
 
         # One process computes the metrics, so that all agree even where a metric draws at random.
-        return Evaluation(sets, limit, on_main(accelerator, measure), predictions)
+        return on_main(accelerator, measure), predictions
 
 
 def score_set(
@@ -143,7 +150,8 @@ def score_set(
 ) -> tuple[Totals, Any]:
     """Return the totals and predictions of one set. A loss over the whole batch sees `batch_size` examples at once."""
     total = min(len(data), limit or len(data))
-    windows = batcher.loader(EvaluationWindows(batcher, data, evaluation_chunks(data, batcher.objective, limit)))
+    chunks = list(enumerate(_chunks(data, batcher.objective, limit)))
+    windows = batcher.load(partial(_window, batcher, data), chunks)
     with closing(ProgressBar("scoring", "example", total, brief=True)) as progress, explained("in an evaluation"):
 
         def loss_fn_for(window: Window) -> LossFunction:
@@ -157,6 +165,23 @@ def score_set(
             return loss_fn
 
         return gather_totals(accelerator, module, windows, loss_fn_for)
+
+
+def _chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence[int]]:
+    """Return the indices to score, in chunks. A `limit` takes evenly spaced examples, or evenly spaced groups."""
+    groups = whole_groups(data, objective)
+    if groups is None:
+        indices = spread(len(data), limit)
+        return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
+    group_limit = limit and max(1, limit * len(groups) // len(data))
+    chosen = [groups[number] for number in spread(len(groups), group_limit)]
+    per_chunk = max(1, EVALUATION_CHUNK * len(groups) // len(data))
+    return [list(chain(*chosen[start : start + per_chunk])) for start in range(0, len(chosen), per_chunk)]
+
+
+def _window(batcher: Batcher, data: Any, chunk: tuple[int, Sequence[int]]) -> Window:
+    number, indices = chunk  # The seed is fixed, so all evaluations see the same noise.
+    return batcher.window(data, indices, derive_seed("evaluation", number), training=False)
 
 
 def _metrics(prefix: str, scores: Scores, objective: Objective, sets: list[Any], limit: int | None) -> dict[str, float]:
@@ -186,23 +211,29 @@ def _join(first: Any, second: Any) -> Any:
     return {name: first[name] + second[name] for name in first} if isinstance(first, dict) else first + second
 
 
-def write_predictions(folder: RunFolder, evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
-    """Write `predictions.jsonl`, and return the evaluation's entries for `results.json`."""
+def final_results(prepared: Prepared, batcher: Batcher, sets: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Score the sets, write `predictions.jsonl`, and return the entries for `results.json`."""
+    if not sets:
+        return {}
+    limit = prepared.settings.final_eval_limit
+    scores, predictions = score_sets(prepared, batcher, sets, limit)
+    say(f"Final  {format_scores(scores)}")
 
     def write() -> dict[str, Any]:
-        folder.write_predictions(_prediction_lines(evaluation, objective))
-        pooled = reduce(_join, evaluation.predictions.values(), None)
-        return {} if pooled is None else objective.details(pooled)
+        lines = _prediction_lines(prepared.objective, sets, limit, predictions)
+        folder.publish("predictions.jsonl", map(atomic.strict_json, lines))
+        pooled = reduce(_join, predictions.values(), None)
+        return {} if pooled is None else prepared.objective.details(pooled)
 
-    return evaluation.scores | on_main(folder.accelerator, write)
+    return scores | on_main(folder.accelerator, write)
 
 
-def _prediction_lines(evaluation: Evaluation, objective: Objective) -> Iterator[dict[str, Any]]:
-    for name, predictions in evaluation.predictions.items():
+def _prediction_lines(objective: Objective, sets: dict[str, Any], limit: int | None, by_set: Any) -> Iterator[Any]:
+    for name, predictions in by_set.items():
         if predictions is None:
             continue
-        data = evaluation.sets[name]
-        for number, index in enumerate(sorted(chain(*evaluation_chunks(data, objective, evaluation.limit)))):
+        data = sets[name]
+        for number, index in enumerate(sorted(chain(*_chunks(data, objective, limit)))):
             if isinstance(predictions, dict):
                 prediction = {key: column[number] for key, column in predictions.items()}
             else:
@@ -215,95 +246,3 @@ def _prediction_lines(evaluation: Evaluation, objective: Objective) -> Iterator[
             if isinstance(example, Mapping):
                 line |= {key: example[key] for key in ("index", "id") if key in example}
             yield line | description
-
-
-class Validation:
-    """A run's validation data, and its best score so far. `sets` is empty until the run has such data."""
-
-    def __init__(self, accelerator: Accelerator, settings: Settings, best: Best) -> None:
-        self.accelerator = accelerator
-        self.settings = settings
-        self.best = best
-        self.sets: dict[str, Any] = {}
-        self._fingerprints: dict[str, str] = {}
-        self._has_changed = False  # whether the data, limit or metric differs from the checkpoint's
-
-    def set_data(self, data: Any, pinned: list[int]) -> None:
-        """Adopt `data`. If earlier scores measured something else, forget them, and add their best step to `pinned`."""
-        settings = self.settings
-        self.sets = named_sets(data)
-        for name, examples in self.sets.items():
-            self._fingerprints[name] = agreed_fingerprint(self.accelerator, examples, "evaluation data")
-        direction = direction_key(settings.best_metric, settings.higher_is_better)
-        basis = fingerprint(list(self._fingerprints.values()), settings.eval_limit, settings.best_metric, direction)
-        if self.best.basis != basis:
-            if self.best.step is not None:
-                note("the evaluation data, limit or metric has changed, so the search for the best starts afresh.")
-                pinned.append(self.best.step)
-            self.best = Best(basis)
-            self._has_changed = True
-
-    def matches(self, data: Any) -> bool:
-        """Return whether `data` is the validation data, or has the same content. One process alone may ask."""
-        sets = named_sets(data)
-
-        def is_same(name: str) -> bool:
-            given, own = sets[name], self.sets[name]
-            return given is own or (len(given) == len(own) and data_fingerprint(given) == self._fingerprints[name])
-
-        return sets.keys() == self.sets.keys() and all(map(is_same, sets))
-
-    def check_best_metric(self, scores: dict[str, float], *, resumes: bool) -> None:
-        """Refuse a --best-metric that is not among these scores, or whose direction is not known."""
-        settings = self.settings
-        self._best_metric_of(scores)
-        if settings.higher_is_better is None and not is_direction_known(settings.best_metric) and not resumes:
-            raise ToolkitError(
-                f"The name {settings.best_metric} does not tell whether a higher score is better. Add "
-                "--higher-is-better or --no-higher-is-better."
-            )
-
-    def observe(self, step: int, scores: dict[str, float]) -> float:
-        """Record that step's scores, which may be a new best. Return the score that decides."""
-        best = self.best
-        score = self._best_metric_of(scores)
-        higher = is_higher_better(self.settings.best_metric, self.settings.higher_is_better)
-        best.last_evaluated = step
-        best.evaluations_since += 1
-        if math.isfinite(score) and (best.score is None or (score > best.score if higher else score < best.score)):
-            best.step = step
-            best.score = score
-            best.evaluations_since = 0
-        return score
-
-    def _best_metric_of(self, scores: dict[str, float]) -> float:
-        metric = self.settings.best_metric
-        for name in (metric, f"eval_{metric}"):
-            if name in scores:
-                return scores[name]
-        raise ToolkitError(f"--best-metric {metric} is not among the scores: {', '.join(scores)}.")
-
-    def covers_the_final_examples(self) -> bool:
-        """Return whether an evaluation during the run scores the same examples as the final evaluation."""
-        most = max(map(len, self.sets.values()))
-        return min(most, self.settings.eval_limit or most) == min(most, self.settings.final_eval_limit or most)
-
-    def scoring_digest(self) -> str:
-        """Return a digest of the settings that say how to score, as opposed to what to train."""
-        values = [getattr(self.settings, name, None) for name in SCORING_SETTINGS]
-        pattern = getattr(self.settings, "answer_pattern", None)
-        return fingerprint([*values, pattern] if pattern else values)
-
-    def earlier_results(self, folder: RunFolder, step: int) -> dict[str, Any]:
-        """Return the results of a run that had finished before, unless they were measured in another way."""
-        # With no sets, the loop has not run in this launch, and so has not named its data.
-        scoring = self.scoring_digest() if self.sets else None
-        results = on_main(self.accelerator, lambda: folder.earlier_results(step, scoring))
-        if not results or self._has_changed:
-            return {}
-        say(f"Final  {format_scores({name: value for name, value in results.items() if name.startswith('eval_')})}")
-        note(
-            "the run had finished, so its results stay as they are. To train anew, as with another loss, add "
-            "--overwrite or use another --output-dir. To score again, delete results.json."
-        )
-        return results

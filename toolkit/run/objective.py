@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from toolkit.base.errors import ToolkitError, first_line
+from toolkit.base.errors import ToolkitError
 from toolkit.base.wrappers import in_pass
 from toolkit.loss import LossFunction, Scores
 from toolkit.models.fast_paths import FastPaths
@@ -57,7 +57,7 @@ class Objective:
     def __call__(self, model: Any, batch: Any, **options: Any) -> Any:
         """Return a `Loss`, or one loss per example. A `Run` calls this under autocast, with `backward`'s options."""
         if self._loss_fn is None:
-            raise ToolkitError(f"{type(self).__name__} has no loss. Define __call__(model, batch), or pass loss_fn.")
+            raise NotImplementedError("Define __call__(model, batch), or pass loss_fn.")
         return self._loss_fn(model, batch, **options)
 
     def whole_batch(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
@@ -71,15 +71,8 @@ class Objective:
         return (self.over_whole_batch or evaluate_on)(function, *rows)
 
     def collate(self, examples: list[Any]) -> Any:
-        """Return one micro-batch. The examples must not be changed."""
-        if self._collate is not None:
-            return self._collate(examples)
-        try:
-            return default_collate(examples)
-        except (RuntimeError, TypeError) as error:
-            raise ToolkitError(
-                f"The examples cannot be stacked ({first_line(error)}). Pad them: Objective(loss_fn, collate=...)."
-            ) from error
+        """Return one micro-batch, by default the stacked examples. The examples must not be changed."""
+        return default_collate(examples) if self._collate is None else self._collate(examples)
 
     def augment(self, example: Any, seed: int) -> Any:
         """Return a noised copy of a training example. `seed` belongs to this example and step, in any layout."""
@@ -121,8 +114,6 @@ class Objective:
 
 
 def as_objective(objective: Objective | LossFunction) -> Objective:
-    if isinstance(objective, type) or not callable(objective):
-        raise ToolkitError("The objective must be an instance, such as CausalLM(), or a function of (model, batch).")
     return objective if isinstance(objective, Objective) else Objective(objective)
 
 

@@ -1,34 +1,41 @@
 """A run's optimizers: creating one from the settings, scheduling the learning rate, and averaging the weights."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
+from torch.optim.adamw import adamw
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.swa_utils import AveragedModel
 
-from toolkit.base import private_run
+from toolkit.base import private, private_run
 from toolkit.base.errors import ToolkitError, require_extra
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.tensors import is_sharded, local
 from toolkit.base.wrappers import optimized_weights, unwrap_optimizer, unwrap_scheduler
+from toolkit.distributed.stacks import map_stack
 from toolkit.gradients import scale_gradients
 from toolkit.models.blocks import output_layer
 from toolkit.precision import DTYPES, HALF, upcast_weights
 from toolkit.run.held import modules_for_the_device
-from toolkit.run.muon import AdamW, Muon, adamw_8bit
 from toolkit.run.prepare import Prepared
 from toolkit.settings.run import Settings
 
 UNFROZEN = "unfrozen"  # This key marks a parameter group that the run has added, as opposed to the user.
 USE_SCHEDULE = "Change it back, or leave out scheduler= and use --schedule."
+VECTOR = 16  # A CPU's kernel rounds differently on the elements past its last whole vector.
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's Newton-Schulz coefficients
+ITERATIONS = 5
+MOST_STACKED = 2**26  # This many elements are orthogonalised at once, which bounds the temporary memory.
 
 
 def create_optimizer(
@@ -60,11 +67,6 @@ def _parameter_groups(model: nn.Module, settings: Settings, weights: set[Tensor]
             continue
         parent, _, name = path.rpartition(".")
         owner = model.get_submodule(parent)
-        if getattr(owner, "sparse", False) is True:
-            raise ToolkitError(
-                f"{path} has sparse gradients, which --optimizer {settings.optimizer} cannot take. Create the "
-                "embedding with sparse=False, or pass an optimizer= that can, such as SparseAdam or SGD."
-            )
         decays = weight.ndim > 1 and "bias" not in name and "norm" not in type(owner).__name__.lower()
         if ratio != 1 and weight in tables:
             embeddings.append(weight)
@@ -139,8 +141,6 @@ class Optimizers:
         self.model = model = prepared.model
         self.by_name = {name: unwrap_optimizer(optimizer) for name, optimizer in optimizers.items()}
         self.schedulers = {name: unwrap_scheduler(item) for name, item in schedulers.items() if item is not None}
-        if not any(weight.requires_grad for weight in model.parameters()):
-            raise ToolkitError("The model has no trainable weights. Set requires_grad on those to train.")
         for name, scheduler in self.schedulers.items():
             optimizer = self.by_name.get(name)
             if optimizer is None or unwrap_optimizer(getattr(scheduler, "optimizer", optimizer)) is not optimizer:
@@ -156,19 +156,8 @@ class Optimizers:
         self._frozen = [weight for weight in model.parameters() if not weight.requires_grad]
         self._held = modules_for_the_device(prepared.objective, model)
 
-        trained = {*model.parameters(), *self.weights()}
-        for part in (prepared.objective, vars(prepared.objective).get("_loss_fn")):
-            for name, weight in part.named_parameters() if isinstance(part, nn.Module) else ():
-                if weight.requires_grad and weight not in trained:
-                    raise _never_trained(f"weight {name!r}")
-
     def select(self, name: str | None) -> list[Optimizer]:
-        """Return the optimizer of that name, or all of them."""
-        if name is None:
-            return list(self.by_name.values())
-        if name not in self.by_name:
-            raise ToolkitError(f"The run has no optimizer {name!r}. Give it a dict of them by name, as optimizer=.")
-        return [self.by_name[name]]
+        return list(self.by_name.values()) if name is None else [self.by_name[name]]
 
     def weights(self) -> list[Tensor]:
         return optimized_weights(*self.by_name.values())
@@ -186,9 +175,7 @@ class Optimizers:
         """Advance the scheduler of that name, or all of them, after an update."""
         for own_name, scheduler in self.schedulers.items():
             if name in (None, own_name) and not isinstance(scheduler, ReduceLROnPlateau):
-                with warnings.catch_warnings():  # A skipped first step advances the schedule on purpose.
-                    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
-                    scheduler.step()
+                scheduler.step()
 
     def step_plateau_schedulers(self, score: float) -> None:
         for scheduler in self.schedulers.values():
@@ -209,7 +196,10 @@ class Optimizers:
         for module in self._held:
             with_gradients = {weight for weight in module.parameters() if weight.grad is not None}
             if with_gradients - {*self.weights(), *self.model.parameters()}:
-                raise _never_trained(type(module).__name__)
+                raise ToolkitError(
+                    f"The objective's {type(module).__name__} would never be trained. Make it part of the model, add "
+                    "it to an optimizer= of your own, or freeze it with requires_grad_(False)."
+                )
 
     def add_unfrozen_weights(self) -> None:
         """Start to train, in fp32, the weights that the loop has unfrozen."""
@@ -219,19 +209,16 @@ class Optimizers:
         if any(is_sharded(weight) and weight.dtype in HALF for weight in unfrozen):
             raise ToolkitError("A sharded weight cannot be unfrozen in half precision. Load the model in fp32.")
         if exports_best(self.settings) and hasattr(self.model, "peft_config"):
-            raise ToolkitError(
-                "An adapter's checkpoints leave out frozen weights, so the run could not go back to one from before "
-                "they were unfrozen. Use --export last."
-            )
+            raise ToolkitError("An adapter's earlier checkpoints lack the unfrozen weights. Use --export last.")
         upcast_weights(self.model)
         trained = set(self.weights())
         new = [weight for weight in unfrozen if weight not in trained]
         optimizer, *others = self.by_name.values()
         if new and others:
             raise ToolkitError("An unfrozen weight is in none of the optimizers. Add it to one with add_param_group.")
-        if new and self._is_users:  # A scheduler has a rate only for the groups that it began with.
+        if self._is_users:  # A scheduler has a rate only for the groups that it began with.
             optimizer.param_groups[0]["params"] += new
-        elif new:
+        else:
             for group in _parameter_groups(self.model, self.settings, set(new)):
                 optimizer.add_param_group(group | {UNFROZEN: True})
         self._frozen = [weight for weight in self._frozen if not weight.requires_grad]
@@ -256,22 +243,26 @@ class Optimizers:
         return digests
 
     @contextmanager
-    def keeping_options(self, saved: dict[str, Any], *, length_changed: bool) -> Iterator[None]:
-        """Load a checkpoint in this context. Afterwards, options that differ from the `saved` command are put back.
+    def keeping_options(self, saved: dict[str, list[dict[str, str]]], *, length_changed: bool) -> Iterator[None]:
+        """Load a checkpoint in this context. Afterwards, the options that this launch has chosen are put back.
 
-        A scheduler mixes its options with its state, so a change to those is refused.
+        In the user's optimizer, those are the peak rates, and the options whose digests differ from the `saved` ones.
         """
-        if self.schedulers and saved["rates"] != self.peak_rates():
-            raise ToolkitError(f"The learning rate cannot change here: the scheduler has saved it. {USE_SCHEDULE}")
         given = {name: [dict(group) for group in item.param_groups] for name, item in self.by_name.items()}
         digests = self.option_digests()
         schedules = {name: deepcopy(scheduler.state_dict()) for name, scheduler in self.schedulers.items()}
         yield
         for name, optimizer in self.by_name.items():
-            if self._is_users:
-                _apply_changed_options(optimizer, given[name], saved.get("options", {}).get(name, []), digests[name])
-            else:
-                self._apply_settings(optimizer, given[name])
+            then = dict(enumerate(saved.get(name, [])))
+            for number, group in enumerate(optimizer.param_groups):
+                if number < len(given[name]):
+                    options = given[name][number]
+                    changed = {key for key, _ in then.get(number, {}).items() - digests[name][number].items()}
+                    kept = {"initial_lr", *changed} if self._is_users else options.keys() - {"params"}
+                    group.update({key: options[key] for key in kept if key in options})
+                elif group.get(UNFROZEN):
+                    (options,) = _parameter_groups(self.model, self.settings, set(group["params"]))
+                    group.update(optimizer.defaults | options, initial_lr=options.get("lr", optimizer.defaults["lr"]))
         for name, scheduler in self.schedulers.items():
             reverted = ", ".join(_reverted_options(schedules[name], scheduler.state_dict()))
             # In a user's own class or function, options cannot be told from state.
@@ -281,29 +272,6 @@ class Optimizers:
                 raise ToolkitError(
                     f"The {what} cannot change here: the scheduler would keep its saved {reverted}. {USE_SCHEDULE}"
                 )
-
-    def _apply_settings(self, optimizer: Optimizer, given: list[dict[str, Any]]) -> None:
-        """Give each group the options that the settings describe. A group that the user has added keeps its own."""
-        for number, group in enumerate(optimizer.param_groups):
-            if number < len(given):
-                group.update(given[number], params=group["params"])
-            elif group.get(UNFROZEN):
-                (options,) = _parameter_groups(self.model, self.settings, set(group["params"]))
-                group.update(optimizer.defaults | options, initial_lr=options.get("lr", given[0]["initial_lr"]))
-
-
-def _peak_rate(group: dict[str, Any]) -> float:
-    return float(group.setdefault("initial_lr", group["lr"]))
-
-
-def _apply_changed_options(
-    optimizer: Optimizer, given: list[dict[str, Any]], then: list[dict[str, str]], now: list[dict[str, str]]
-) -> None:
-    """Put back the peak rates, and the options whose digests have changed. The others stay as the loop left them."""
-    for number, (group, options) in enumerate(zip(optimizer.param_groups, given, strict=False)):
-        saved = then[number] if number < len(then) else {}
-        changed = [key for key in saved if saved[key] != now[number].get(key)]
-        group.update({key: options[key] for key in ("initial_lr", *changed) if key in options})
 
 
 def _reverted_options(given: Any, loaded: Any, name: str = "state") -> list[str]:
@@ -317,27 +285,17 @@ def _reverted_options(given: Any, loaded: Any, name: str = "state") -> list[str]
     return sorted({found for part in parts for found in _reverted_options(*part)})
 
 
-def _never_trained(what: str) -> ToolkitError:
-    return ToolkitError(
-        f"The objective's {what} would never be trained. Make it part of the model, add it to an optimizer= of your "
-        "own, or freeze it with requires_grad_(False)."
-    )
+def _peak_rate(group: dict[str, Any]) -> float:
+    return float(group.setdefault("initial_lr", group["lr"]))
 
 
 # A running average of the weights
 
 
-def place_average(average: AveragedModel | None, prepared: Prepared) -> AveragedModel | None:
-    """Check that `average` is one of the model, and move it to the device."""
-    if average is None:
-        return None
-    shapes = [tensor.shape for tensor in _tensors(prepared.model)]
-    if not isinstance(average, AveragedModel) or [tensor.shape for tensor in _tensors(average.module)] != shapes:
-        raise ToolkitError("average= takes a torch.optim.swa_utils.AveragedModel of the run's model.")
+def place_average(average: AveragedModel, prepared: Prepared) -> None:
     _match_dtypes(average, prepared.model)
     if not prepared.settings.shard:
         average.module.to(prepared.accelerator.device)  # Its count stays on the host, where reading it costs no wait.
-    return average
 
 
 def update_average(average: AveragedModel, model: nn.Module) -> None:
@@ -347,7 +305,6 @@ def update_average(average: AveragedModel, model: nn.Module) -> None:
 
 @torch.no_grad()
 def swap_weights(model: nn.Module, average: AveragedModel | None) -> None:
-    """Exchange the weights of the model and of its average, if there is one."""
     if average is None:
         return
     _match_dtypes(average, model)
@@ -366,3 +323,161 @@ def _match_dtypes(average: AveragedModel, model: nn.Module) -> None:
 
 def _tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+# The optimizers that PyTorch does not provide in the form that we need
+
+
+class AdamW(torch.optim.AdamW):
+    """PyTorch's AdamW, padded so that a deterministic run on a CPU gets the same bits however it is sharded."""
+
+    def step(self, closure: Any = None) -> Any:
+        if closure or not any(_has_tail(weight) for group in self.param_groups for weight in group["params"]):
+            return super().step(closure)
+        for group in self.param_groups:
+            _adamw_step(self, group, [weight for weight in group["params"] if weight.grad is not None])
+        return None
+
+
+@torch.no_grad()
+def _adamw_step(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> None:
+    """Apply fused AdamW to these weights of one group. Their state has the same form as in PyTorch's AdamW."""
+    states = [optimizer.state[weight] for weight in weights]
+    rows = []
+    padded: list[tuple[Tensor, Tensor]] = []
+    for weight, state in zip(weights, states, strict=True):
+        # Loading leaves step counts on the CPU; the fused kernel wants them here.
+        state["step"] = state["step"].to(weight.device) if "step" in state else local(weight).new_zeros(()).float()
+        for name in ("exp_avg", "exp_avg_sq"):
+            if name not in state:
+                state[name] = torch.zeros_like(weight)
+        row = [*map(local, (weight, weight.grad, state["exp_avg"], state["exp_avg_sq"]))]
+        if _has_tail(weight):
+            copies = [F.pad(tensor.flatten(), (0, -tensor.numel() % VECTOR)) for tensor in row]
+            padded += zip(row, copies, strict=True)
+            row = copies
+        rows.append(row)
+    if not rows:
+        return
+    values, gradients, averages, squares = map(list, zip(*rows, strict=True))
+    adamw(
+        values,
+        gradients,
+        averages,
+        squares,
+        max_exp_avg_sqs=[],
+        state_steps=[state["step"] for state in states],
+        fused=True,
+        amsgrad=False,
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        eps=group.get("eps", 1e-8),
+        maximize=False,
+    )
+    for tensor, copy in padded:
+        tensor.copy_(copy[: tensor.numel()].view_as(tensor))
+
+
+def _has_tail(weight: Tensor) -> bool:
+    return torch.are_deterministic_algorithms_enabled() and weight.is_cpu and local(weight).numel() % VECTOR > 0
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push the singular values of each matrix in [n, rows, columns] towards 1, computing in `dtype`."""
+    if not torch.are_deterministic_algorithms_enabled() or not len(matrices):
+        return _newton_schulz(matrices, dtype)
+    # Kernels are chosen by a stack's size and alignment, which follow the process count.
+    copies = (matrix.clone(memory_format=torch.contiguous_format) for matrix in matrices)
+    return torch.cat([_newton_schulz(matrix[None], dtype) for matrix in copies])
+
+
+def _newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices  # the Gram matrix is then the smaller one
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
+    a, b, c = QUINTIC
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Applies orthogonalised Nesterov momentum to groups with `muon=True`, and fused AdamW to the others.
+
+    Matrices of one shape are orthogonalised together, in `dtype`; a 3-D weight is a stack of matrices. The update
+    is scaled to AdamW's typical size, so one learning rate serves both. The ranks of `group`, whose gradients
+    are the same, share that work. A sharded weight has sharded state, and is whole only on the rank that does it.
+    """
+
+    def __init__(
+        self,
+        groups: Iterable[Any],
+        lr: float,
+        *,
+        betas: tuple[float, float] = (0.9, 0.95),
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        dtype: torch.dtype = torch.float32,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "momentum": momentum, "muon": False}
+        super().__init__(groups, defaults)
+        self.dtype = dtype
+        self.process_group = group
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if group["muon"]:
+                self._muon(group, weights)
+            else:
+                _adamw_step(self, group, weights)
+
+    def _muon(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[weight.shape, weight.device].append(weight)
+        for (shape, _), alike in by_shape.items():
+            ranks = self.process_group.size() if self.process_group else 1
+            size = ranks * max(1, MOST_STACKED // shape.numel() // ranks)
+            for start in range(0, len(alike), size):
+                stack = alike[start : start + size]
+                gradients = [local(weight.grad) for weight in stack]
+                momenta = [self._momentum(weight) for weight in stack]
+                private_run.foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+                directions = torch.stack(private_run.foreach_lerp(gradients, momenta, group["momentum"]))
+                updates = map_stack(partial(orthogonalise, dtype=self.dtype), directions, stack[0], self.process_group)
+                # Unless they have the weights' dtype and layout, the update below takes one kernel for each.
+                updates = updates.to(directions.dtype).contiguous()
+                # An orthogonal matrix has an RMS of 1 / sqrt(its longer side); AdamW's updates have about 0.2.
+                step_size = group["lr"] * 0.2 * math.sqrt(max(shape[-2:]))
+                parts = [*map(local, stack)]
+                private.foreach_mul_(parts, 1 - group["lr"] * group["weight_decay"])
+                private_run.foreach_add_(parts, updates.unbind(), alpha=-step_size)
+
+    def _momentum(self, weight: Tensor) -> Tensor:
+        if "momentum" not in self.state[weight]:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        return local(self.state[weight]["momentum"])
+
+
+def adamw_8bit(model: nn.Module, groups: Any, learning_rate: float, betas: tuple[float, float]) -> Optimizer:
+    """Return bitsandbytes' AdamW with 8-bit moments (Dettmers et al., 2022)."""
+    import bitsandbytes
+
+    # Rare tokens make the moments of embeddings unstable in 8 bits.
+    in_fp32 = {part.weight for part in model.modules() if isinstance(part, nn.Embedding)}
+
+    class AdamW8bit(bitsandbytes.optim.AdamW8bit):
+        def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+            bits = 32 if group["params"][pindex] in in_fp32 else 8
+            return super().get_config(gindex, pindex, group) | {"optim_bits": bits}
+
+        def state_dict(self) -> dict[str, Any]:
+            return Optimizer.state_dict(self)  # bitsandbytes nests its tensors, where a checkpoint would miss them.
+
+    return AdamW8bit(groups, learning_rate, betas)

@@ -21,11 +21,10 @@ from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.wrappers import evaluation_mode
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.models.fsdp import gathered
-from toolkit.run.batches import EVALUATION_CHUNK, cut_examples, explained
-from toolkit.run.evaluate import named_sets
-from toolkit.run.folder import RunFolder
+from toolkit.run.batches import cut_examples, explained
+from toolkit.run.evaluate import EVALUATION_CHUNK, named_sets
+from toolkit.run.folder import Output, RunFolder
 from toolkit.run.objective import Objective
-from toolkit.run.outputs import Output
 from toolkit.run.prepare import accelerator_for, deterministic_kernels, place
 from toolkit.run.probes import check_predictions
 from toolkit.settings.recipe import FinetuneSettings
@@ -92,8 +91,7 @@ def predict(
                 on_main(accelerator, partial(append, map(partial(_line, name), chunk, found)))
                 progress.advance(len(chunk))
         on_main(accelerator, lambda: output.publish(finish, source=[*settings.predict, "earlier"][0], is_started=True))
-    table = f", and to {TABLE} beside it" if settings.predict_format == "csv" else ""
-    say(f"Wrote {total:,} predictions to {path}{table}")
+    say(f"Wrote {total:,} predictions to {path}")
     return {"path": str(path), "records": total}
 
 
@@ -122,7 +120,7 @@ def _line(set_name: str, example: dict[str, Any], predicted: dict[str, Any]) -> 
     origin = {"set": set_name} if set_name else {}
     record = dict(example["record"])
     for name in record.keys() & {*predicted, *origin}:
-        free = f"input_{name}"
+        free = name
         while free in record:
             free = f"input_{free}"
         record[free] = record.pop(name)

@@ -17,7 +17,6 @@ from torch.utils import deterministic
 
 from toolkit.accelerator import create_accelerator, make_current
 from toolkit.base import private
-from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
@@ -32,18 +31,14 @@ from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import shard_model
 from toolkit.models.placement import choose_kernels, fix_threads, should_shard
 from toolkit.models.trial import Hooks
-from toolkit.precision import DTYPES, precision_of, upcast_weights
+from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
 from toolkit.run.objective import LossModule, Objective, is_built_in
 from toolkit.settings.run import Settings
 from toolkit.window import BatchInfo
 
-# These are glibc's options for `mallopt`. Its own tuning ends up at the usual values.
-M_TRIM_THRESHOLD = -1
-M_MMAP_THRESHOLD = -3
-M_MMAP_MAX = -4
-MALLOC_KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
-MALLOC_USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
+# glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MMAP_MAX, each with its value in a run and its usual value.
+MALLOC_OPTIONS = {-1: (-1, 2**26), -3: (2**25, 2**25), -4: (0, 65536)}
 
 
 def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerator:
@@ -51,10 +46,7 @@ def accelerator_for(settings: Settings, given: Accelerator | None) -> Accelerato
     if given is None:
         return create_accelerator(settings.precision, threads=settings.threads)
     if settings.precision not in ("auto", precision_of(given)):
-        raise ToolkitError(
-            f"The settings ask for {settings.precision}, but the Accelerator runs in {precision_of(given)}. "
-            "Create it with create_accelerator(settings.precision)."
-        )
+        raise ToolkitError(f"The settings ask for {settings.precision}, but the Accelerator has {precision_of(given)}.")
     make_current(given)
     if settings.threads is not None:
         torch.set_num_threads(settings.threads)
@@ -113,7 +105,10 @@ def prepare(
 
     This fills in the precision in `settings`, and what the launcher's config adds to them.
     """
-    _refuse_other_wrappers(accelerator, model)
+    if find_ddp(model) is not None or private.has_autocast(model):
+        raise ToolkitError("The model has been through accelerator.prepare. Give the Run a plain one.")
+    if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        raise ToolkitError("A Run compiles the model itself. Launch with --dynamo_backend no, and use --compile.")
     settings.gradient_checkpointing |= asks_for_activation_checkpointing()
     place(accelerator, model, settings, optimizers)
 
@@ -126,24 +121,14 @@ def prepare(
         objective.check(model, data)
 
     if settings.gradient_checkpointing:
-        _enable_gradient_checkpointing(model)
+        if not getattr(model, "supports_gradient_checkpointing", False):
+            raise ToolkitError(f"{type(model).__name__} does not offer --gradient-checkpointing.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state)
     prepared.wrapped = _wrap(prepared, data)
     if training:
         loss_module.ensure_training(all_modules(loss_module))
     return prepared
-
-
-def _refuse_other_wrappers(accelerator: Accelerator, model: nn.Module) -> None:
-    if find_ddp(model) is not None or private.has_autocast(model):
-        raise ToolkitError(
-            "The model has been through accelerator.prepare. A Run prepares it itself: pass a plain one."
-        )
-    if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
-        raise ToolkitError(
-            "The launcher's --dynamo_backend would compile the model so that results depend on where the run was "
-            "resumed. Launch with --dynamo_backend no, and use --compile."
-        )
 
 
 def place(
@@ -153,14 +138,11 @@ def place(
     fix_threads(settings)
     settings.precision = precision_of(accelerator)
     upcast_weights(model, frozen=settings.precision == "fp32")
-    shards = shards_of(model)
-    settings.shard = should_shard(accelerator, settings) or shards is not None
-    if shards is not None:
-        if shards.half_dtype not in (None, DTYPES[settings.precision]):
-            note(f"the model was sharded for {shards.half_dtype}, to which its blocks' gradients are still rounded.")
-    elif settings.shard:
+    is_sharded = shards_of(model) is not None
+    settings.shard = should_shard(accelerator, settings) or is_sharded
+    if settings.shard and not is_sharded:
         shard_model(accelerator, model, settings.shard_group_size, optimizers, in_half=settings.fast_paths)
-    elif not getattr(model, "is_quantized", False):  # Its loader has placed it, and some kinds cannot be moved.
+    elif not is_sharded and not getattr(model, "is_quantized", False):  # Some quantised weights cannot be moved.
         model.to(accelerator.device)
     choose_kernels(model, wanted=settings.hub_kernels)
 
@@ -173,15 +155,6 @@ def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: O
         if module is objective or (devices == {"cpu"} and shards_of(module) is None):
             module.to(accelerator.device)
         choose_kernels(module, wanted=settings.hub_kernels)
-
-
-def _enable_gradient_checkpointing(model: Any) -> None:
-    if not getattr(model, "supports_gradient_checkpointing", False):
-        raise ToolkitError(
-            f"{type(model).__name__} does not offer gradient checkpointing. Drop --gradient-checkpointing, or "
-            "call torch.utils.checkpoint in its forward."
-        )
-    model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def _wrap(prepared: Prepared, data: Any) -> nn.Module:
@@ -254,20 +227,15 @@ def freed_memory_kept(device: torch.device) -> Iterator[None]:
 
     If the user has tuned the allocator in the environment, it is left alone.
     """
-    tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
-    tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if tuned or device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    with ExitStack() as undo:
+        if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_tuned:
+            libc = ctypes.CDLL(None)
+            undo.callback(libc.malloc_trim, 0)
+            for option, (keeping, usual) in MALLOC_OPTIONS.items():
+                undo.callback(libc.mallopt, option, usual)
+                libc.mallopt(option, keeping)
         yield
-        return
-    libc = ctypes.CDLL(None)
-    for option in MALLOC_KEEPING.items():
-        libc.mallopt(*option)
-    try:
-        yield
-    finally:
-        for option in MALLOC_USUAL.items():
-            libc.mallopt(*option)
-        libc.malloc_trim(0)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from torch.utils.data import TensorDataset
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
-from toolkit.base.run_folder import checkpoint_paths
 from toolkit.base.seeds import seeded
 from toolkit.base.wrappers import shards_of, unwrap
 from toolkit.checkpoint.folder import Checkpoint
@@ -29,13 +29,13 @@ from toolkit.data.order import spread
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.loaders import fetch
 from toolkit.run.batches import Feed
-from toolkit.run.folder import RunFolder, base_of_adapter, start_again
+from toolkit.run.folder import START_AGAIN, RunFolder, base_of_adapter
 from toolkit.run.objective import Objective
-from toolkit.run.optim import Optimizers, exports_best
+from toolkit.run.optim import USE_SCHEDULE, Optimizers, exports_best
 from toolkit.run.prepare import Prepared
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
-from toolkit.settings.run import Settings
+from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better
 
 SAMPLED_EXAMPLES = 1024
 CHUNK = 64
@@ -47,11 +47,6 @@ INCIDENTAL |= {"bnb_4bit_compute_dtype"}
 SHAPES_THE_UPDATE = {"weight_decay", "betas", "max_grad_norm", "muon_momentum", "whole_batch"}
 SHAPES_THE_RESULT = SHAPES_THE_UPDATE | {"micro_batch_size", "precision", "compile", "tf32", "deterministic"}
 SHAPES_THE_RESULT |= {"hub_kernels", "fast_paths", "generation_batch_size"}
-SKIP_ADVICE = {
-    "non-finite": "The loss or its gradient was NaN or infinite. Check the data, or try --precision fp32.",
-    "no targets": "The batches had nothing to predict. Check the examples' labels.",
-    "overflow": "The gradients overflowed in fp16. Give more --steps, or another --precision.",
-}
 
 
 @dataclass
@@ -63,6 +58,21 @@ class Best:
     score: float | None = None
     evaluations_since: int = 0
     last_evaluated: int | None = None
+
+    def observe(self, step: int, scores: dict[str, float], settings: Settings) -> float:
+        """Record that step's scores, which may be a new best. Return the score that decides."""
+        metric = settings.best_metric
+        score = scores.get(metric, scores.get(f"eval_{metric}"))
+        if score is None:
+            raise ToolkitError(f"--best-metric {metric} is not among the scores: {', '.join(scores)}.")
+        higher = is_higher_better(metric, settings.higher_is_better)
+        self.last_evaluated = step
+        self.evaluations_since += 1
+        if math.isfinite(score) and (self.score is None or (score > self.score if higher else score < self.score)):
+            self.step = step
+            self.score = score
+            self.evaluations_since = 0
+        return score
 
 
 @dataclass
@@ -84,12 +94,10 @@ class Record:
     def require_an_update(self, objective: Objective) -> None:
         if not self.idle_steps:
             return
-        causes = [f"{count:,} were skipped ({reason}). {SKIP_ADVICE[reason]}" for reason, count in self.skipped.items()]
-        without_gradient = self.idle_steps - sum(self.skipped.values())
-        if without_gradient > 0:
+        causes = [f"{count:,} were skipped ({reason})." for reason, count in self.skipped.items()]
+        if without_gradient := max(0, self.idle_steps - sum(self.skipped.values())):
             causes.append(f"{without_gradient:,} had a gradient of zero. {objective.no_gradient_hint}".strip())
-        problem = f"None of the {self.idle_steps:,} steps trained the model, so there is nothing to export."
-        raise ToolkitError(" ".join([problem, *causes]))
+        raise ToolkitError(f"None of the {self.idle_steps:,} steps trained the model. {' '.join(causes)}")
 
 
 @dataclass
@@ -113,7 +121,11 @@ def find_start(
         start = Start(newest, resumes=True, step=newest.step)
         start.record = Record(**newest.info["record"])
         start.best = Best(**newest.info["best"])
-        on_main(accelerator, lambda: _check_source(start.record.source, settings))
+        path = Path(settings.from_checkpoint or "").expanduser()
+        if settings.from_checkpoint and (not start.record.source or (path / "manifest.json").exists()):
+            named = on_main(accelerator, lambda: _read_branch_point(command, settings))
+            if start.record.source != [named.run_id, named.step]:
+                raise ToolkitError(f"The run did not begin from {path}. Leave out --from-checkpoint, {START_AGAIN}.")
     elif settings.from_checkpoint:
         source = on_main(accelerator, lambda: _read_branch_point(command, settings))
         source.verify(accelerator, "Give another --from-checkpoint.")
@@ -132,24 +144,35 @@ def find_start(
     return start
 
 
-def restore(
-    accelerator: Accelerator,
-    settings: Settings,
-    command: dict[str, Any],
-    start: Start,
-    state: State,
-    optimizers: Optimizers,
-) -> None:
+def restore(prepared: Prepared, command: dict[str, Any], start: Start, state: State, optimizers: Optimizers) -> None:
     """Load the checkpoint that the launch starts from, if there is one."""
     if start.checkpoint is None:
         return
     saved = start.checkpoint.info["command"]
-    counts_new_epochs = not start.resumes and start.record.data_from == start.step and not settings.steps
+    if optimizers.schedulers and saved["rates"] != command["rates"]:
+        raise ToolkitError(f"The learning rate cannot change here: the scheduler has saved it. {USE_SCHEDULE}")
+    counts_new_epochs = not start.resumes and start.record.data_from == start.step and not prepared.settings.steps
+    length_changed = _length_changed(saved, command) or counts_new_epochs
     optional = ["scaler"]
-    if settings.allow_change or not start.resumes:  # The run may change over from a scheduler to --schedule.
+    if prepared.settings.allow_change or not start.resumes:  # The run may change over from a scheduler to --schedule.
         optional += [name for name, item in optimizers.state().items() if item is None]
-    with optimizers.keeping_options(saved, length_changed=_length_changed(saved, command) or counts_new_epochs):
-        start.checkpoint.restore(accelerator, state, tuple(optional))
+    with optimizers.keeping_options(saved.get("options", {}), length_changed=length_changed):
+        start.checkpoint.restore(prepared.accelerator, state, tuple(optional))
+
+
+def best_so_far(accelerator: Accelerator, settings: Settings, start: Start, sets: dict[str, Any]) -> Best:
+    """Return the checkpoint's best evaluation. If that measured something else, keep its step and start afresh."""
+    if settings.higher_is_better is None and not is_direction_known(settings.best_metric) and not start.resumes:
+        raise ToolkitError("This --best-metric needs --higher-is-better or --no-higher-is-better.")
+    data = [agreed_fingerprint(accelerator, examples, "evaluation data") for examples in sets.values()]
+    direction = direction_key(settings.best_metric, settings.higher_is_better)
+    basis = fingerprint(data, settings.eval_limit, settings.best_metric, direction)
+    if not sets or start.best.basis == basis:
+        return start.best
+    if start.best.step is not None:
+        note("the evaluation data, limit or metric has changed, so the search for the best starts afresh.")
+        start.record.pinned.append(start.best.step)
+    return Best(basis)
 
 
 def best_checkpoint(folder: RunFolder, best: Best, step: int) -> Checkpoint | None:
@@ -158,13 +181,9 @@ def best_checkpoint(folder: RunFolder, best: Best, step: int) -> Checkpoint | No
         return None
     path = folder.path / "checkpoints" / f"step-{best.step}"
     remedy = "Put the best checkpoint back, or run again with --export last."
-
-    def read() -> Checkpoint:
-        if not (path / "manifest.json").exists():
-            raise ToolkitError(f"{path} is missing, and held the weights to export. {remedy}")
-        return Checkpoint.read(path)
-
-    checkpoint = on_main(folder.accelerator, read)
+    if not on_main(folder.accelerator, (path / "manifest.json").exists):
+        raise ToolkitError(f"{path} is missing, and held the weights to export. {remedy}")
+    checkpoint = on_main(folder.accelerator, lambda: Checkpoint.read(path))
     checkpoint.verify(folder.accelerator, remedy)
     return checkpoint
 
@@ -175,30 +194,23 @@ def best_checkpoint(folder: RunFolder, best: Best, step: int) -> Checkpoint | No
 def _check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings, *, finished: bool) -> None:
     """Refuse a changed identity, a changed schedule without --allow-change, and a change that no step would use."""
     refusal = f"{settings.output_dir} holds another run"
-    remedy = start_again(settings)
     if changes := _changed_flags(then["identity"], now["identity"]):
-        raise ToolkitError(f"{refusal}: {changes}. Change it back, {remedy}.")
+        raise ToolkitError(f"{refusal}: {changes}. Change it back, {START_AGAIN}.")
     if then["data"] != now["data"]:
         raise ToolkitError(
             f"{refusal}: the training data (--data), its --weights or its --tokenizer has changed, or the rows that "
-            f"--where selects or --eval-data excludes. Restore it, {remedy}."
+            f"--where selects or --eval-data excludes. Restore it, {START_AGAIN}."
         )
     if change := _changed_model(then, now):
-        raise ToolkitError(f"{refusal}: {change}. Change it back, {remedy}.")
+        raise ToolkitError(f"{refusal}: {change}. Change it back, {START_AGAIN}.")
     if then.get("weights") and now["weights"] not in (None, then["weights"]) and not settings.allow_change:
-        raise ToolkitError(
-            f"{refusal}: it began from other weights than those that --model holds now. To go on from its checkpoint "
-            f"all the same, add --allow-change. Otherwise put them back, {remedy}."
-        )
+        raise ToolkitError(f"{refusal}: the weights in --model have changed. Add --allow-change, {START_AGAIN}.")
 
     schedule = _changed_flags(then["schedule"], now["schedule"])
     if not schedule and then["rates"] != now["rates"]:
         schedule = f"the optimizer's learning rates were {then['rates']} and are now {now['rates']}"
     if schedule and not settings.allow_change:
-        raise ToolkitError(
-            f"The schedule of {settings.output_dir} would change: {schedule}. To go on with the new one, add "
-            f"--allow-change. Otherwise change it back, {remedy}."
-        )
+        raise ToolkitError(f"The schedule would change: {schedule}. Change it back, add --allow-change, {START_AGAIN}.")
 
     free = {name: value for name, value in now["free"].items() if value is not None}  # An unset one keeps its value.
     if finished:
@@ -207,7 +219,7 @@ def _check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings,
         if unused:
             raise ToolkitError(
                 f"The run in {settings.output_dir} has finished, so no step would use this change: {unused}. "
-                f"Change it back, give more --steps with --allow-change, {remedy}."
+                f"Change it back, give more --steps with --allow-change, {START_AGAIN}."
             )
     elif changes := "; ".join(filter(None, [schedule, _changed_flags(then["free"], free)])):
         note(f"resuming with changes: {changes}.")
@@ -219,12 +231,8 @@ def _length_changed(then: dict[str, Any], now: dict[str, Any]) -> bool:
 
 def _changed_flags(then: dict[str, Any], now: dict[str, Any]) -> str:
     """Describe the settings that differ, or return "" if none does."""
-
-    def shown(value: Any) -> str:
-        return "unset" if value is None else str(value)
-
     changed = [name for name in now if name in then and then[name] != now[name]]
-    return "; ".join(f"{flag(name)} was {shown(then[name])} and is now {shown(now[name])}" for name in changed)
+    return "; ".join(f"{flag(name)} was {then[name]} and is now {now[name]}" for name in changed)
 
 
 def _changed_model(then: dict[str, Any], now: dict[str, Any], may_change: Sequence[str] = ()) -> str:
@@ -244,18 +252,14 @@ def _read_branch_point(command: dict[str, Any], settings: Settings) -> Checkpoin
     """Return the checkpoint that --from-checkpoint names. A branch may change all but the model and its tokenizer."""
     path = Path(settings.from_checkpoint or "").expanduser()
     if not (path / "manifest.json").exists():
-        steps = ", ".join(map(str, checkpoint_paths(path).values())) or "RUN/checkpoints/step-N"
-        raise ToolkitError(f"--from-checkpoint {path} is not a checkpoint. Name one, such as {steps}.")
+        raise ToolkitError(f"--from-checkpoint {path} is not a checkpoint. Name one, such as RUN/checkpoints/step-N.")
     if Path(settings.output_dir).expanduser().resolve() in path.resolve().parents:
         raise ToolkitError("--from-checkpoint lies inside --output-dir. Give the branch a folder of its own.")
     checkpoint = Checkpoint.read(path)
     if "command" not in checkpoint.info:
         raise ToolkitError(f"--from-checkpoint {path} was not written by a Run. Load it with toolkit.resume.")
     if change := _changed_model(checkpoint.info["command"], command, ("drop", "max_position_embeddings", "rope")):
-        raise ToolkitError(
-            f"{path} holds another model: {change}. Give the branch the same model, for example with the first run's "
-            "config.json as --config."
-        )
+        raise ToolkitError(f"{path} holds another model: {change}. Give the branch the same model.")
     return checkpoint
 
 
@@ -265,26 +269,7 @@ def _record_of_branch(source: Checkpoint, command: dict[str, Any]) -> Record:
     record = Record(source=[source.run_id, source.step], data_from=before.data_from, cursors=before.cursors)
     if then["data"] != command["data"] or then["identity"]["batch_size"] != command["identity"]["batch_size"]:
         record.data_from = source.step
-        note(
-            f"the branch has other data or another batch size, so step {source.step + 1:,} begins a first epoch"
-            f"{', except of a stream that both have' if record.cursors else ''}. "
-            "--epochs counts from there; --steps and the schedule count from the first run's beginning."
-        )
     return record
-
-
-def _check_source(source: list[Any] | None, settings: Settings) -> None:
-    """On resume, refuse a --from-checkpoint other than `source`. One that has been deleted is no longer needed."""
-    path = Path(settings.from_checkpoint or "").expanduser()
-    if not settings.from_checkpoint or (source and not (path / "manifest.json").exists()):
-        return
-    named = Checkpoint.read(path) if source else None
-    if named is None or source != [named.run_id, named.step]:
-        began = f"branched from another checkpoint (at step {source[1]})" if source else "is no branch"
-        raise ToolkitError(
-            f"{settings.output_dir} holds a run that {began}, so --from-checkpoint {path} would be ignored. "
-            f"Leave that out to resume, {start_again(settings)}."
-        )
 
 
 # Describing a command
@@ -406,10 +391,8 @@ def _local_folder(name: str | None, revision: str | None = None) -> Path | None:
     if os.path.isdir(os.path.expanduser(name)):
         return Path(name).expanduser()
     for file in ("adapter_config.json", "config.json"):
-        try:
+        with suppress(ValueError):  # The name may be no Hub id.
             found = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-        except ValueError:  # The name is no Hub id.
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
+            if isinstance(found, str):
+                return Path(found).parent
     return None

@@ -6,7 +6,7 @@ A step takes a global batch from `batches.py`, and calls the same `backward` and
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from toolkit.base.wrappers import all_modules, find_ddp, weights_of
 from toolkit.checkpoint.background import BackgroundCheckpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
-from toolkit.data.mixture import is_streamed, parts_of, sample_of
+from toolkit.data.mixture import parts_of, sample_of
 from toolkit.distributed.ddp import frozen_weights_reduced
 from toolkit.distributed.ranks import Call, on_all, on_main, roll_call
 from toolkit.gradients import Update, backward, update
@@ -42,21 +42,13 @@ from toolkit.run.batches import (
     versions_of,
 )
 from toolkit.run.compiling import Compiled, compile_for, should_compile
-from toolkit.run.evaluate import Evaluation, Validation, by_name, named_sets, score_sets, write_predictions
-from toolkit.run.export import export, rehearse_export, require_upload
+from toolkit.run.evaluate import are_same_sets, by_name, final_results, named_sets, score_sets, scoring_digest
+from toolkit.run.export import check_export, export
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
-from toolkit.run.optim import (
-    Optimizers,
-    exports_best,
-    last_step_at_peak,
-    place_average,
-    swap_weights,
-    update_average,
-    warmup_steps,
-)
+from toolkit.run.optim import Optimizers, exports_best, last_step_at_peak, place_average, swap_weights, update_average
 from toolkit.run.prepare import accelerator_for, freed_memory_kept, kernel_options, prepare, shard_mirrors
-from toolkit.run.resume import best_checkpoint, describe_run, find_start, restore, weights_fingerprint
+from toolkit.run.resume import Best, best_checkpoint, best_so_far, describe_run, find_start, restore
 from toolkit.run.signals import UNFINISHED, Preemption
 from toolkit.run.sizing import create_batcher, halved_size
 from toolkit.run.whole_batch import WholeBatch
@@ -70,6 +62,19 @@ if TYPE_CHECKING:
 
 PREEMPTIONS = (Call.CTRL_C, Call.STOP_SIGNAL, Call.TIME_LIMIT)
 BETWEEN_STEPS = {Call.NEXT_STEP, Call.STOP, Call.RUN_EVALUATE, Call.RUN_SAVE, Call.FAILED_SAVE, *PREEMPTIONS}
+
+
+@dataclass
+class _Step:
+    """The state of the loop's present step."""
+
+    number: int
+    cursors: dict[str, Any]  # where the streams stand after its batch
+    versions: list[tuple[Any, int]] = field(default_factory=list)  # These show if the loop has changed the batch.
+    cut_examples: Sequence[Any] | None = None  # what `cut` has put in place of the batch
+    window: Window | None = None  # the batch whose gradients the weights hold
+    updates: int = 0
+    bad_before: int = 0  # how many steps in a row were not finite before this one
 
 
 class Run:
@@ -116,22 +121,31 @@ class Run:
         self.results: dict[str, Any] = {}
 
         # Refuse now what would fail after the training. Nothing is written to the folder before `_open`.
-        _check_data(settings, train, valid, reuse)
-        on_main(accelerator, lambda: require_upload(settings))
+        sample = sample_of(train)
+        require_examples(sample, "training data")
+        self._valid = named_sets(valid)
+        if not self._valid and (settings.patience or settings.export == "best"):
+            raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
+        on_main(accelerator, lambda: check_export(model, settings))
         self._folder = RunFolder(accelerator, settings, getattr(model, "name_or_path", ""))
         newest = self._folder.find_newest()
-        on_main(accelerator, lambda: rehearse_export(model, tokenizer, settings))
 
         # Set up the model, the batches and the optimizers.
-        sample = sample_of(train)
         optimizers = by_name(optimizer)
         self._prepared = prepare(accelerator, model, objective, settings, sample, optimizers.values(), state.values())
-        self._batcher = create_batcher(self._prepared, sample, training=True, newest=newest)
-        self._feed = Feed(self._batcher, train, settings, reuse)
+        batcher = create_batcher(self._prepared, sample, training=True, newest=newest)
+        self._feed = Feed(batcher, train, settings, reuse)
         self._optimizers = Optimizers(self._prepared, optimizers, by_name(scheduler))
         self.optimizer: Any = self._optimizers.by_name.get("", self._optimizers.by_name)
-        self._average = place_average(average, self._prepared)
-        self._state = self._collect_state(state)
+        self._average = average
+        own = {"model": model, **self._optimizers.state(), "scaler": accelerator.scaler}
+        if average is not None:
+            place_average(average, self._prepared)
+            own["average"] = average
+        for name in own.keys() & state.keys():
+            raise ToolkitError(f"The Run itself uses the name {name!r} in checkpoints. Use another name in state=.")
+        shard_mirrors(accelerator, model, [average, *state.values()])
+        self._state = State({name: item for name, item in own.items() if item is not None} | state)
 
         # Find where to start: at step 0, at the run's newest checkpoint, or at the checkpoint that it branches from.
         self._command = describe_run(self._prepared, self._feed, tokenizer, self._optimizers)
@@ -152,16 +166,15 @@ class Run:
         settings.compile = should_compile(self._prepared, start, flops(tokens_left, tokens_left))
         self._reporter = Reporter(accelerator, settings, self._folder.path, self.total_steps, flops)
         self._compiled = Compiled(model, self._prepared.fast_paths.fused_loss)
-        self._batch_step = self.steps_done + 1  # the step that the loop's present batch is for
-        self._cut_examples: Sequence[Any] | None = None  # what `cut` has put in place of that batch
+        self._step = _Step(self.steps_done + 1, self._record.cursors)
         self._compile()
-        restore(accelerator, settings, self._command, start, self._state, self._optimizers)
+        restore(self._prepared, self._command, start, self._state, self._optimizers)
 
-        self._validation = Validation(accelerator, settings, start.best)
-        if valid is not None:
-            self._validation.set_data(valid, self._record.pinned)
-            self._check_validation()
-        self._last_evaluation: tuple[str, Evaluation] | None = None  # a digest of the final weights, and their scores
+        self._best = best_so_far(accelerator, settings, start, self._valid)
+        best_checkpoint(self._folder, self._best, self.steps_done)  # Find any damage before training.
+        if self._valid and settings.best_metric != Settings.best_metric:  # Refuse a wrong name before training too.
+            with self._prepared.trial():
+                Best().observe(0, score_sets(self._prepared, batcher, self._valid, limit=64)[0], settings)
 
         run_id = newest.run_id if newest else None
         self._checkpoints = BackgroundCheckpoints(
@@ -173,12 +186,6 @@ class Run:
         self._preemption = Preemption(settings)
         self._stop_requested = False
         self._in_loop = False  # Outside `for batch in run`, every update is a step of its own.
-        self._versions: list[tuple[Any, int]] = []  # of the present batch's tensors, to tell if the loop changes them
-        self._cursors = self._record.cursors  # where the streams stand after the present batch
-        self._window: Window | None = None  # the batch whose gradients the weights hold
-        self._updates = 0  # how many have been made from the present batch
-        self._awaits_update = False  # true between a step's first backward pass and its first update
-        self._bad_before = 0  # how many steps in a row were not finite before the present one
         self._open()
 
     # The loop
@@ -199,7 +206,7 @@ class Run:
                         yield self._next_batch()
                         calls = self._after_step()
                 if not self.results:
-                    is_unscored = self._validation.sets and self._validation.best.last_evaluated != self.steps_done
+                    is_unscored = self._valid and self._best.last_evaluated != self.steps_done
                     if self.finished and is_unscored and not calls.intersection(PREEMPTIONS):
                         self._validate()
                         calls |= self._join_requests(self._next_call())
@@ -207,7 +214,11 @@ class Run:
             self._reporter.close_bar()
             preemption = next((call for call in PREEMPTIONS if call in calls), None)
             if preemption is not None or not self.finished:
-                self._leave_unfinished(preemption)
+                cause = f" by {preemption.value}" if preemption else ""
+                advice = "Run again, without any --stop-after or --overwrite, to go on."
+                say(f"Stopped{cause} after step {self.steps_done} of {self.total_steps}. {advice}")
+                if preemption is not None:
+                    raise interruption() if preemption == Call.CTRL_C else SystemExit(UNFINISHED)
             elif not self.results:
                 self._finish()
 
@@ -215,7 +226,7 @@ class Run:
         """Run the standard loop, and export the model. Return the results, which are empty after `stop_after`."""
         for batch in self:
             self.step(batch)
-            if self._validation.sets and self.every(self.settings.eval_every):
+            if self._valid and self.every(self.settings.eval_every):
                 self.evaluate()
             if self.every(self.settings.save_every):
                 self.save()
@@ -241,7 +252,7 @@ class Run:
     def finished(self) -> bool:
         """Whether the run has taken its last step, or has run out of patience. It is false after `stop`."""
         patience = self.settings.patience
-        is_out_of_patience = bool(patience and self._validation.best.evaluations_since >= patience)
+        is_out_of_patience = bool(patience and self._best.evaluations_since >= patience)
         return self.steps_done >= self.total_steps or is_out_of_patience
 
     @contextmanager
@@ -250,7 +261,6 @@ class Run:
         settings = self.settings
         device = self.accelerator.device
         last_step = min(self.total_steps, settings.stop_after or self.total_steps)
-        self._saved_at = time.monotonic()
         with (
             freed_memory_kept(device) if settings.fast_paths else nullcontext(),
             kernel_options(device, settings),
@@ -269,24 +279,20 @@ class Run:
                 raise
             finally:
                 self._in_loop = False
-                self._updates = 0
+                self._step.updates = 0
             self._checkpoints.wait()
 
     def _next_batch(self) -> Window:
-        self._batch_step = step = self.steps_done + 1
-        self._cut_examples = None
-        self._window = None
-        self._updates = 0
+        step = self.steps_done + 1
         batch = self._prefetcher.take(step)
-        self._versions = versions_of(batch)
-        self._cursors = self._feed.cursors_after(step)
+        self._step = _Step(step, self._feed.cursors_after(step), versions_of(batch))
         # This seed is for the user's loop and optimizer. Forward passes have their own seeds.
         seed_all(derive_seed(self.settings.seed, "loop", step), self.accelerator.device)
         return batch
 
     def _after_step(self) -> set[Call]:
         """Write any checkpoint that is due, and return what the processes want to do next."""
-        if not self._updates:
+        if not self._step.updates:
             raise ToolkitError("Call run.step(batch), or run.backward and run.update, for each batch of the run.")
         if 0 < 60 * self.settings.save_minutes <= time.monotonic() - self._saved_at:
             self.save()
@@ -319,18 +325,6 @@ class Run:
             else:
                 return calls
 
-    def _leave_unfinished(self, preemption: Call | None) -> None:
-        flags = []
-        if self.settings.stop_after and self.steps_done >= self.settings.stop_after:
-            flags.append("--stop-after")
-        if self.settings.overwrite:
-            flags.append("--overwrite")
-        advice = " and".join(f" without {flag}" for flag in flags)
-        cause = f" by {preemption.value}" if preemption else ""
-        say(f"Stopped{cause} after step {self.steps_done} of {self.total_steps}. Run again{advice} to go on.")
-        if preemption is not None:
-            raise interruption() if preemption == Call.CTRL_C else SystemExit(UNFINISHED)
-
     # The step
 
     def step(self, batch: Window) -> Scores:
@@ -344,10 +338,10 @@ class Run:
 
         The gradient is the same on every process. It is not yet clipped, and it is not scaled in fp16.
         """
-        is_first = self._updates == 0
+        is_first = self._step.updates == 0
         if not isinstance(batch, Window) or (self.finished and is_first):
             raise ToolkitError("run.step and run.backward take the batches of `for batch in run`.")
-        if self.objective.rows_per_example > 1 and self._cut_examples is None:
+        if self.objective.rows_per_example > 1 and self._step.cut_examples is None:
             raise ToolkitError("This objective trains on rows that the loop makes. Give run.step what run.cut returns.")
         modules = all_modules(self._prepared.loss_module)
         self._prepared.loss_module.ensure_training(modules)
@@ -357,12 +351,11 @@ class Run:
             weight.grad = None
 
         # After each update from one batch, dropout draws anew.
-        while (scores := self._run_passes(batch.reseeded(self._updates), options)) is None:
+        while (scores := self._run_passes(batch.reseeded(self._step.updates), options)) is None:
             self._cut_smaller(batch)
 
         self._optimizers.apply_loss_scale(power=-1)
-        self._window = batch
-        self._awaits_update = is_first
+        self._step.window = batch
         if self.steps_done == self._start.step:
             self._optimizers.require_all_trained()
         return scores
@@ -371,7 +364,7 @@ class Run:
         """Run each micro-batch forward and backward. If any process runs out of memory, return None on all of them."""
         model = self._prepared.wrapped  # Calling it on a micro-batch returns the objective's loss.
         guard = OutOfMemoryGuard(self.accelerator, model, self.settings, passes=len(window))
-        whole_batch = WholeBatch(self.accelerator, window, options, before_exchange=guard.before_whole_batch)
+        whole_batch = WholeBatch(self.accelerator, window, options, before_exchange=guard.compare_notes)
 
         def loss_fn(model: nn.Module, micro_batch: Any) -> Loss:
             loss = whole_batch(model, micro_batch) if self.settings.whole_batch else model(micro_batch, **options)
@@ -401,10 +394,10 @@ class Run:
 
         A batch may have several updates. They count as one step, which is logged after the first.
         """
-        is_first = self._updates == 0
-        if self._window is None or not isinstance(scores, Scores):
-            raise ToolkitError("run.update takes the scores that run.backward has just returned.")
-        if not is_first and self.steps_done in (self._saved_step, self._validation.best.last_evaluated):
+        is_first = self._step.updates == 0
+        if self._step.window is None:
+            raise ToolkitError("Call run.backward before run.update.")
+        if not is_first and self.steps_done in (self._saved_step, self._best.last_evaluated):
             raise ToolkitError("This step has been saved or evaluated already. Make all of a batch's updates first.")
         optimizers = self._optimizers.select(optimizer)
         learning_rate = float(optimizers[0].param_groups[0]["lr"])
@@ -418,18 +411,17 @@ class Run:
                     update_average(self._average, self.model)
             self._optimizers.step_schedulers(optimizer)
             if self._in_loop:
-                self._updates += 1
+                self._step.updates += 1
             if is_first:
                 self._count_step()
-                self._reporter.step(self.steps_done, scores, outcome, learning_rate, self._window.tokens)
+                self._reporter.step(self.steps_done, scores, outcome, learning_rate, self._step.window.tokens)
             self._count_update(outcome, is_first)
         return outcome
 
     def _count_step(self) -> None:
         self.steps_done += 1
-        self._record.cursors = self._cursors
-        self._awaits_update = False
-        self._bad_before = self._record.bad_in_a_row
+        self._record.cursors = self._step.cursors
+        self._step.bad_before = self._record.bad_in_a_row
         # The last step before a wsd decay is kept, so that a longer run can branch from there.
         decays = self.settings.schedule == "wsd" and self._optimizers.follow_the_settings
         if decays and self.steps_done == last_step_at_peak(self.settings, self.total_steps):
@@ -446,41 +438,36 @@ class Run:
             record.idle_steps += 1
 
         # A step is bad if any of its updates is.
-        if outcome.skipped == "non-finite" or record.bad_in_a_row > self._bad_before:
-            record.bad_in_a_row = self._bad_before + 1
+        if outcome.skipped == "non-finite" or record.bad_in_a_row > self._step.bad_before:
+            record.bad_in_a_row = self._step.bad_before + 1
         elif not outcome.skipped:
             record.bad_in_a_row = 0
         if record.bad_in_a_row >= self.settings.max_skipped:
             raise ToolkitError(
                 f"The loss or gradient was not finite for {record.bad_in_a_row} steps in a row, up to step "
-                f"{self.steps_done}. None of them changed the weights, and the checkpoints are intact. Look at the "
-                "data, or go on with a lower --learning-rate and --allow-change."
+                f"{self.steps_done}. Look at the data, or resume with a lower --learning-rate and --allow-change."
             )
 
     def examples(self) -> list[Any]:
         """Return the examples of the loop's present batch, over all processes, as the data has them."""
-        return self._feed.examples(self._batch_step)
+        return self._feed.examples(self._step.number)
 
     def cut(self, examples: Sequence[Any]) -> Window:
         """Return a batch of these examples, to step on in place of the loop's. Every process gives the same list."""
-        require_examples(examples, "batch given to run.cut")
-        self._cut_examples = examples
+        self._step.cut_examples = examples
         return self._cut()
 
     def _cut(self) -> Window:
-        """Cut the present batch's examples into micro-batches of the present size."""
-        (window,) = on_device(self.accelerator, [self._feed.window(self._batch_step, self._cut_examples)])
-        self._versions = versions_of(window)
+        (window,) = on_device(self.accelerator, [self._feed.window(self._step.number, self._step.cut_examples)])
+        self._step.versions = versions_of(window)
         return window
 
     def _cut_smaller(self, batch: Window) -> None:
         """After running out of memory, halve the micro-batch size for good, and cut `batch` again in place."""
-        before = [(id(tensor), version) for tensor, version in self._versions]
+        before = [(id(tensor), version) for tensor, version in self._step.versions]
         now = [(id(tensor), version) for tensor, version in versions_of(batch)]
         if any(on_all(self.accelerator, lambda: now != before)):
-            raise ToolkitError(
-                f"Out of memory in step {self._batch_step}, on batches that the loop has changed. {USE_LESS_MEMORY}"
-            )
+            raise ToolkitError(f"Out of memory, on batches that the loop has changed. {USE_LESS_MEMORY}")
         self._halve_micro_batches()
         self._compile()  # A resume from here will compile for the new size too.
         self._prefetcher.close()
@@ -489,12 +476,12 @@ class Run:
         batch.info = smaller.info
 
     def _halve_micro_batches(self) -> None:
-        examples = len(self._cut_examples or ()) or self.settings.batch_size
-        size = halved_size(self._prepared, min(self._batcher.micro_batch_size, examples), self._batch_step)
-        self._batcher.micro_batch_size = size
+        examples = len(self._step.cut_examples or ()) or self.settings.batch_size
+        size = halved_size(self._prepared, min(self._feed.batcher.micro_batch_size, examples), self._step.number)
+        self._feed.batcher.micro_batch_size = size
         self.settings.micro_batch_size = size
         self._command["free"]["micro_batch_size"] = size
-        self._reporter.halved(self._batch_step, size)
+        self._reporter.halved(self._step.number, size)
 
     def _compile(self) -> None:
         if self.settings.compile and self.steps_done < self.total_steps:
@@ -510,83 +497,59 @@ class Run:
         Only `valid` decides the best checkpoint and early stopping. If the run has none, the first data that is
         evaluated takes its place. Name other sets, as in `{"test": data}`, to have them logged.
         """
-        validation = self._validation
-        if data is None and not validation.sets:
+        sets = self._valid if data is None else named_sets(data)
+        if not sets:
             raise ToolkitError("There is nothing to evaluate. Pass data here, or valid= to the Run.")
-        is_validation = data is None or validation.matches(data)
-        self._join_requests(Call.RUN_EVALUATE if is_validation else Call.RUN_EVALUATE_OTHER)
-        if not validation.sets and not self.results:
-            validation.set_data(data, self._record.pinned)
-            is_validation = True
-        if is_validation:
+        is_valid = are_same_sets(sets, self._valid)
+        self._join_requests(Call.RUN_EVALUATE if is_valid else Call.RUN_EVALUATE_OTHER)
+        if not self._valid and not self.results:
+            self._valid = sets
+            self._best = best_so_far(self.accelerator, self.settings, self._start, sets)
+            is_valid = True
+        if is_valid:
             return self._validate()
 
-        scores = self._score(named_sets(data), None if self.results else self.settings.eval_limit).scores
-        if isinstance(data, Mapping):
-            prefixes = tuple(f"eval_{name}_" for name in data)
+        scores = self._score(sets)
+        if "" in sets:
+            note_once("run.evaluate did not log these scores. To have them logged, name the set in a dict.")
+        else:
+            prefixes = tuple(f"eval_{name}_" for name in sets)
             named = {name: score for name, score in scores.items() if name.startswith(prefixes)}
             self._reporter.evaluation(self.steps_done, named)
-        else:
-            note_once('run.evaluate scored other data than valid, and did not log it. Name it: {"test": data}.')
         return scores
 
     def _validate(self) -> dict[str, float]:
         """Score the validation data. The first scores at a step are logged, and count for the best and for patience."""
         step = self.steps_done
-        validation = self._validation
         in_loop = self._reporter.is_training
-        evaluation = self._score(validation.sets, None if self.results else self.settings.eval_limit)
-        is_repeat = bool(self.results) or validation.best.last_evaluated == step
+        scores = self._score(self._valid)
         # A script that evaluates before or after its loop does so at each launch. An unbroken run would not have here.
         is_between_launches = step == self.settings.stop_after or step == self._start.step != self._record.first_step()
-        if is_repeat or (is_between_launches and not in_loop):
-            return evaluation.scores
+        if self.results or self._best.last_evaluated == step or (is_between_launches and not in_loop):
+            return scores
 
-        score = validation.observe(step, evaluation.scores)
-        self._optimizers.step_plateau_schedulers(score)
-        self._reporter.evaluation(step, evaluation.scores)
-        if self.finished and validation.covers_the_final_examples():
-            self._last_evaluation = (self._weights_digest(), evaluation)
+        self._optimizers.step_plateau_schedulers(self._best.observe(step, scores, self.settings))
+        self._reporter.evaluation(step, scores)
         # A checkpoint of this step lacks the score, so it is written again. Outside the loop, one is written in any
         # case, because these may be the best weights and the next step would change them.
         was_saved = self._saved_step == step
         self._saved_step = None
         if was_saved or not in_loop:
             self._save()
-        return evaluation.scores
+        return scores
 
-    def _score(self, sets: dict[str, Any], limit: int | None) -> Evaluation:
+    def _score(self, sets: dict[str, Any]) -> dict[str, float]:
+        limit = None if self.results else self.settings.eval_limit
         with self._reporter.paused(), self._averaged():
-            return score_sets(self._prepared, self._batcher, sets, limit)
-
-    def _weights_digest(self) -> str:
-        with self._averaged():
-            return weights_fingerprint(self.accelerator, self.model)
+            return score_sets(self._prepared, self._feed.batcher, sets, limit)[0]
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:
-        """Put the averaged weights in the model, if the run keeps an average."""
         swap_weights(self.model, self._average)
         try:
             yield
         finally:
             swap_weights(self.model, self._average)
-
-    def _check_validation(self) -> None:
-        """Find now what would otherwise go wrong hours into the training."""
-        settings = self.settings
-        if self._validation.sets and settings.best_metric != Settings.best_metric:
-            with self._prepared.trial():
-                scores = self._score(self._validation.sets, limit=64).scores
-            self._validation.check_best_metric(scores, resumes=self._start.resumes)
-        best_checkpoint(self._folder, self._validation.best, self.steps_done)
-        interval = self._feed.steps_per_epoch if settings.eval_every == "epoch" else settings.eval_every
-        evaluations = (self.total_steps - 1) // interval if interval else 0
-        if settings.patience and evaluations <= settings.patience:
-            note(
-                f"--patience {settings.patience} cannot stop this run: with --eval-every {settings.eval_every}, it has "
-                f"{evaluations} evaluations before the last of its {self.total_steps:,} steps. Evaluate more often."
-            )
 
     # Saving and finishing
 
@@ -604,15 +567,14 @@ class Run:
             self._write_checkpoint()
 
     def _steps_to_keep(self) -> list[int | None]:
-        return [self._validation.best.step, *self._record.pinned]
+        return [self._best.step, *self._record.pinned]
 
     def _write_checkpoint(self) -> None:
-        if self._awaits_update:
+        if self._in_loop and self._step.window is not None and not self._step.updates:
             raise ToolkitError("This batch's gradients are not applied yet. Save after run.update.")
-        best = self._validation.best
-        info: dict[str, Any] = {"command": self._command, "record": asdict(self._record), "best": asdict(best)}
+        info: dict[str, Any] = {"command": self._command, "record": asdict(self._record), "best": asdict(self._best)}
         if exports_best(self.settings):
-            info["needs"] = best.step
+            info["needs"] = self._best.step
 
         def add_files(draft: Path) -> None:
             self._reporter.log.flush()  # A checkpoint must never be ahead of the log.
@@ -630,42 +592,42 @@ class Run:
     def _finish(self) -> None:
         """Give the model its final weights, which may be the best or the averaged ones, and set `results`."""
         self._record.require_an_update(self.objective)
-        best = self._validation.best
         step = self.steps_done
         if step < self.total_steps:
-            say(f"Stopped early at step {step}: no new best in {best.evaluations_since} evaluations.")
-        checkpoint = best_checkpoint(self._folder, best, step)
+            say(f"Stopped early at step {step}: no new best in {self._best.evaluations_since} evaluations.")
+        checkpoint = best_checkpoint(self._folder, self._best, step)
         if checkpoint is not None:
             on_all(self.accelerator, lambda: self._state.load_weights(checkpoint.path, only={"model", "average"}))
             step = checkpoint.step
             say(f"Going back to the best weights, of step {step}")
-        self.results = self._validation.earlier_results(self._folder, step) or self._write_results(step)
+        self.results = self._earlier_results(step) or self._write_results(step)
         swap_weights(self.model, self._average)
         self._average = None
 
+    def _earlier_results(self, step: int) -> dict[str, Any]:
+        """Return the results of a run that had finished before, unless they were measured in another way."""
+        if self._best is not self._start.best:
+            return {}
+        # With no sets, the loop has not run in this launch, and so has not named its data.
+        scoring = scoring_digest(self.settings) if self._valid else None
+        results = on_main(self.accelerator, lambda: self._folder.earlier_results(step, scoring))
+        if results:
+            say(f"Final  {format_scores({name: results[name] for name in results if name.startswith('eval_')})}")
+        return results
+
     def _write_results(self, step: int) -> dict[str, Any]:
-        results: dict[str, Any] = {}
-        sets = self._validation.sets
-        if sets:
-            if self._last_evaluation is not None and self._last_evaluation[0] == self._weights_digest():
-                final = self._last_evaluation[1]
-            else:
-                final = self._score(sets, self.settings.final_eval_limit)
-            say(f"Final  {format_scores(final.scores)}")
-            results = write_predictions(self._folder, final, self.objective)
-        skipped = self._record.skipped
+        with self._averaged():
+            results = final_results(self._prepared, self._feed.batcher, self._valid, self._folder)
         results |= {
             "step": step,
             "steps_trained": self.steps_done,
-            "best_step": self._validation.best.step,
+            "best_step": self._best.step,
             "stopped_early": self.steps_done < self.total_steps,
-            "skipped_steps": sum(skipped.values()),
+            "skipped_steps": sum(self._record.skipped.values()),
         }
-        if skipped:
-            note("steps skipped: " + ", ".join(f"{count} ({reason})" for reason, count in skipped.items()) + ".")
         if events := self._feed.stream_events(self._record.cursors):
             results["stream_events"] = events
-        on_main(self.accelerator, lambda: self._folder.write_results(results, self._validation.scoring_digest()))
+        on_main(self.accelerator, lambda: self._folder.write_results(results, scoring_digest(self.settings)))
         return results
 
     def export(self, *, merge: bool = False) -> Path:
@@ -678,10 +640,7 @@ class Run:
         self._checkpoints.wait()
         step = self.results.get("step", self.steps_done)
         with self._averaged():
-            unfrozen = self._state.unfrozen()
-            return export(
-                self._folder, self.model, self.objective, self.tokenizer, step, merge=merge, unfrozen=unfrozen
-            )
+            return export(self._folder, self._prepared, self.tokenizer, step, self._state.unfrozen(), merge=merge)
 
     def log_samples(self, samples: Iterable[str | Mapping[str, Any]]) -> None:
         """Print this step's samples, and keep them for the report. Each is a text, or a dict of its named parts.
@@ -695,47 +654,18 @@ class Run:
         """Everything that has been logged so far, over all launches, with a row for each step."""
         return history(self._folder.path)
 
-    # Setting up
-
-    def _collect_state(self, extra: dict[str, Any]) -> State:
-        """Return everything that a checkpoint holds."""
-        own = {"model": self.model, **self._optimizers.state(), "scaler": self.accelerator.scaler}
-        if self._average is not None:
-            own["average"] = self._average
-        for name in own.keys() & extra.keys():
-            raise ToolkitError(f"The Run itself uses the name {name!r} in checkpoints. Use another name in state=.")
-        shard_mirrors(self.accelerator, self.model, [self._average, *extra.values()])
-        return State({name: item for name, item in own.items() if item is not None} | extra)
-
     def _open(self) -> None:
         """Claim the folder, and say what is about to run."""
         accelerator, settings, feed, start = self.accelerator, self.settings, self._feed, self._start
-        warmup = warmup_steps(settings, self.total_steps)
-        if self._optimizers.follow_the_settings and warmup > self.total_steps:
-            note(f"--warmup is {warmup:,} steps and the run {self.total_steps:,}, so the rate never reaches its peak.")
         with self._folder.locked(create=True):
             on_main(accelerator, lambda: self._folder.open(is_trained=self.finished))
             optimizers = self._optimizers.select(None)
-            lines = announce(
-                accelerator, settings, self.model, optimizers, feed.data, self.total_steps, bool(feed.groups)
-            )
-            events = data_events(training=parts_of(feed.data), evaluation=self._validation.sets.values())
+            is_grouped = feed.groups is not None
+            lines = announce(accelerator, settings, self.model, optimizers, feed.data, self.total_steps, is_grouped)
+            events = data_events(training=parts_of(feed.data), evaluation=self._valid.values())
             events |= feed.stream_events(self._record.cursors)
             last_logged = self.steps_done if start.resumes else -1
             on_main(accelerator, lambda: self._reporter.open(last_logged, {} if self.finished else lines, events))
         if start.checkpoint is not None:
-            done = ", where the training has finished" if self.finished else ""
+            done = ", where the training has finished. To train anew, add --overwrite" if self.finished else ""
             say(f"{'Resuming' if start.resumes else 'Branching'} from {start.checkpoint.path}{done}")
-
-
-def _check_data(settings: Settings, train: Any, valid: Any, reuse: int) -> None:
-    require_examples(sample_of(train), "training data")
-    if reuse < 1 or (reuse > 1 and is_streamed(train)):
-        raise ToolkitError(f"reuse must be at least 1, and 1 for a stream, not {reuse}.")
-    if is_streamed(train):
-        if not settings.steps:
-            raise ToolkitError("A stream's length is not known, and the schedule needs one. Give --steps.")
-        if "epoch" in (settings.eval_every, settings.save_every):
-            raise ToolkitError("A stream's length is not known. Give --eval-every and --save-every in steps.")
-    if not named_sets(valid) and (settings.patience or settings.export == "best"):
-        raise ToolkitError("--patience and --export best need evaluation data. Pass valid= to the Run.")
