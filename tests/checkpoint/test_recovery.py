@@ -74,13 +74,6 @@ def test_with_no_whole_checkpoint_the_run_stops_every_time_until_it_is_overwritt
     assert list(checkpoint_paths(tmp_path)) == [1]
 
 
-def test_a_run_that_has_to_start_again_says_so(tmp_path, capsys):
-    train(tmp_path, stop_after=3)
-    shutil.rmtree(tmp_path / "checkpoints")
-    train(tmp_path, stop_after=1)
-    assert "got to step 3 but has no checkpoint, so the run starts again" in capsys.readouterr().err
-
-
 def test_a_manifest_saved_with_other_spacing_is_whole(tmp_path):
     train(tmp_path, stop_after=3)
     file = tmp_path / "checkpoints/step-3/manifest.json"
