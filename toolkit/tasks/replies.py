@@ -35,7 +35,6 @@ from toolkit.tasks.generation import complete, count_truncated, decode_reply, st
 from toolkit.tasks.scorer import Scorer
 
 COMPLETION_NAMES = "completion", "output response answer reply", "target solution"
-SHORT_NAMES = {"true_reply": "reply", "generated_reply": "prediction"}  # predictions.jsonl has both names.
 
 
 class ReplyEncoder(ChatEncoder):
@@ -186,8 +185,7 @@ class Replies(CausalLM):
         line = {"prompt": self.tokenizer.decode(prompt), "true_reply": reply}
         if self.scorer.extra:
             line |= {"generated_reply": prediction["text"]} | self.scorer.describe(prediction["text"], reply)
-        line |= {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
-        return line | {short: line[name] for name, short in SHORT_NAMES.items() if name in line}
+        return line | {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
         texts = self.generate(model, [example["input_ids"] for example in examples])
