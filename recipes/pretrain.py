@@ -87,7 +87,7 @@ def main(settings: Settings) -> dict[str, Any]:
         corpus, scored = tk.load_corpora(settings, streaming=settings.streaming)
         tokenizer = load_or_train_tokenizer(settings, corpus)
         objective = tk.MaskedLM(tokenizer, settings.mask_probability, loss=loss) if masked else tk.CausalLM(loss=loss)
-        sources = {} if settings.eval_only else corpus.sources
+        sources: dict[str, Any] = {} if settings.eval_only else corpus.sources
         if not settings.streaming:
             sources = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in sources.items()}
         valid_tokens = {name: tk.tokenize(part, tokenizer, masked=masked) for name, part in scored.items()}

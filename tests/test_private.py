@@ -1,4 +1,4 @@
-"""Each private name of a dependency still means what `toolkit/base/private*.py` take it to mean."""
+"""Each private name of a dependency still means what `toolkit/base/private.py` takes it to mean."""
 
 import re
 from datetime import timedelta
@@ -14,14 +14,13 @@ from torch import nn
 import toolkit as tk
 from tests.support import models
 from tests.support.processes import ROOT, launch
-from toolkit.base import private, private_run
+from toolkit.base import private
 
 
-@pytest.mark.parametrize("module", ["private", "private_run"])
-def test_every_name_is_pinned_here(module):
+def test_every_name_is_pinned_here():
     tests = (ROOT / "tests/test_private.py").read_text(encoding="utf-8")
-    names = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| =)", (ROOT / f"toolkit/base/{module}.py").read_text(), re.M)
-    assert [name for name in names if f"{module}.{name}" not in tests] == []
+    names = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| =)", (ROOT / "toolkit/base/private.py").read_text(), re.M)
+    assert [name for name in names if f"private.{name}" not in tests] == []
 
 
 def test_accelerate():
@@ -44,31 +43,31 @@ def test_modules():
     layer = model[0]
     assert vars(model)[private.SUBMODULES] == {"0": layer}
     assert list(vars(layer)[private.PARAMETERS]) == ["weight", "bias"]
-    assert "running_mean" in vars(layer)[private_run.BUFFERS]
+    assert "running_mean" in vars(layer)[private.BUFFERS]
     layer.register_forward_pre_hook(min)
     layer.register_forward_hook(max)
     layer.register_full_backward_pre_hook(sum)
     layer.register_full_backward_hook(len)
     layer.register_state_dict_pre_hook(abs)
-    kinds = [*private_run.FORWARD_HOOKS, *private_run.BACKWARD_HOOKS, private_run.STATE_DICT_HOOKS]
+    kinds = [*private.FORWARD_HOOKS, *private.BACKWARD_HOOKS, private.STATE_DICT_HOOKS]
     assert [list(vars(layer)[kind].values()) for kind in kinds] == [[min], [max], [sum], [len], [abs]]
-    tables = private_run.hook_tables([layer])
+    tables = private.hook_tables([layer])
     with nn.modules.module.register_module_forward_hook(any):
         assert {hook for table in tables for hook in table.values()} == {min, max, sum, len, any}
     assert vars(torch.compile(layer))[private.SUBMODULES][private.COMPILED_ORIGINAL] is layer
-    assert not private_run.is_compiled_in_place(layer)
+    assert not private.is_compiled_in_place(layer)
     layer.compile()
-    assert private_run.is_compiled_in_place(layer)
+    assert private.is_compiled_in_place(layer)
 
 
 def test_tensors():
     tensor = torch.ones(1)
     private.foreach_mul_([tensor], 3)
-    private_run.foreach_add_([tensor], [tensor])
-    private_run.foreach_lerp_([tensor], [torch.zeros(1)], 0.5)
-    assert private_run.foreach_lerp([tensor], [torch.ones(1)], 0.5) == (2,)
+    private.foreach_add_([tensor], [tensor])
+    private.foreach_lerp_([tensor], [torch.zeros(1)], 0.5)
+    assert private.foreach_lerp([tensor], [torch.ones(1)], 0.5) == (2,)
     assert (private.write_count(tensor), private.write_count("text")) == (3, 0)
-    assert private_run.viewed_tensor(tensor[:1]) is tensor
+    assert private.viewed_tensor(tensor[:1]) is tensor
     nested = private.tree_map_only(int, str, {"a": [1, None]})
     assert (private.tree_leaves(nested), private.tree_any(bool, nested)) == (["1", None], True)
 
@@ -82,18 +81,18 @@ def test_schedulers(kind):
     for _ in range(3):
         scheduler.step()
     changed = {name for name, value in scheduler.state_dict().items() if value != before[name]}
-    assert "last_epoch" in changed <= private_run.SCHEDULER_POSITION
+    assert "last_epoch" in changed <= private.SCHEDULER_POSITION
 
 
 def test_the_compiler():
-    for module, name, value in private_run.COMPILER_OPTIONS:
+    for module, name, value in private.COMPILER_OPTIONS:
         with import_module(module).patch(name, value):
             assert getattr(import_module(module), name) == value
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
     for size in (2, 3):
         tensor = torch.ones(size)
-        private_run.mark_dynamic(tensor, 0)
+        private.mark_dynamic(tensor, 0)
         double(tensor)
     assert len(graphs) == 1
 
@@ -113,7 +112,7 @@ def under_ddp():
     assert [weight is model.weight for weight in private.reduced_weights(ddp)] == [True]
     private.rebuild_buckets(ddp)
     assert private.has_final_buckets(ddp)
-    private_run.reset_reducer(ddp)
+    private.reset_reducer(ddp)
     assert ddp.reducer._rebuild_buckets() is False
 
 
@@ -125,21 +124,21 @@ def under_fsdp():
     model.unused = nn.Parameter(torch.ones(2))
     fully_shard(model[0])
     fully_shard(model, reshard_after_forward=False)
-    private_run.fsdp_reduce_unused_weights(model, [model[0]])
-    private_run.fsdp_initialise(model)
+    private.fsdp_reduce_unused_weights(model, [model[0]])
+    private.fsdp_initialise(model)
     assert model[0]._get_fsdp_state()._is_root is False
-    assert getattr(model[0], private_run.FSDP_MARK)
-    assert any(name.startswith(private_run.FSDP_STATE_PREFIX) for name in vars(model))
+    assert getattr(model[0], private.FSDP_MARK)
+    assert any(name.startswith(private.FSDP_STATE_PREFIX) for name in vars(model))
     assert getattr(model[0].weight, private.LOCAL_TENSOR).shape == (1, 2)
     model.double()
-    private_run.fsdp_refresh(model)
+    private.fsdp_refresh(model)
     model.float()
-    private_run.fsdp_refresh(model)
+    private.fsdp_refresh(model)
     model(torch.ones(2)).sum().backward()
     assert model.unused.grad.full_tensor().tolist() == [0, 0]
     model(torch.ones(2))
     assert type(model.unused) is nn.Parameter
-    private_run.fsdp_reset_iteration(model)
+    private.fsdp_reset_iteration(model)
     assert type(model.unused).__name__ == "DTensor"
 
 
@@ -152,24 +151,24 @@ def test_transformers_and_datasets():
     import peft
 
     model = models.llama()
-    vars(model.config)[private_run.ATTENTION] = "eager"
+    vars(model.config)[private.ATTENTION] = "eager"
     assert model.config._attn_implementation == "eager"
     vars(model)[private.SWAPS_KERNELS] = True
     assert model.use_kernels
     vars(model)[private.SWAPS_KERNELS] = False
-    assert "LlamaDecoderLayer" in getattr(model, private_run.BLOCK_CLASSES)
+    assert "LlamaDecoderLayer" in getattr(model, private.BLOCK_CLASSES)
     model.add_adapter(peft.LoraConfig(r=1))
-    assert getattr(model, private_run.HAS_ADAPTER)
-    assert private_run.auto_class_takes(transformers.AutoModelForCausalLM, model.config)
-    assert not private_run.auto_class_takes(transformers.AutoModelForSeq2SeqLM, model.config)
-    prints = [private_run.dataset_fingerprint(datasets.Dataset.from_dict({"a": [value]})) for value in (1, 1, 2)]
+    assert getattr(model, private.HAS_ADAPTER)
+    assert private.auto_class_takes(transformers.AutoModelForCausalLM, model.config)
+    assert not private.auto_class_takes(transformers.AutoModelForSeq2SeqLM, model.config)
+    prints = [private.dataset_fingerprint(datasets.Dataset.from_dict({"a": [value]})) for value in (1, 1, 2)]
     assert prints[0] == prints[1] != prints[2]
 
 
 def test_a_models_optional_file(tmp_path):
     (tmp_path / "modules.json").write_text("[]")
-    assert private_run.file_if_any(str(tmp_path), "modules.json", None) == str(tmp_path / "modules.json")
-    assert private_run.file_if_any(str(tmp_path), "1_Pooling/config.json", None) is None
+    assert private.file_if_any(str(tmp_path), "modules.json", None) == str(tmp_path / "modules.json")
+    assert private.file_if_any(str(tmp_path), "1_Pooling/config.json", None) is None
 
 
 def test_a_forgotten_renaming_is_not_undone_on_saving(tmp_path):
@@ -179,6 +178,6 @@ def test_a_forgotten_renaming_is_not_undone_on_saving(tmp_path):
     model = models.llama()
     model.save_pretrained(tmp_path, state_dict={f"old.{name}": weight for name, weight in model.state_dict().items()})
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, key_mapping={"^old\\.": ""})
-    private_run.forget_renamings(loaded, ["^old\\."])
+    private.forget_renamings(loaded, ["^old\\."])
     loaded.save_pretrained(tmp_path / "again")
     assert safetensors.torch.load_file(tmp_path / "again/model.safetensors").keys() == model.state_dict().keys()

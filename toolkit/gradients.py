@@ -322,7 +322,7 @@ _LOSS_NUMBERS = WeakIdKeyDictionary()
 
 @contextmanager
 def _earlier_gradients_aside(
-    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, own: list[Tensor], weights: list[Tensor]
+    accelerator: Accelerator, model: nn.Module, loss_fn: LossFunction, own: Sequence[Tensor], weights: list[Tensor]
 ) -> Iterator[None]:
     """Keep earlier gradients out of the division, and add them back afterwards unless they are left over."""
     _watch_optimizers()

@@ -20,7 +20,7 @@ from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, require_local
 from toolkit.base.fingerprint import fingerprint
-from toolkit.base.private_run import SCHEDULER_POSITION
+from toolkit.base.private import SCHEDULER_POSITION
 from toolkit.base.run_folder import checkpoint_paths, lock_folder
 from toolkit.base.seeds import RandomState, derive_seed, seeded
 from toolkit.base.wrappers import optimized_weights, reshard, unwrap_optimizer

@@ -19,7 +19,7 @@ import torch
 from benchmarks.gpu_check.parts import Part, run_parts
 from toolkit.base import atomic
 from toolkit.distributed.launcher import usable_cores
-from toolkit.models.flops import product_rate
+from toolkit.models.flops import matmul_rate
 from toolkit.precision import DTYPES, has_native_bf16
 
 WORK = ("pretrain-125m", "pretrain-350m", "finetune", "lora")
@@ -58,7 +58,7 @@ def parts_for(device: torch.device, precision: str, *, toy: bool, compile: bool)
 
 def describe_machine(device: torch.device, precision: str, peak_tflops: float | None) -> dict[str, Any]:
     name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
-    measured = product_rate(device, DTYPES[precision]) / 1e12
+    measured = matmul_rate(device, DTYPES[precision]) / 1e12
     stated = peak_tflops or next((peak for words, peak in PEAKS.items() if words in name), None)
     versions = {library: metadata.version(library) for library in ("torch", "transformers", "accelerate")}
     return {

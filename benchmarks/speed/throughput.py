@@ -19,7 +19,7 @@ from benchmarks.speed.peers import FLAGS
 from benchmarks.speed.race import race
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.work import WORK
-from toolkit.models.flops import Flops, product_rate
+from toolkit.models.flops import Flops, matmul_rate
 from toolkit.precision import DTYPES
 
 # The peers as they come, and with the best flags that were found for them on a CPU.
@@ -87,7 +87,7 @@ def main() -> None:
         for heat in [["toolkit", *first], *later]:
             trials += [Trial(name, contender, given.precision, *steps, turns=turns) for contender in heat]
             results += race(trials[-len(heat) :], given.data, given.results)
-        peak = product_rate(DEVICE, DTYPES[given.precision], seconds=3)
+        peak = matmul_rate(DEVICE, DTYPES[given.precision], seconds=3)
         rows = json.loads((given.results / f"{name}.json").read_text())["train"]
         flops = Flops.of(work.model(), mean(len(row.get("chosen", row)["input_ids"]) for row in rows))
         print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)

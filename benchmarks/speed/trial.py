@@ -18,7 +18,7 @@ from benchmarks.speed.ablation import leave_out
 from benchmarks.speed.command import DEVICE
 from benchmarks.speed.work import WORK, Examples
 from toolkit.models.flops import synchronised_time
-from toolkit.models.presets import started_at_zero
+from toolkit.models.presets import init_at_zero
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def held_out_loss(model: Any, rows: Examples) -> float:
 
 def main(trial: Trial, examples: Path, path: Path) -> None:
     work = WORK[trial.work]
-    model = started_at_zero(work.model(tied=False)) if trial.init == "zero" else work.model()
+    model = init_at_zero(work.model(tied=False)) if trial.init == "zero" else work.model()
     sets = json.loads(examples.read_text())
     with tempfile.TemporaryDirectory() as folder:
         result = (with_toolkit if trial.name == "toolkit" else with_peer)(trial, model, sets, folder)

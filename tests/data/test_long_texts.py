@@ -20,7 +20,7 @@ def test_chunks_give_the_tokens_of_the_whole(text, marks_the_start, tmp_path, mo
     if marks_the_start:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     monkeypatch.setattr(tokens, "CHUNK", 5000)
-    chunks = list(tokens.ids_by_piece(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
+    chunks = list(tokens.ids_by_chunk(text, lambda texts: tokenizer(texts, add_special_tokens=False).input_ids))
     assert len(chunks) > 20
     assert [token for piece in chunks for token in piece] == tokenizer.encode(text, add_special_tokens=False)
 

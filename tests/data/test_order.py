@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from toolkit.data.order import cut, shuffled, spread, step_examples, steps_per_epoch
+from toolkit.data.order import cut, evenly_spaced, shuffled, step_examples, steps_per_epoch
 from toolkit.window import deal
 
 
@@ -118,6 +118,6 @@ def test_each_micro_batch_counts_once_and_every_rank_makes_as_many_passes():
 
 
 def test_a_limited_sample_spans_the_whole_set():
-    assert list(spread(100, 4)) == [0, 25, 50, 75]
-    assert list(spread(3, 4)) == list(spread(3, None)) == [0, 1, 2]
-    assert all(len(set(spread(size, 7))) == 7 for size in range(7, 40))
+    assert list(evenly_spaced(100, 4)) == [0, 25, 50, 75]
+    assert list(evenly_spaced(3, 4)) == list(evenly_spaced(3, None)) == [0, 1, 2]
+    assert all(len(set(evenly_spaced(size, 7))) == 7 for size in range(7, 40))

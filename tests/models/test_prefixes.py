@@ -12,7 +12,7 @@ from tests.models.test_unpadding import DECODERS, SHARES, watch_tokens
 from tests.support import models, plain
 from tests.support.fast import checked
 from tests.support.processes import launch
-from toolkit.models.attention import Sequences, first_copies
+from toolkit.models.attention import Sequences, shared_prefix_indices
 from toolkit.run.compiling import OPTIONS
 
 SYSTEM = [11, 12, 13]
@@ -29,7 +29,7 @@ def test_two_tokens_have_one_copy_exactly_if_their_rows_agree_up_to_there():
     for _ in range(200):
         rows = [draw.choices(range(2), k=draw.randint(1, 5)) for _ in range(draw.randint(1, 6))]
         tokens = torch.tensor([row + [0] * (5 - len(row)) for row in rows])
-        copies = first_copies(tokens, torch.arange(5) < torch.tensor([[len(row)] for row in rows])).tolist()
+        copies = shared_prefix_indices(tokens, torch.arange(5) < torch.tensor([[len(row)] for row in rows])).tolist()
         own = beginnings(rows)
         assert [own[place] for place in copies] == own
         assert len(set(copies)) == len(set(own))

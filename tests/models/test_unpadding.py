@@ -14,7 +14,7 @@ from tests.support import models, plain, runs, tasks
 from tests.support.fast import checked
 from tests.tasks.test_decoders import tiny
 from toolkit.models.blocks import blocks_of
-from toolkit.models.presets import started_at_zero
+from toolkit.models.presets import init_at_zero
 
 LENGTHS = [9, 2, 17, 5, 12]
 ROWS = [row | {"label": row["id"] % 2} for row in models.rows(5, lengths=LENGTHS)]
@@ -137,14 +137,14 @@ def test_matrices_that_start_at_zero_neither_fail_the_trial_nor_hide_anything_fr
         def forward(self, hidden):
             return super().forward(hidden).cumsum(1)
 
-    sound, smeared = (started_at_zero(models.llama()) for _ in range(2))
+    sound, smeared = (init_at_zero(models.llama()) for _ in range(2))
     smeared.model.layers[0].mlp.up_proj = Smeared(16, 32)
     before = plain.weights(sound)
     assert checked(tk.CausalLM(), sound, ROWS).unpadding
     assert not checked(tk.CausalLM(), smeared, ROWS).unpadding
     plain.assert_identical(plain.weights(sound), before)
     with pytest.raises(tk.ToolkitError, match="lets a token see later ones"):
-        checked(tk.CausalLM(), started_at_zero(models.llama(is_causal=False)), ROWS)
+        checked(tk.CausalLM(), init_at_zero(models.llama(is_causal=False)), ROWS)
 
 
 def test_experts_are_balanced_as_on_padded_rows():

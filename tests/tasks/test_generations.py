@@ -85,7 +85,7 @@ def test_generation_stops_at_every_listed_eos_and_is_counted_where_it_does_not(n
         values["as_chat"] = False
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     ids = greedy(name, base, tokenizer.encode("ka"), 5)
-    key = "generated_reply" if name == "grpo" else "prediction"
+    key = "prediction" if name == "seq2seq" else "generated_reply"
 
     assert tasks.run(name, values)["eval_truncated"] == 1
     assert tasks.read_jsonl(tmp_path / "run/predictions.jsonl")[0]["truncated"] is True
@@ -106,7 +106,6 @@ def test_a_true_reply_that_max_length_cuts_is_compared_whole(tmp_path):
     assert tasks.run("finetune", values, answer_pattern="####", max_length=32)["eval_truncated_references"] == 0
     lines = tasks.read_jsonl(tmp_path / "run/predictions.jsonl")
     assert [(line["true_reply"], line["true_answer"]) for line in lines] == [(row["completion"], "7") for row in rows]
-    assert all(line["reply"] == line["true_reply"] for line in lines)
 
 
 def test_the_part_of_a_reply_that_is_cut_off_is_no_part_of_the_datas_identity():

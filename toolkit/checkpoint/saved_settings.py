@@ -19,8 +19,7 @@ from typing import Any, TypeVar
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import EXPORTS, MARKER
-from toolkit.base.run_folder import checkpoint_paths
+from toolkit.base.run_folder import EXPORTS, MARKER, checkpoint_paths
 from toolkit.checkpoint.migrate import migrate_run
 from toolkit.settings.fields import as_json, default_of, describe, values_of, with_flags
 from toolkit.settings.recipe import PRESETS

@@ -29,8 +29,7 @@ from typing import Any
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import MARKER
-from toolkit.base.run_folder import checkpoint_paths
+from toolkit.base.run_folder import MARKER, checkpoint_paths
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.cli.copy import recipes
 from toolkit.distributed.processes import Group, describe_status, device_count

@@ -19,7 +19,7 @@ import yaml
 
 from toolkit.base.console import is_main_process
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import MARKER
+from toolkit.base.run_folder import MARKER
 from toolkit.checkpoint.migrate import migrate_config
 from toolkit.checkpoint.saved_settings import is_export_of, read_run, saved_values
 from toolkit.distributed.processes import leave_process_group

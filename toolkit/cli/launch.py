@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import CodeType
@@ -94,7 +94,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _wait(group: Group, folder: Path, logs: list[TextIO], panels: dict[Path, Panel]) -> None:
+def _wait(group: Group, folder: Path, logs: Sequence[TextIO], panels: dict[Path, Panel]) -> None:
     """Show the processes' output until all have ended or failed, or until `GRACE_SECONDS` after a failure."""
     deadline = float("inf")
     while True:

@@ -22,7 +22,7 @@ from toolkit.data import readers
 from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Entry, Record, Row, as_record, as_text, match, several_columns
 from toolkit.data.files import COMPRESSIONS, encoding_of, line_chunks, open_bytes
-from toolkit.data.order import shuffled, spread
+from toolkit.data.order import evenly_spaced, shuffled
 from toolkit.data.selection import Selection, UnusedColumns
 from toolkit.data.sources import SAMPLED_FILES, SAMPLED_RECORDS, Table
 from toolkit.settings.recipe import RecipeSettings
@@ -166,7 +166,7 @@ def _check_columns(selection: Selection, column: str | None, name: str, streamin
         return _text_column(table, column, columns)
 
     unused = UnusedColumns(selection)
-    for place in spread(len(selection.tables), SAMPLED_FILES if streaming else None):
+    for place in evenly_spaced(len(selection.tables), SAMPLED_FILES if streaming else None):
         table = selection.tables[place]
         if table.format != "documents":
             records = islice(table.read(Counter()), SAMPLED_RECORDS if streaming else None)

@@ -25,7 +25,7 @@ from toolkit.data.columns import Columns, Row, listed
 from toolkit.data.padding import IGNORED
 from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
 from toolkit.data.sources import Plain, Table, load_tables
-from toolkit.data.tokens import enough_of, splitting_rules
+from toolkit.data.tokens import pretruncate, splitting_rules
 from toolkit.settings.fields import values_of
 from toolkit.settings.recipe import FinetuneSettings
 from toolkit.settings.run import Settings
@@ -99,7 +99,7 @@ class Encoder:
         if self.tokenizer is None or not parts or not all(isinstance(part, str) for part in parts):
             return group
         if "input_ids" not in example:
-            texts = [enough_of(text, self.tokenizer, self.max_length) for text in parts]
+            texts = [pretruncate(text, self.tokenizer, self.max_length) for text in parts]
             room = self.max_length - self.tokenizer.num_special_tokens_to_add()
             return [ids[:room] for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
         labels = example.get("labels")

@@ -90,6 +90,6 @@ def by_key(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(places.values())
 
 
-def spread(size: int, limit: int | None) -> Sequence[int]:
+def evenly_spaced(size: int, limit: int | None) -> Sequence[int]:
     """Return at most `limit` indices, evenly spaced, since a data set's first rows are seldom typical of it."""
     return range(size) if limit is None or size <= limit else [place * size // limit for place in range(limit)]

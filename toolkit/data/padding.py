@@ -1,4 +1,4 @@
-"""These functions add padding to sequences of tokens, and remove it."""
+"""Padding sequences of tokens to one length, and removing that padding."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

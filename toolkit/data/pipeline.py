@@ -28,7 +28,7 @@ from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.corpus import Corpus, Document, content_hash, open_corpus
 from toolkit.data.examples import INPUT_HASHES, Encoder, Examples, InputEncoder, prepare_examples, selected_rows, survey
 from toolkit.data.mixture import mix
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.selection import Selection, select
 from toolkit.data.sources import Table, load_tables, nothing_left, short_names
 from toolkit.settings.recipe import RecipeSettings
@@ -163,7 +163,7 @@ def _preview(encoder: Encoder, train: Mapping[str, Examples], valid: Mapping[str
     sets |= {f"Evaluation {name}".strip(): examples for name, examples in valid.items()}
     first = next(iter(sets.values()))
     legend = "" if encoder.settings.predict else " Trained on: ⟦what is in brackets⟧"
-    for place in spread(len(first), PREVIEWED):
+    for place in evenly_spaced(len(first), PREVIEWED):
         example = first[place]
         say(f"\nRecord {example['index']}, {encoder.length(example):,} tokens.{legend}")
         say(printable(encoder.show(example)))

@@ -14,11 +14,11 @@ from typing import Any, Literal
 
 import xxhash
 
-from toolkit.base import private_run
+from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.fingerprint import fingerprint
-from toolkit.base.run_files import without_runs_files
+from toolkit.base.run_folder import without_runs_files
 from toolkit.data import readers
 from toolkit.data.cache import cache_root, content_key
 from toolkit.data.columns import Entry, Record, as_record, to_python
@@ -37,7 +37,7 @@ from toolkit.data.files import (
     without_compression,
     zip_members,
 )
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.readers import is_dataset, is_stream
 from toolkit.data.spreadsheets import read_delimited, read_workbook, sheet_to_score, sheets_with_data
 from toolkit.settings.fields import InMemory
@@ -97,7 +97,7 @@ class Source:
         if self.suffix is not None:
             return self.part or self.suffix, content_key(cache, self.data)
         if self.format == "dataset":
-            return private_run.dataset_fingerprint(self.data)
+            return private.dataset_fingerprint(self.data)
         digest = xxhash.xxh3_128()
         for where, value in readers.read_memory(self.data, self.spec):
             digest.update(ascii(to_python(value, where)).encode())
@@ -107,7 +107,7 @@ class Source:
         """Return a value that is equal for two sources that are the same file, sheet or data set."""
         if self.suffix is not None:
             return self.data.resolve(), self.part
-        return private_run.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
+        return private.dataset_fingerprint(self.data) if self.format == "dataset" else id(self.data)
 
 
 @dataclass(frozen=True)
@@ -501,7 +501,9 @@ def _read(source: Source, format: str, options: ReadOptions, events: Counter[str
         case "dataset":
             return readers.read_dataset(data, source.spec)
         case "stream":
-            shards = (readers.read_shard(data, source.spec, shard) for shard in spread(data.num_shards, SAMPLED_FILES))
+            shards = (
+                readers.read_shard(data, source.spec, shard) for shard in evenly_spaced(data.num_shards, SAMPLED_FILES)
+            )
             return (entry for shard in shards for entry in islice(shard, SAMPLED_RECORDS))
         case _:
             return readers.read_memory(data, source.spec)

@@ -1,4 +1,4 @@
-"""This turns documents into tokens, in memory or in a memory-mapped cache, and trains a tokenizer on them."""
+"""Turning documents into tokens, in memory or in a memory-mapped cache, and training a tokenizer on them."""
 
 import json
 import re
@@ -37,7 +37,7 @@ MASKED_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]
 WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def enough_of(text: str, tokenizer: Any, max_length: int, side: str | None = None) -> str:
+def pretruncate(text: str, tokenizer: Any, max_length: int, side: str | None = None) -> str:
     """Return the text without a part that truncation would cut off anyway, on `side` or else the tokenizer's side.
 
     A tokenizer needs some 200 bytes for each character, so it should never get the whole of a very long text.
@@ -61,7 +61,7 @@ def _chunks(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def ids_by_piece(text: str, encode: Callable[[list[str]], list[list[int]]]) -> Iterator[list[int]]:
+def ids_by_chunk(text: str, encode: Callable[[list[str]], list[list[int]]]) -> Iterator[list[int]]:
     """Yield a long text's ids in chunks. Each chunk is encoded after the end of the last, so the ids are unchanged."""
     context = ""
     for chunk in _chunks(text):
@@ -130,7 +130,7 @@ class Splitter:
             encoded = iter(self._encode(texts))
             for content, where in batch:
                 if isinstance(content, str):
-                    chunks = [next(encoded)] if len(content) <= CHUNK else ids_by_piece(content, self._encode)
+                    chunks = [next(encoded)] if len(content) <= CHUNK else ids_by_chunk(content, self._encode)
                     ids = [self.start, *chain.from_iterable(chunks), self.end]
                     size = len(content.encode())
                 else:

@@ -16,14 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import varlen
 
-from toolkit.base import private, private_run
+from toolkit.base import private
 from toolkit.base.tensors import on_host, to_device
 from toolkit.models.blocks import (
     attention_configs,
     attention_of,
     blocks_of,
-    forward_replaced,
     layerdrop_of,
+    patch_forward,
     use_attention,
 )
 from toolkit.models.trial import Hooks
@@ -69,7 +69,7 @@ class Sequences:
         lengths = ids[real].bincount()
         distinct = sources = None
         if tokens is not None:
-            indices = first_copies(tokens, real).unique(return_inverse=True)
+            indices = shared_prefix_indices(tokens, real).unique(return_inverse=True)
             distinct, sources = (to_device(index, device) for index in indices)
         return Sequences(
             ids=to_device(ids.where(real, -1), device),
@@ -115,9 +115,9 @@ class Sequences:
         """Tell the compiler that batches of one shape can hold any number of sequences and of real tokens."""
         indices = [index for index in (self.places, self.distinct, self.sources) if index is not None]
         for index in (self.cu_seqlens, *indices):
-            private_run.mark_dynamic(index, 0)
+            private.mark_dynamic(index, 0)
         for tensor in unpadded if indices else ():
-            private_run.mark_dynamic(tensor, 1)
+            private.mark_dynamic(tensor, 1)
 
     def flash_arguments(self) -> dict[str, Any]:
         """Return the arguments that transformers' own flash attention takes in place of a mask."""
@@ -133,7 +133,7 @@ def _take(tokens: Tensor, index: Tensor) -> Tensor:
     return tokens.gather(0, index.view(-1, *[1] * (tokens.ndim - 1)).expand(-1, *tokens.shape[1:]))
 
 
-def first_copies(tokens: Tensor, real: Tensor) -> Tensor:
+def shared_prefix_indices(tokens: Tensor, real: Tensor) -> Tensor:
     """Return an index among the real tokens for each of them. Tokens whose rows agree up to there get the same."""
     rows = tokens.where(real, -1)
     order = torch.tensor(sorted(range(len(rows)), key=rows.tolist().__getitem__))
@@ -175,13 +175,13 @@ class Unpadding:
     def in_use(self) -> Iterator[None]:
         """Patch the blocks for `call`. The context has to span the backward pass, which may run them again."""
         # A hook on a block, such as FSDP's, has to see padded rows.
-        has_hooks = any(vars(block)[kind] for block in self.blocks for kind in private_run.FORWARD_HOOKS)
+        has_hooks = any(vars(block)[kind] for block in self.blocks for kind in private.FORWARD_HOOKS)
         pads_again = has_hooks or self._skips_layers
         forwards = {
             block: partial(self._run_block, block.forward, pads_again or block is self.blocks[-1])
             for block in self.blocks
         }
-        with use_attention(self.configs, self._attention), forward_replaced(forwards):
+        with use_attention(self.configs, self._attention), patch_forward(forwards):
             self._is_in_use = True
             try:
                 yield

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.base import private, private_run
+from toolkit.base import private
 from toolkit.base.wrappers import unwrap
 
 
@@ -58,14 +58,14 @@ def is_stock(module: nn.Module) -> bool:
 def is_compiled(model: nn.Module) -> bool:
     """Return whether `torch.compile` has been applied to the model or to a part of it."""
     return any(
-        private.COMPILED_ORIGINAL in vars(part)[private.SUBMODULES] or private_run.is_compiled_in_place(part)
+        private.COMPILED_ORIGINAL in vars(part)[private.SUBMODULES] or private.is_compiled_in_place(part)
         for part in model.modules()
     )
 
 
 def attention_of(model: Any) -> str:
     """Return transformers' name for the model's attention function, or "" if it has none."""
-    return getattr(getattr(model, "config", None), private_run.ATTENTION, None) or ""
+    return getattr(getattr(model, "config", None), private.ATTENTION, None) or ""
 
 
 def attention_configs(model: nn.Module) -> list[Any]:
@@ -77,18 +77,18 @@ def attention_configs(model: nn.Module) -> list[Any]:
 @contextmanager
 def use_attention(configs: list[Any], name: str) -> Iterator[None]:
     """Switch the configs to another of transformers' attention functions, and back on exit."""
-    before = vars(configs[0])[private_run.ATTENTION]
+    before = vars(configs[0])[private.ATTENTION]
     for config in configs:
-        vars(config)[private_run.ATTENTION] = name
+        vars(config)[private.ATTENTION] = name
     try:
         yield
     finally:
         for config in configs:
-            vars(config)[private_run.ATTENTION] = before
+            vars(config)[private.ATTENTION] = before
 
 
 @contextmanager
-def forward_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+def patch_forward(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Make each module run the given function in place of its `forward`. Its hooks run as before."""
     before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     for module, forward in forwards.items():

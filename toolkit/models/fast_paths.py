@@ -31,7 +31,7 @@ from toolkit.models.lm_loss import (
     plain_output_layer,
     score_logits,
 )
-from toolkit.models.trial import TRIAL_ERRORS, depends, is_close, precisely, set_training, trial, zeros_filled
+from toolkit.models.trial import TRIAL_ERRORS, depends, fill_zero_weights, is_close, precisely, set_training, trial
 
 T = TypeVar("T")
 SMALL_LOGIT = 2.0**-12  # no soft cap changes this logit
@@ -80,13 +80,13 @@ class FastPaths:
         """Return the context in which a step's forward and backward passes run."""
         return nullcontext() if self.unpadding is None else self.unpadding.in_use()
 
-    def unpadding_now(self) -> Unpadding | None:
+    def active_unpadding(self) -> Unpadding | None:
         """Return the unpadding if it can be used for the next pass."""
         return self.unpadding if self.unpadding is not None and self.unpadding.applies() else None
 
     def call_encoder(self, model: nn.Module, **inputs: Tensor) -> Any:
         """Return `model(**inputs)`, for a batch that is padded on the right and has an `attention_mask`."""
-        unpadding = self.unpadding_now()
+        unpadding = self.active_unpadding()
         if unpadding is None:
             return model(**inputs)
         return unpadding.call(on_host(inputs["attention_mask"]).bool(), **inputs)
@@ -180,7 +180,7 @@ def find_unpadding(
         with unpadding.in_use():
             return depends(model, ids, partial(logits, partial(unpadding.call, real), [row]), others)
 
-    with zeros_filled(model):
+    with fill_zero_weights(model):
         return unpadding if precisely(model, agrees) and not leaks_into(0) and not leaks_into(1) else None
 
 

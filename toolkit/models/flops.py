@@ -44,7 +44,7 @@ class Flops:
         return self.per_token * tokens + self.per_target * targets
 
 
-def product_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
     """Return the FLOP/s of the fastest of a few square matrix products. Utilisation is measured against this."""
     size = 1024 if device.type == "cpu" else 8192
     tile = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0)).to(device, dtype)

@@ -14,10 +14,18 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from toolkit.base import private, private_run
+from toolkit.base import private
 from toolkit.base.errors import ToolkitError
-from toolkit.base.private import PARAMETERS, tree_any, tree_map_only
-from toolkit.base.private_run import BLOCK_CLASSES, FORWARD_HOOKS, FSDP_MARK, FSDP_STATE_PREFIX, STATE_DICT_HOOKS
+from toolkit.base.private import (
+    BLOCK_CLASSES,
+    FORWARD_HOOKS,
+    FSDP_MARK,
+    FSDP_STATE_PREFIX,
+    PARAMETERS,
+    STATE_DICT_HOOKS,
+    tree_any,
+    tree_map_only,
+)
 from toolkit.base.tensors import is_sharded, local, own_rows, whole
 from toolkit.base.wrappers import REPLACED, SHARDS, in_pass, shards_of, unwrap
 from toolkit.distributed.ordered_sum import add_in_order, exchange_slices, stack_ranks
@@ -150,11 +158,11 @@ class Shards(nn.Module):
 
     def refresh(self) -> None:
         """Find the root's weights again. `model.to()` replaces them without telling the root."""
-        private_run.fsdp_refresh(self)
+        private.fsdp_refresh(self)
 
     def settle(self) -> None:
         """Shard everything again, after forward passes that had no backward pass."""
-        private_run.fsdp_reset_iteration(self)
+        private.fsdp_reset_iteration(self)
 
     def before_backward(self, ordered: bool) -> bool:
         """Set up ordered sums if asked, and return whether they are in use. They cannot be turned off again."""
@@ -231,7 +239,7 @@ def shard_model(
         _shard_unit(shards, unit, mesh, names, accelerator.device)
         shards.hooks |= _hook_ids(unit) - earlier_hooks
     # Ranks may use different weights, but must send alike.
-    private_run.fsdp_reduce_unused_weights(shards, shards.blocks)
+    private.fsdp_reduce_unused_weights(shards, shards.blocks)
     _initialise(shards)
     for weights, index, name in slots:
         weights[index] = model.get_parameter(name)
@@ -274,7 +282,7 @@ def _initialise(shards: Shards) -> None:
     frozen = [weight for weight in shards.parameters() if weight.dtype == torch.float32 and not weight.requires_grad]
     for weight in frozen:
         weight.requires_grad_(True)
-    private_run.fsdp_initialise(shards)
+    private.fsdp_initialise(shards)
     for weight in frozen:
         weight.requires_grad_(False)
 
@@ -299,7 +307,7 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
     """Copy outputs that are views. An in-place operation on a view would drop FSDP's backward hook."""
 
     def is_view(item: Any) -> bool:
-        return isinstance(item, Tensor) and item.requires_grad and private_run.viewed_tensor(item) is not None
+        return isinstance(item, Tensor) and item.requires_grad and private.viewed_tensor(item) is not None
 
     return tree_map_only(is_view, torch.clone, output) if tree_any(is_view, output) else output
 

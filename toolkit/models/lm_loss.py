@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.private_run import FORWARD_HOOKS
+from toolkit.base.private import FORWARD_HOOKS
 from toolkit.base.tensors import is_sharded, on_host, to_device
 from toolkit.base.wrappers import shards_of
 from toolkit.data.padding import IGNORED
-from toolkit.models.blocks import forward_replaced, output_layer
+from toolkit.models.blocks import output_layer, patch_forward
 from toolkit.models.trial import Hooks
 from toolkit.precision import full_precision
 
@@ -52,7 +52,7 @@ def score_logits(output: Any, targets: Tensor, *, accuracy: bool = False, temper
     return Scored(output, losses.sum(1), (targets != IGNORED).sum(1), correct, losses)
 
 
-def target_places(targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+def target_indices(targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
     """Return the index and the id of each target in the flattened batch. Both are found on the host."""
     labels = on_host(targets).flatten()
     places = (labels != IGNORED).nonzero()[:, 0]
@@ -64,7 +64,7 @@ def target_places(targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
     return places, wanted
 
 
-def at_places(values: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+def scatter_to_targets(values: Tensor, places: Tensor, targets: Tensor) -> Tensor:
     """Return a tensor in the shape of `targets`, with `values` at the flat indices `places` and zeros elsewhere."""
     return values.new_zeros(targets.numel()).index_copy(0, places, values).view(targets.shape)
 
@@ -99,15 +99,15 @@ class FusedLoss:
 
     def score(self, run_model: Callable[[], Any], targets: Tensor, *, accuracy: bool, temperature: float) -> Scored:
         """Return the same as `score_logits(run_model(), targets)`."""
-        places, wanted = target_places(targets, len(self.layer.weight))
+        places, wanted = target_indices(targets, len(self.layer.weight))
         output, hidden = self._hidden_states(run_model)
         hidden = hidden.index_select(0, places)
         blockwise = self.blockwise
         if temperature != 1:
             blockwise = BlockwiseLoss(blockwise.transform.divided_by(temperature))
         losses, guesses = blockwise(hidden, self.layer.weight, self.layer.bias, wanted, guess=accuracy)
-        losses = at_places(losses, places, targets)
-        correct = None if guesses is None else at_places(guesses == wanted, places, targets).sum(1)
+        losses = scatter_to_targets(losses, places, targets)
+        correct = None if guesses is None else scatter_to_targets(guesses == wanted, places, targets).sum(1)
         return Scored(output, losses.sum(1), (targets != IGNORED).sum(1), correct, losses)
 
     def lazy_logits(self, run_model: Callable[[], Any]) -> LazyLogits:
@@ -148,7 +148,7 @@ def intercepted(layer: nn.Linear, result: Tensor | None = None) -> Iterator[list
         inputs.append(hidden.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else hidden)
         return hidden.new_empty(len(hidden), 0, len(layer.weight)) if result is None else result.clone()
 
-    with forward_replaced({layer: forward}):
+    with patch_forward({layer: forward}):
         yield inputs
 
 

@@ -19,7 +19,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError, Strict
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
-from toolkit.base import private_run
+from toolkit.base import private
 from toolkit.base.console import in_notebook, is_main_process, note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.run_folder import checkpoint_paths
@@ -28,7 +28,7 @@ from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.tokens import splitting_rules
 from toolkit.models.blocks import has_own_head
 from toolkit.models.lora import CONFIG_FOLDER, RENAMED, merge_adapter
-from toolkit.models.presets import ZERO_INIT_FAMILIES, preset_config, started_at_zero
+from toolkit.models.presets import ZERO_INIT_FAMILIES, init_at_zero, preset_config
 from toolkit.settings.fields import flag
 from toolkit.settings.recipe import RecipeSettings, find_preset
 
@@ -83,14 +83,14 @@ class SavedModel:
     def auto_class(self, config: Any) -> Any:
         """Return the transformers class that loads this config with the wanted head."""
         auto = getattr(transformers, f"AutoModel{CLASS_SUFFIXES[self.head]}")
-        if not private_run.auto_class_takes(auto, config):
+        if not private.auto_class_takes(auto, config):
             raise ToolkitError(f"{self.settings.model} is a {config.model_type}, which has no {self.head} head.")
         better = auto
         if self.head == "causal" and self.settings.keeps_towers:  # the causal class would drop a vision tower
             better = transformers.AutoModelForImageTextToText
         elif self.head == "encoder" and (config.is_encoder_decoder or hasattr(config, "num_decoder_layers")):
             better = transformers.AutoModelForTextEncoding
-        return better if private_run.auto_class_takes(better, config) else auto
+        return better if private.auto_class_takes(better, config) else auto
 
     def outline(self, config: Any) -> Any:
         """Build the model without weights, to learn its shape."""
@@ -120,7 +120,7 @@ class SavedModel:
                 output_loading_info=True,
                 **options,
             )
-        vars(model)[RENAMED] = private_run.forget_renamings(model, WRAPPER_PREFIXES)
+        vars(model)[RENAMED] = private.forget_renamings(model, WRAPPER_PREFIXES)
         new_layers = self._new_layers(model, report, type(model).__name__ not in (saved.architectures or []))
         if self.adapter:
             return self._add_adapter(model, keep_adapter or getattr(model, "is_quantized", False)), set()
@@ -160,7 +160,7 @@ class SavedModel:
             with seeded(0):
                 extend_embeddings(base, tokenizer)
         with loading("--model", name) as source, warnings.catch_warnings():
-            if private_run.file_if_any(source, "generation_config.json", revision):
+            if private.file_if_any(source, "generation_config.json", revision):
                 base.generation_config = transformers.GenerationConfig.from_pretrained(source, revision=revision)
             warnings.filterwarnings("error", ".*missing adapter keys")
             model = peft.PeftModel.from_pretrained(base, source, is_trainable=True, revision=revision)
@@ -252,7 +252,7 @@ def _new_model(config: Any, settings: RecipeSettings, tokenizer: Any, masked: bo
             config.get_text_config().max_position_embeddings += settings.max_length - usable
         with seeded(derive_seed(settings.seed, "weights")):
             model = auto.from_config(config, dtype=torch.float32, attn_implementation=settings.attention)
-            return started_at_zero(model) if starts_at_zero else model
+            return init_at_zero(model) if starts_at_zero else model
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:

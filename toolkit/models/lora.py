@@ -21,7 +21,7 @@ from torch import nn
 
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line, require_extra
-from toolkit.base.private_run import HAS_ADAPTER
+from toolkit.base.private import HAS_ADAPTER
 from toolkit.base.seeds import seeded
 from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits
 from toolkit.precision import DTYPES, precision_of

@@ -61,7 +61,7 @@ def pretraining_defaults(settings: Any) -> dict[str, Any]:
         defaults |= {name: getattr(preset, name) for name in ("batch_size", "learning_rate", "max_length")}
         defaults["steps"] = preset.steps if settings.epochs is None else None
     if width:
-        batch_size = given["batch_size"] or defaults["batch_size"]
+        batch_size: Any = given["batch_size"] or defaults["batch_size"]
         length = given["max_length"] or defaults.get("max_length", 1024)
         defaults["learning_rate"] = rate_for(width, max(1, batch_size * length))
     return {name: value for name, value in defaults.items() if given.get(name, getattr(settings, name)) is None}
@@ -104,7 +104,7 @@ def preset_config(preset: Preset, masked: bool, max_length: int | None) -> Any:
     return transformers.Qwen3Config(**shape, num_key_value_heads=heads, head_dim=preset.head_size)
 
 
-def started_at_zero(model: Any) -> Any:
+def init_at_zero(model: Any) -> Any:
     """Zero the head and the output of every block, which makes high learning rates stable. Return the model."""
     for name, weight in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):

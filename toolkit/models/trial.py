@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.base import private, private_run
+from toolkit.base import private
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import local
@@ -68,7 +68,7 @@ def in_fp32(*models: nn.Module) -> Iterator[None]:
                 stack.enter_context(use_attention(attention_configs(model), "sdpa"))
             stack.callback(reshard, [model])
             for part in model.modules():
-                for kind in (private.PARAMETERS, private_run.BUFFERS):
+                for kind in (private.PARAMETERS, private.BUFFERS):
                     if any(getattr(tensor, "dtype", None) in HALF for tensor in vars(part)[kind].values()):
                         stack.enter_context(_read_in_fp32(part, kind))
         yield
@@ -130,7 +130,7 @@ def depends(model: nn.Module, ids: Tensor, read: Callable[[], Tensor], source: A
 
 
 @contextmanager
-def zeros_filled(model: nn.Module) -> Iterator[None]:
+def fill_zero_weights(model: nn.Module) -> Iterator[None]:
     """Fill the rows of trainable matrices that are still zero, since they hide what the trained model will do.
 
     An embedding's row for padding is left alone, because it stays zero unless an output layer shares it.
@@ -167,7 +167,7 @@ def without_dropout() -> Iterator[None]:
         yield
 
 
-def draws_in_training(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> bool:
+def is_random_in_training(model: nn.Module, call: Callable[[Any, Tensor], Any]) -> bool:
     """Return whether the model uses dropout, or any other noise. `call(model, ids)` runs it."""
     with trial(model) as (_, ids), torch.no_grad():
         set_training(model)
@@ -197,7 +197,7 @@ class Hooks:
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables = private_run.hook_tables(modules)
+        self._tables = private.hook_tables(modules)
 
     def __bool__(self) -> bool:
         return any(_is_users(hook) for table in filter(None, self._tables) for hook in table.values())

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from filelock import FileLock, Timeout
 
-from toolkit.base import atomic, run_files
+from toolkit.base import atomic
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_folder import LOCK, checkpoint_paths
+from toolkit.base.run_folder import LOCK, checkpoint_paths, is_sealed, sealed
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.chart import COLOURS, Curve, Curves, chart, legend
 from toolkit.reporting.log import Journal, each_row, format_scores, is_number, is_score
@@ -205,7 +205,7 @@ def _names(runs: Sequence[SavedRun]) -> list[str]:
 
 def write_page(runs: Sequence[SavedRun], path: Path, by: str | None = None) -> None:
     """Write the page. It replaces an earlier report that has not been edited, and no other file."""
-    text = run_files.sealed(_render(runs, by), REMARK)
+    text = sealed(_render(runs, by), REMARK)
     if path.exists() and SIGNATURE not in path.read_bytes():
         raise ToolkitError(f"{path} is not a report of the toolkit's, so it was not replaced.")
     keep_if_edited(path)
@@ -215,7 +215,7 @@ def write_page(runs: Sequence[SavedRun], path: Path, by: str | None = None) -> N
 
 def keep_if_edited(path: Path) -> None:
     """Rename a report that the user has edited, so that a new report does not replace it."""
-    if path.is_file() and REMARK.encode() in path.read_bytes() and not run_files.is_sealed(path):
+    if path.is_file() and REMARK.encode() in path.read_bytes() and not is_sealed(path):
         note(f"{path} had been edited. Your version is now {atomic.set_aside(path, 'edited-').name}.")
 
 

@@ -14,12 +14,12 @@ from toolkit.base import atomic
 from toolkit.base.console import note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.progress_bar import ProgressBar
-from toolkit.base.run_files import PROFILES
+from toolkit.base.run_folder import PROFILES
 from toolkit.base.wrappers import unwrap
 from toolkit.data.mixture import Mixture, is_streamed
 from toolkit.gradients import Update
 from toolkit.loss import Scores
-from toolkit.models.flops import Flops, product_rate
+from toolkit.models.flops import Flops, matmul_rate
 from toolkit.precision import DTYPES
 from toolkit.reporting.live import LiveCurve, can_show_panels
 from toolkit.reporting.log import JOURNAL, Journal, LogRow, MetricsLog, format_scores
@@ -50,7 +50,7 @@ class Reporter:
         self._flops = flops
         self._peak_flops = 0.0
         if is_main and (accelerator.device.type != "cpu" or settings.profile):
-            self._peak_flops = accelerator.num_processes * product_rate(accelerator.device, DTYPES[settings.precision])
+            self._peak_flops = accelerator.num_processes * matmul_rate(accelerator.device, DTYPES[settings.precision])
         self._restart_clock()
 
     def open(self, step: int, lines: dict[str, str], events: dict[str, dict[str, int]]) -> None:

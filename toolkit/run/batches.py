@@ -15,14 +15,14 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from toolkit.base import private, private_run
+from toolkit.base import private
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.base.tensors import leaves
 from toolkit.base.wrappers import find_ddp
 from toolkit.data.mixture import Mixture, Picks, is_plain, is_streamed, parts_of, sample_of, stored_lengths
-from toolkit.data.order import by_key, cut, spread, step_examples, steps_per_epoch
+from toolkit.data.order import by_key, cut, evenly_spaced, step_examples, steps_per_epoch
 from toolkit.data.stream import Share
 from toolkit.distributed.ranks import Call, on_all, roll_call
 from toolkit.loaders import fetch
@@ -300,7 +300,7 @@ def require_examples(data: Any, what: str) -> None:
 def typical_length(data: Any, objective: Objective) -> float:
     """Return the mean number of tokens in a sample of the examples."""
     with seeded(0):
-        lengths = [objective.length(example) for example in fetch(data, list(spread(len(data), 64)))]
+        lengths = [objective.length(example) for example in fetch(data, list(evenly_spaced(len(data), 64)))]
     return max(1.0, sum(lengths) / len(lengths))
 
 
@@ -317,7 +317,7 @@ def whole_groups(data: Any, objective: Objective) -> list[list[int]] | None:
 def trial_examples(data: Any, objective: Objective, count: int) -> list[Any]:
     """Return about `count` examples that may share a micro-batch, or one whole group."""
     groups = whole_groups(data, objective)
-    examples = fetch(data, groups[0] if groups else list(spread(len(data), count)))
+    examples = fetch(data, groups[0] if groups else list(evenly_spaced(len(data), count)))
     if objective.group_key is None:
         return examples
     largest_group = max(by_key(fingerprint(objective.group_key(example)) for example in examples), key=len)
@@ -368,7 +368,7 @@ class OutOfMemoryGuard:
                     allowed = {Call.WHOLE_BATCH, Call.LAST_BACKWARD, Call.OUT_OF_MEMORY}
                     roll_call(self.accelerator, Call.OUT_OF_MEMORY, allowed)
         if self.ddp is not None:  # DDP's state follows the last pass, and the processes got to different passes.
-            private_run.reset_reducer(self.ddp)
+            private.reset_reducer(self.ddp)
             self.ddp.require_forward_param_sync = True
 
     def compare_notes(self, own: Call = Call.WHOLE_BATCH) -> None:

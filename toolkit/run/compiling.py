@@ -17,14 +17,14 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from toolkit.base import private_run
+from toolkit.base import private
 from toolkit.base.console import note, say
 from toolkit.base.errors import first_line, is_out_of_memory
 from toolkit.data.mixture import sample_of
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
-from toolkit.models.blocks import blocks_of, forward_replaced, has_experts, is_compiled
+from toolkit.models.blocks import blocks_of, has_experts, is_compiled, patch_forward
 from toolkit.models.lm_loss import FusedLoss
 from toolkit.models.placement import processes_planned_for
 from toolkit.precision import DTYPES
@@ -86,7 +86,7 @@ class Compiled:
         return not failure
 
     def in_use(self) -> AbstractContextManager[None]:
-        return forward_replaced({part: partial(self._run, part) for part in self._forwards})
+        return patch_forward({part: partial(self._run, part) for part in self._forwards})
 
     def _run(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_building:
@@ -109,7 +109,7 @@ def _reproducible(lengths: list[int]) -> Iterator[None]:
     tag += f"{torch.backends.cuda.cudnn_sdp_enabled()}"
     with ExitStack() as patches:
         patches.enter_context(cast(Any, torch.compiler.config).patch("cache_key_tag", tag))
-        for module, name, value in private_run.COMPILER_OPTIONS:
+        for module, name, value in private.COMPILER_OPTIONS:
             patches.enter_context(import_module(module).patch(name, value))
         yield
 
@@ -142,7 +142,7 @@ def compile_for(prepared: Prepared, compiled: Compiled, feed: Feed) -> bool:
     sample = sample_of(feed.data)
     size = min(feed.batcher.micro_batch_size, settings.batch_size)
     batcher = replace(feed.batcher, rank=0, processes=1, pass_cost=None)
-    places = list(spread(len(sample), TRIAL_BATCHES * size))
+    places = list(evenly_spaced(len(sample), TRIAL_BATCHES * size))
     count = max(1, len(places) // size)
 
     def attempt() -> bool:

@@ -16,7 +16,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.base.seeds import derive_seed
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.packing import MaskedRows
 from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
@@ -171,10 +171,10 @@ def _chunks(data: Any, objective: Objective, limit: int | None) -> list[Sequence
     """Return the indices to score, in chunks. A `limit` takes evenly spaced examples, or evenly spaced groups."""
     groups = whole_groups(data, objective)
     if groups is None:
-        indices = spread(len(data), limit)
+        indices = evenly_spaced(len(data), limit)
         return [indices[start : start + EVALUATION_CHUNK] for start in range(0, len(indices), EVALUATION_CHUNK)]
     group_limit = limit and max(1, limit * len(groups) // len(data))
-    chosen = [groups[number] for number in spread(len(groups), group_limit)]
+    chosen = [groups[number] for number in evenly_spaced(len(groups), group_limit)]
     per_chunk = max(1, EVALUATION_CHUNK * len(groups) // len(data))
     return [list(chain(*chosen[start : start + per_chunk])) for start in range(0, len(chosen), per_chunk)]
 
@@ -196,7 +196,7 @@ def _metrics(prefix: str, scores: Scores, objective: Objective, sets: list[Any],
     if prepared_sets:
         values["dropped"] = sum(data.dropped for data in prepared_sets)
         # A set that is scored in part is charged the same share of its dropped rows.
-        missed = sum(data.dropped * len(spread(len(data), limit)) / len(data) for data in prepared_sets)
+        missed = sum(data.dropped * len(evenly_spaced(len(data), limit)) / len(data) for data in prepared_sets)
         # A masked model's accuracy is over tokens, and the empty documents that it drops have none.
         if not isinstance(prepared_sets[0], MaskedRows):
             for name in values.keys() & ACCURACIES:

@@ -15,10 +15,10 @@ import psutil
 import torch
 import yaml
 
-from toolkit.base import atomic, private_run, run_files
+from toolkit.base import atomic, private
 from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
-from toolkit.base.run_files import CARD
+from toolkit.base.run_folder import CARD, sealed
 from toolkit.distributed.ranks import on_main
 from toolkit.models import lora
 from toolkit.models.blocks import base_of, uncompiled
@@ -158,7 +158,7 @@ def _copy_processor(base: Any, settings: Settings, folder: Path) -> None:
     for name in names:
         path = None
         with suppress(OSError, ValueError):  # A model that was built from a config has no source.
-            path = private_run.file_if_any(source, name, revision)
+            path = private.file_if_any(source, name, revision)
         if path:
             shutil.copyfile(path, folder / name)
 
@@ -184,7 +184,7 @@ def _write_card(export: Path, run: SavedRun, step: int) -> None:
         facts |= {"scores": run.scores, "layout": run.results["layout"], "versions": run.results["versions"]}
     block = textwrap.indent(yaml.safe_dump(facts), "    ")  # In a code block, no text is read as Markdown or HTML.
     text = f"---\n{header}---\n\nThese weights were trained with accelerate-toolkit.\n\n{block}\n"
-    atomic.write_text(export / CARD, run_files.sealed(text, "Once this card is edited, exports leave it as it is."))
+    atomic.write_text(export / CARD, sealed(text, "Once this card is edited, exports leave it as it is."))
 
 
 def _without_folder(value: Any) -> Any:

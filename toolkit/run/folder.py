@@ -20,12 +20,21 @@ import torch
 from accelerate import Accelerator
 from safetensors import SafetensorError
 
-from toolkit.base import atomic, run_files
+from toolkit.base import atomic
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint
-from toolkit.base.run_files import CARD, EXPORTS, FILES, MARKER, PROFILES, without_runs_files
-from toolkit.base.run_folder import checkpoint_paths, lock_folder
+from toolkit.base.run_folder import (
+    CARD,
+    EXPORTS,
+    FILES,
+    MARKER,
+    PROFILES,
+    checkpoint_paths,
+    lock_folder,
+    unlink,
+    without_runs_files,
+)
 from toolkit.checkpoint.folder import SET_ASIDE, Checkpoint, is_ours, newest_whole, users_files
 from toolkit.checkpoint.migrate import migrate_marker
 from toolkit.checkpoint.saved_settings import read_object
@@ -313,7 +322,7 @@ class Output:
             if name in new:
                 atomic.move(self.draft / name, path)
             else:
-                run_files.unlink(path, up_to=self.marker.path.parent)
+                unlink(path, up_to=self.marker.path.parent)
         self._record(new.items())
 
     def _recorded(self) -> set[tuple[str, str]]:

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.base.private import SUBMODULES
-from toolkit.base.private_run import BUFFERS
+from toolkit.base.private import BUFFERS, SUBMODULES
 from toolkit.base.tensors import local
 from toolkit.run.objective import Objective
 

@@ -17,8 +17,8 @@ from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept, reshard
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import as_loss
-from toolkit.models.blocks import base_of, blocks_of, forward_replaced, has_experts
-from toolkit.models.trial import TRIAL_ERRORS, in_fp32, without_dropout, zeros_filled
+from toolkit.models.blocks import base_of, blocks_of, has_experts, patch_forward
+from toolkit.models.trial import TRIAL_ERRORS, fill_zero_weights, in_fp32, without_dropout
 from toolkit.run.batches import trial_examples
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.objective import LossModule, Objective, is_built_in
@@ -41,7 +41,7 @@ def check_independence(prepared: Prepared, data: Any, *, training: bool = True) 
 
     def find_cause() -> str | None:
         # The user's code may raise anything, or need options. If it fails in the first step too, that will show.
-        with suppress(Exception), zeros_filled(prepared.model), in_fp32(*models), without_dropout():
+        with suppress(Exception), fill_zero_weights(prepared.model), in_fp32(*models), without_dropout():
             return _find_cause(prepared, data, training)
         return None
 
@@ -209,7 +209,7 @@ def _outputs_by_row(model: Any, work: Callable[[], Any]) -> dict[tuple[int, ...]
             raise _Generating
         return output
 
-    with ExitStack() as hooks, forward_replaced({inner: watched}), suppress(_Generating):
+    with ExitStack() as hooks, patch_forward({inner: watched}), suppress(_Generating):
         for block in blocks_of(inner)[-1:]:
             hooks.enter_context(block.register_forward_hook(lambda _block, _inputs, result: results.append(result)))
         in_pass(model, work)

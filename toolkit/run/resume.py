@@ -25,7 +25,7 @@ from toolkit.checkpoint.folder import Checkpoint
 from toolkit.checkpoint.state import State
 from toolkit.data.cache import cache_root, content_key
 from toolkit.data.mixture import Mixture, is_plain, parts_of
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.distributed.ranks import on_all, on_main
 from toolkit.loaders import fetch
 from toolkit.run.batches import Feed
@@ -321,7 +321,7 @@ def data_fingerprint(data: Any, digests: dict[int, list[str]] | None = None) -> 
     if digests and id(data) in digests:
         return fingerprint(len(data), digests[id(data)])
     whole = isinstance(data, list | tuple | TensorDataset) or type(data).__module__.startswith("datasets.")
-    indices = spread(len(data), None if whole else SAMPLED_EXAMPLES)
+    indices = evenly_spaced(len(data), None if whole else SAMPLED_EXAMPLES)
     with seeded(0):
         return fingerprint(len(data), [_digest(data, indices, start) for start in range(0, len(indices), CHUNK)])
 

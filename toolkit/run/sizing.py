@@ -10,13 +10,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from toolkit.base import private_run
+from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.tensors import local
 from toolkit.base.wrappers import find_ddp, shards_of
 from toolkit.checkpoint.folder import Checkpoint
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.distributed.launcher import usable_memory
 from toolkit.distributed.ranks import on_all
 from toolkit.loaders import fetch
@@ -119,7 +119,7 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
     accelerator = prepared.accelerator
     objective = prepared.objective
     free = USABLE_SHARE * _capacity(accelerator) - _fixed_bytes(accelerator, prepared.wrapped)
-    sample = fetch(data, list(spread(len(data), 256)))
+    sample = fetch(data, list(evenly_spaced(len(data), 256)))
     longest = max(sample, key=objective.length)
 
     def saved_by(count: int) -> int:
@@ -175,7 +175,7 @@ def _saved_bytes(prepared: Prepared, batch: Any) -> int:
     sizes: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private_run.viewed_tensor(tensor), nn.Parameter)
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(private.viewed_tensor(tensor), nn.Parameter)
         if tensor.layout == torch.strided and not is_weight:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # The tensor is kept, because the objective may take gradients of its own.

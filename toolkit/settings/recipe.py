@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
-from toolkit.base.run_files import MARKER
+from toolkit.base.run_folder import MARKER
 from toolkit.settings.fields import InMemory, flag, setting
 from toolkit.settings.run import Settings
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from toolkit.base.errors import ToolkitError
 from toolkit.base.wrappers import unwrap
 from toolkit.data.padding import IGNORED, unpadded
-from toolkit.data.tokens import enough_of
+from toolkit.data.tokens import pretruncate
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import Scored
@@ -25,7 +25,7 @@ OTHER_INPUTS = {"pixel_values", "pixel_values_videos", "input_features", "input_
 
 def tokenize_within(tokenizer: Any, limit: int, texts: Mapping[str, str], **options: Any) -> tuple[Any, bool]:
     """Return the tokenizer's output for `texts`, which are its arguments by name, and whether they were truncated."""
-    options |= {name: enough_of(text, tokenizer, limit) for name, text in texts.items()}
+    options |= {name: pretruncate(text, tokenizer, limit) for name, text in texts.items()}
     inputs = tokenizer(verbose=False, **options)
     if len(inputs["input_ids"]) <= limit:
         return inputs, False

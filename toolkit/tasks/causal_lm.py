@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from toolkit.base.errors import ToolkitError
 from toolkit.base.tensors import on_host
 from toolkit.base.wrappers import in_pass, unwrap
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED, pad
 from toolkit.loss import Loss
-from toolkit.models.attention import first_copies, flash_bounds
+from toolkit.models.attention import flash_bounds, shared_prefix_indices
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import LazyLogits, Scored
-from toolkit.models.trial import depends, draws_in_training, precisely, trial, zeros_filled
+from toolkit.models.trial import depends, fill_zero_weights, is_random_in_training, precisely, trial
 from toolkit.tasks.built_in import LanguageObjective, with_terms
 
 WORTH_SHARING = 0.05  # Shared prefixes are run only once if they are at least this share of a sample's tokens.
@@ -102,7 +102,7 @@ class CausalLM(LanguageObjective):
 
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
-        rows = [self._shifted(data[index]) for index in spread(len(data), 8)]
+        rows = [self._shifted(data[index]) for index in evenly_spaced(len(data), 8)]
         packed = any("position_ids" in row for row in rows)
         if _sees_ahead(model):
             raise ToolkitError(
@@ -121,18 +121,18 @@ class CausalLM(LanguageObjective):
         """Switch on the fast paths that are exact for this model, and that suit a `sample` of ids padded with -1."""
         fast_paths = self._paths_to_try(model)
         fast_paths.try_fused_loss(forward)
-        copies = first_copies(sample, sample >= 0)
+        copies = shared_prefix_indices(sample, sample >= 0)
         prefixes = not packed and 1 - len(copies.unique()) / len(copies) >= WORTH_SHARING
         is_worth_it = (sample < 0).any() or packed or prefixes or any(weight.is_cuda for weight in model.parameters())
         routed = {"output_router_logits": True} if balancing_weight(model) else {}
         if is_worth_it and fast_paths.model is not None and (self._top_k or not routed):
-            prefixes = prefixes and not draws_in_training(model, forward)
+            prefixes = prefixes and not is_random_in_training(model, forward)
             fast_paths.try_unpadding(causal=True, packed=packed, prefixes=prefixes, **routed)
 
     @staticmethod
     def keeps_documents_apart(model: nn.Module) -> bool:
         """Return whether a document whose position ids restart at 0 gets the logits that it would get alone."""
-        with trial(model) as (inner, ids), zeros_filled(inner):
+        with trial(model) as (inner, ids), fill_zero_weights(inner):
             counted = torch.arange(8, device=ids.device).repeat(2, 1)
 
             def counts_from_zero(_tolerance: float) -> bool:
@@ -146,7 +146,7 @@ class CausalLM(LanguageObjective):
 
 def _sees_ahead(model: nn.Module) -> bool:
     """Return whether a position's logits depend on later tokens."""
-    with trial(model) as (inner, ids), zeros_filled(inner):
+    with trial(model) as (inner, ids), fill_zero_weights(inner):
         found = depends(inner, ids, lambda: _logits(inner, ids)[FIRST_HALF], SECOND_HALF)
         if found is not None:
             return found
@@ -166,7 +166,7 @@ def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -
 
 def forward_batch(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
     """Run the model on a batch from `CausalLM.collate`, without the padding if the fast paths allow that."""
-    unpadding = fast_paths.unpadding_now()
+    unpadding = fast_paths.active_unpadding()
     if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
         return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
     # The output is needed up to each row's last target, or for every token that the balancing loss covers.
@@ -220,7 +220,7 @@ class FrozenModel:
         return self._run(score, batch, like)
 
     def _run(self, read: Callable[..., Any], batch: Mapping[str, Any], like: FastPaths) -> Any:
-        with torch.no_grad(), self.paths.in_training() if like.unpadding_now() else nullcontext():
+        with torch.no_grad(), self.paths.in_training() if like.active_unpadding() else nullcontext():
             return in_pass(self.model, lambda: read(partial(forward_batch, self.model, batch, self.paths)))
 
 

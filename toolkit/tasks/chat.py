@@ -16,7 +16,7 @@ from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, as_structure, as_text, match
 from toolkit.data.examples import Encoder, Tell, decode, special_edges
 from toolkit.data.padding import IGNORED
-from toolkit.data.tokens import enough_of
+from toolkit.data.tokens import pretruncate
 from toolkit.models.pretrained import make_special
 from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat_template import (
@@ -234,7 +234,7 @@ class ChatEncoder(Encoder):
         tokenizer adds by itself, since SentencePiece tokenises what follows a spelled-out one differently.
         """
         own = special_edges(self.tokenizer)[0] if implied else []
-        text = enough_of(passage.text[len(implied) :], self.tokenizer, self.max_length, side="right")
+        text = pretruncate(passage.text[len(implied) :], self.tokenizer, self.max_length, side="right")
         edges = [min(max(0, at - len(implied)), len(text)) for reply in passage.replies for at in reply]
         heads = self.token_ids([text[:edge] for edge in edges])
         ids = heads[-1]

@@ -19,7 +19,7 @@ from toolkit.base.wrappers import evaluation_mode, in_pass
 from toolkit.checkpoint.saved_settings import MEMO
 from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models import heads
@@ -105,7 +105,7 @@ class LabelEncoder(Encoder):
             return
         label = self._label(row, tell)
         entries = {"label": label}
-        ids = []
+        ids: list[int] = []
         if self.task != "regression":
             ids = label if self.task == "multi_label" else [label]
             if self._weights:
@@ -251,10 +251,10 @@ class Classification(BuiltInObjective):
         self._padding_side = heads.padding_side(model)
         if self.pads and self._padding_side == "right":
             self._paths_to_try(model).try_unpadding()
-        sample = [data[place] for place in spread(len(data), 32)]
+        sample = [data[place] for place in evenly_spaced(len(data), 32)]
         self.scorer.rehearse([self._target(example) for example in sample])
         if sample[0].get("standardize"):
-            labels = [data[place]["label"] for place in spread(len(data), 10_000)]
+            labels = [data[place]["label"] for place in evenly_spaced(len(data), 10_000)]
             self._label_scale = heads.standardize(model, labels, sample, self._first_output)
         elif "standardize" in sample[0]:  # The model is only scored.
             heads.scaled_layer(model)

@@ -16,7 +16,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.data.padding import IGNORED
 from toolkit.loss import Loss
 from toolkit.models.fast_paths import FastPaths
-from toolkit.models.lm_loss import at_places, target_places
+from toolkit.models.lm_loss import scatter_to_targets, target_indices
 from toolkit.settings.tasks import DistillSettings
 from toolkit.tasks.built_in import CROSS_ENTROPY, Formula
 from toolkit.tasks.causal_lm import FrozenModel
@@ -82,14 +82,16 @@ class Distillation(Replies):
             return values | {CROSS_ENTROPY: cross_entropy, "correct": logits.argmax(1) == wanted}
 
         targets = batch["shift_labels"]
-        places, wanted = target_places(targets, student.vocabulary)
+        places, wanted = target_indices(targets, student.vocabulary)
         size = max(1, LOGITS_PER_BLOCK.get(targets.device.type, 2**23) // student.vocabulary)
         columns = (student.rows.index_select(0, places), teacher.rows.index_select(0, places), wanted)
         blocks = [
             checkpoint(score_block, *block, use_reentrant=False, preserve_rng_state=False)
             for block in zip(*(column.split(size) for column in columns), strict=True)
         ]
-        sums = {name: at_places(torch.cat([b[name] for b in blocks]), places, targets).sum(1) for name in blocks[0]}
+        sums = {
+            name: scatter_to_targets(torch.cat([b[name] for b in blocks]), places, targets).sum(1) for name in blocks[0]
+        }
         terms = {name: values for name, values in sums.items() if name not in ("loss", "correct")}
         counts = (targets != IGNORED).sum(1)
         loss = self._with_balancing(Loss(sums["loss"], counts, terms), model, batch, student.output)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from tokenizers import normalizers
 from torch import Tensor, nn
 
-from toolkit.base import private_run
+from toolkit.base import private
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.base.tensors import batch_to_device
@@ -207,7 +207,7 @@ def _read(settings: EmbedSettings, name: str, defaults: dict[str, Any] | None = 
     if not settings.model:
         return {}
     with loading("--model", settings.model) as source:
-        path = private_run.file_if_any(source, name, settings.revision)
+        path = private.file_if_any(source, name, settings.revision)
         content = json.loads(Path(path).read_bytes()) if path else {}
     if defaults is None:
         return content

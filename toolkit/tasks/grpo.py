@@ -32,7 +32,7 @@ from toolkit.base.tensors import to_device
 from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
-from toolkit.data.order import cut, spread
+from toolkit.data.order import cut, evenly_spaced
 from toolkit.data.padding import IGNORED
 from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
@@ -283,12 +283,12 @@ class GRPO(Replies):
         if self.settings.beta and not has_reference and not self.settings.eval_only:
             raise ToolkitError("--beta needs a reference model, or an adapter to switch off.")
         self._failure = ""
-        prompts = [data[place] for place in spread(len(data), 4)]
+        prompts = [data[place] for place in evenly_spaced(len(data), 4)]
         for prompt in prompts:
             self.rewards.check(prompt)
         super().check(model, [self._row(self._stand_in(prompt, length)) for prompt in prompts for length in (4, 8)])
         if "answer" in data[0]:
-            self.scorer.rehearse([data[place]["answer"] for place in spread(len(data), 64)])
+            self.scorer.rehearse([data[place]["answer"] for place in evenly_spaced(len(data), 64)])
         if self.reference is not None:
             self._frozen.check(self.fast_paths)
 

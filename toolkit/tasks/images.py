@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
-from toolkit.base.run_files import without_runs_files
+from toolkit.base.run_folder import without_runs_files
 from toolkit.data.columns import Columns, Record, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell
 from toolkit.data.files import RECORD_SUFFIXES, format_suffix, split_of

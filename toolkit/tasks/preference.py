@@ -27,7 +27,7 @@ from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import Encoded, Tell
 from toolkit.data.mixture import Mixture, stored_lengths
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.distributed.ranks import on_main
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
@@ -188,7 +188,7 @@ class DPO(CausalLM):
     def check(self, model: nn.Module, data: Any) -> None:
         if "reference" not in data[0]:
             raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
-        super().check(model, [data[place][side] for side in SIDES for place in spread(len(data), 4)])
+        super().check(model, [data[place][side] for side in SIDES for place in evenly_spaced(len(data), 4)])
         self.scorer.rehearse([1, 1])
 
 

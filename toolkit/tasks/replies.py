@@ -12,9 +12,9 @@ from toolkit.base.console import is_main_process
 from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import UNCUT, Encoded, Tell, decode, special_edges
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED
-from toolkit.data.tokens import ids_by_piece
+from toolkit.data.tokens import ids_by_chunk
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
@@ -116,7 +116,7 @@ class ReplyEncoder(ChatEncoder):
         end = self.tokenizer.eos_token
         text = row.text("text").removeprefix(self._bos).removesuffix(end) + end
         ids = special_edges(self.tokenizer)[0]
-        for piece in ids_by_piece(text, self.token_ids):
+        for piece in ids_by_chunk(text, self.token_ids):
             ids += piece
         # Each window begins with the last target of the one before, so that every token is a target once.
         for start in range(0, len(ids) - 1, self.max_length - 1):
@@ -194,7 +194,7 @@ class Replies(CausalLM):
     def check(self, model: nn.Module, data: Any) -> None:
         super().check(model, data)
         if self.scorer.extra:
-            self.scorer.rehearse([self._last_reply(data[place])[1] for place in spread(len(data), 8)])
+            self.scorer.rehearse([self._last_reply(data[place])[1] for place in evenly_spaced(len(data), 8)])
 
     def generate(self, model: Any, prompts: list[list[int]]) -> list[str]:
         """Return each prompt's greedy reply. Its length limit does not depend on the other prompts in the batch."""
@@ -210,7 +210,7 @@ class Replies(CausalLM):
     def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
         """Return the model's replies to a few examples, for `run.log_samples`. Call it on every process."""
         found = []
-        for place in spread(len(data), count):
+        for place in evenly_spaced(len(data), count):
             prompt, reply = self._last_reply(data[place])
             with evaluation_mode(model), gathered(model), torch.no_grad():
                 (text,) = self.generate(model, [prompt]) if is_main_process() else [""]

@@ -17,7 +17,7 @@ from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import in_pass
 from toolkit.data.columns import Columns, Row, match
 from toolkit.data.examples import Encoded, Encoder, Tell, decode
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.models.blocks import attention_of
@@ -208,7 +208,7 @@ class Seq2Seq(LanguageObjective):
         return line | {"prediction": prediction["text"]} | self.scorer.describe(prediction["text"], example["target"])
 
     def check(self, model: nn.Module, data: Any) -> None:
-        self.scorer.rehearse([data[place]["target"] for place in spread(len(data), 8)])
+        self.scorer.rehearse([data[place]["target"] for place in evenly_spaced(len(data), 8)])
         fast_paths = self._paths_to_try(model)
         fast_paths.try_fused_loss(lambda model, ids: _forward(model, ids, input_ids=ids))
         if fast_paths.model is not None and any(weight.is_cuda for weight in model.parameters()):

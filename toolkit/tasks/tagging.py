@@ -19,7 +19,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.tensors import batch_to_device
 from toolkit.data.columns import Columns, Row, as_structure, as_text, listed, match
 from toolkit.data.examples import UNCUT, Encoded, Encoder, Tell, decode, special_edges
-from toolkit.data.order import spread
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED, pad, padded_inputs
 from toolkit.loss import Loss, Scores
 from toolkit.settings.tasks import TagSettings
@@ -404,7 +404,7 @@ class Tagging(BuiltInObjective):
 
     def check(self, model: nn.Module, data: Any) -> None:
         self._paths_to_try(model).try_unpadding()
-        self.scorer.rehearse([_true_tags(data[place], self.labels) for place in spread(len(data), 64)])
+        self.scorer.rehearse([_true_tags(data[place], self.labels) for place in evenly_spaced(len(data), 64)])
 
     def length(self, example: Any) -> int:
         return sum(len(window["input_ids"]) for window in example["windows"])
