@@ -29,7 +29,7 @@ class Settings(tk.ReplySettings):
 
 
 def loss(cross_entropy: "Tensor", is_target: "Tensor") -> "tk.Loss":
-    """Return each example's summed loss and its number of targets. The targets are the replies' tokens.
+    """Return each example's summed loss and its number of targets. A target is a token of a reply or a text.
 
     Both arguments are [batch, length]. The run divides once, by the number of targets in the whole batch.
     """

@@ -22,7 +22,7 @@ class BatchInfo(NamedTuple):
     real_rows: the number of leading rows that count, or None for all. A filler has 0, and only keeps processes in step.
     rows: the number of examples, if known.
     seed: the seed of its forward and backward pass. None leaves the generators alone.
-    positions: the places of its rows in the evaluation set, or None if the batches come in order.
+    positions: the indices of its rows in their data, or None if the batches come in order.
     sources: for each source of a mixture, which rows are from it.
     """
 
@@ -53,7 +53,6 @@ class Window(list[Any]):
         self.uses = 0  # The number of calls of `backward`, each of which draws other noise.
         self.seed = 0  # A seed that is the same on all processes.
         self.is_repeat = False  # Whether the previous step had the same examples.
-        self.cursors: dict[str, Any] = {}  # Each stream's position after this window.
 
     def reseeded(self, number: int) -> "Window":
         """Return a new window of the same batches, with other seeds for each `number` above 0."""

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from tests.support import models, plain
 from tests.support.processes import launch
 from tests.support.runs import TRAIN, settings, train
 from toolkit.base.run_folder import checkpoint_paths
+from toolkit.checkpoint import folder as checkpoint_folder
 
 
 def truncate(folder):
@@ -104,3 +106,17 @@ def test_the_best_of_the_checkpoint_before_is_still_there_to_fall_back_on(tmp_pa
     fit(stop_after=3)
     (tmp_path / "checkpoints/step-3/state.pt").unlink()
     assert fit()["best_step"] == 3
+
+
+def resume_with_a_lagging_rank(folder):
+    if os.environ["RANK"] == "1":
+        checkpoint_folder.file_fingerprint = lambda _file: "stale"
+    with pytest.raises(tk.ToolkitError, match="differently"):
+        train(folder)
+
+
+@pytest.mark.slow
+def test_a_file_that_only_one_process_sees_as_damaged_costs_no_checkpoint(tmp_path):
+    train(tmp_path, stop_after=3)
+    launch(2, resume_with_a_lagging_rank, tmp_path)
+    assert list(checkpoint_paths(tmp_path)) == [3]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import runpy
 import tarfile
 from pathlib import Path
 
@@ -59,6 +60,14 @@ def test_a_stored_run_resumes_to_the_losses_that_the_release_would_have_reached(
     command(recipe, "--output-dir", folder)  # the run now describes itself in today's terms
     assert json.loads((folder / "about.json").read_text())["starts"] == [0, programs.STOP, 6]
     assert_released_losses(folder, commit, name)
+
+
+@pytest.mark.parametrize("commit", [RELEASE])
+def test_a_stored_run_resumes_from_python_with_the_recipe_of_its_release(files, commit):
+    recipe = runpy.run_path("recipes/pretrain.py")
+    stored = json.loads((files / "stored/folder/config.json").read_text())
+    recipe["main"](recipe["Settings"](**stored | {"stop_after": None}))
+    assert_released_losses(files / "stored/folder", commit, "folder")
 
 
 @pytest.mark.parametrize(("commit", "name"), STORED)

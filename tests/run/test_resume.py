@@ -1,6 +1,7 @@
 """Running a command on a folder that is in use: resuming, changing, branching and starting again."""
 
 import copy
+import dataclasses
 import json
 import shutil
 
@@ -237,3 +238,19 @@ def test_a_resume_refuses_other_options_for_a_scheduler(tmp_path):
             optimizer=optimizer,
             scheduler=lr_scheduler.StepLR(optimizer, 3),
         )
+
+
+def test_a_recipes_own_flag_is_noted_when_it_changes_and_a_finished_run_keeps_its_value(tmp_path, capsys):
+    @dataclasses.dataclass(kw_only=True)
+    class Settings(tk.Settings):
+        gamma: float = 1.0
+
+    def fit(**changes):
+        chosen = Settings(output_dir=tmp_path, steps=2, batch_size=4, **changes)
+        tk.Run(models.llama(), models.rows(8), tk.CausalLM(), chosen).fit()
+        return capsys.readouterr().err
+
+    fit(stop_after=1)
+    assert "--gamma was 1.0 and is now 2.0" in fit(gamma=2.0)
+    assert "the run had finished already" in fit(gamma=3.0)
+    assert json.loads((tmp_path / "config.json").read_text())["gamma"] == 2.0

@@ -209,3 +209,8 @@ def test_a_subclass_may_pass_further_fields_to_the_model():
 
 def test_a_diverged_models_perplexity_is_infinite():
     assert OBJECTIVE.metrics(tk.Scores(1000.0, 1, 1)) == {"perplexity": math.inf}
+
+
+def test_a_function_that_would_never_be_called_is_refused():
+    with pytest.raises(TypeError, match="loss_fn"):
+        tk.CausalLM(loss_fn=lambda model, batch: None)

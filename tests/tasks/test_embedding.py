@@ -13,6 +13,7 @@ import toolkit as tk
 from tests.support import tasks
 from tests.support.processes import launch
 from tests.support.text import prose
+from toolkit.checkpoint.migrate import IMPLIED
 
 PROMPTS = {"query": "ask: ", "document": "tell: "}
 TRIPLETS = [
@@ -247,3 +248,10 @@ def test_a_long_list_of_negatives_is_refused_until_it_is_cut(negatives):
         examples_of(rows)
     assert letters(rows, max_negatives=2) == ["abcc"]
     assert letters(rows, max_negatives=200) == ["ab" + "c" * len(negatives)]
+
+
+def test_a_run_of_the_release_goes_on_with_the_prompt_that_it_borrowed(tmp_path):
+    saved_embedder(tmp_path).save(str(tmp_path / "model"))
+    edit(tmp_path / "model/config_sentence_transformers.json", prompts={"query": "q", "passage": "p"})
+    settings = tk.EmbedSettings(model=str(tmp_path / "model"), borrows_prompts=IMPLIED["borrows_prompts"])
+    assert tk.Embedder.load(settings).prompts["document"] == "p"

@@ -77,14 +77,16 @@ class Checkpoint:
     def damage(self, accelerator: Accelerator) -> str | None:
         """Describe a file that fails its checksum, if there is one. Each rank checks a share of the files."""
 
-        def check() -> str | None:
-            for name in _share(accelerator, self.files):
-                file = self.path / name
-                if not file.is_file() or file_fingerprint(file) != self.files[name]:
-                    return f"{file} {CHANGED}"
-            return None
+        def is_changed(name: str) -> bool:
+            return not (self.path / name).is_file() or file_fingerprint(self.path / name) != self.files[name]
 
-        return next(filter(None, on_all(accelerator, check)), None)
+        found = on_all(accelerator, lambda: next(filter(is_changed, _share(accelerator, self.files)), None))
+        name = next(filter(None, found), None)
+        if name and not on_main(accelerator, lambda: is_changed(name)):  # A network file system can lag.
+            raise ToolkitError(
+                f"The processes see {self.path / name} differently. Check their file system, and run again."
+            )
+        return name and f"{self.path / name} {CHANGED}"
 
     def verify(self, accelerator: Accelerator, way_out: str) -> None:
         """Raise an error that ends with the remedy `way_out` if a file fails its checksum."""

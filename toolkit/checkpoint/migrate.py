@@ -19,6 +19,7 @@ IMPLIED = {
     "allow_overlap": True,
     "ignore_columns": ["*"],
     "cosine": True,
+    "borrows_prompts": True,
     "max_negatives": 1_000_000,
     "matches": "all",
     "keeps_towers": False,

@@ -260,7 +260,9 @@ class Check:
         size = 3 if can_take_three else {1: 2, 2: 1}[self.size]
         try:
             other = self.script.train("micro-batch-size", self.flags | {"micro-batch-size": size}, dropout=False)
-        except ToolkitError:
+        except ToolkitError as error:
+            if self.size == 1 and "--micro-batch-size 1" in str(error):
+                raise Skipped("this model runs only one example at a time") from error
             if size != 3:
                 raise
             size = 1  # The script may need a size that divides its batch size.

@@ -38,4 +38,4 @@ def run(recipe: str, path: str) -> None:
             file.write(source.read_bytes())
     except OSError as error:
         raise ToolkitError(f"Could not write {copy}: {error.strerror}.") from error
-    say(f"Wrote {copy}. After editing it, test it with `toolkit check`.")
+    say(f"Wrote {copy}. Give it an output_dir of its own. After editing it, test it with `toolkit check`.")

@@ -23,10 +23,10 @@ from toolkit.base.errors import ToolkitError
 from toolkit.settings.recipe import RecipeSettings
 
 # To add a format, list its suffixes here, and give it a reader in `sources._read`.
-FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
-FORMATS |= {".csv": "delimited", ".tsv": "delimited", ".xlsx": "workbook", ".xlsm": "workbook"}
-RECORD_SUFFIXES = tuple(FORMATS)
-FORMATS |= dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll")
+BINARY_FORMATS = {".parquet": "parquet", ".xlsx": "workbook", ".xlsm": "workbook"}
+TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "delimited", ".tsv": "delimited"}
+RECORD_SUFFIXES = (*TEXT_FORMATS, *BINARY_FORMATS)
+FORMATS = TEXT_FORMATS | BINARY_FORMATS | dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|devel|eval", "test": "test|testing"}
 DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos")

@@ -24,6 +24,7 @@ import xxhash
 from toolkit.base.console import note, printable, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
+from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.cache import cache_root, cached_value
 from toolkit.data.corpus import Corpus, Document, content_hash, open_corpus
 from toolkit.data.examples import INPUT_HASHES, Encoder, Examples, InputEncoder, prepare_examples, selected_rows, survey
@@ -89,6 +90,7 @@ def load_corpora(settings: RecipeSettings, *, streaming: bool = False) -> tuple[
     With no `data`, the corpus is Python's standard library. With no `eval_data`, a part is held out, of each source if
     they have `weights`. With `streaming`, nothing is downloaded or read whole.
     """
+    settings = complete_settings(settings, fixed=["precision"])  # A saved run keeps its rules for reading data.
     sets = _select_sets(settings, partial(load_tables, plain="corpus", streaming=streaming))
     prepare = partial(open_corpus, settings, streaming=streaming)
     train = {}

@@ -24,6 +24,7 @@ from toolkit.data.cache import cache_root, content_key
 from toolkit.data.columns import Entry, Record, as_record, to_python
 from toolkit.data.conll import holds_words, is_word_per_line, read_conll
 from toolkit.data.files import (
+    BINARY_FORMATS,
     COMPRESSIONS,
     FORMATS,
     RECORD_SUFFIXES,
@@ -313,7 +314,7 @@ def _why_unreadable(path: Path) -> str | None:
         return f"an archive of {some_names(members)}. Unpack it" if members else "an empty or broken zip archive"
     if suffix in OTHER_SPREADSHEETS:
         return "a kind of spreadsheet that is not read. Save it as .xlsx or .csv"
-    if FORMATS.get(suffix) not in ("parquet", "workbook") and is_binary(path):
+    if suffix not in BINARY_FORMATS and is_binary(path):
         return "not a text file: it holds NUL bytes, or is a PDF. Save it as text, or give it the suffix of its format"
     return None
 
@@ -505,8 +506,9 @@ def _read(source: Source, format: str, options: ReadOptions, events: Counter[str
                 readers.read_shard(data, source.spec, shard) for shard in evenly_spaced(data.num_shards, SAMPLED_FILES)
             )
             return (entry for shard in shards for entry in islice(shard, SAMPLED_RECORDS))
-        case _:
+        case "memory":
             return readers.read_memory(data, source.spec)
+    raise NotImplementedError(f"The format {format!r} has no reader.")
 
 
 def _table(source: Source, plain: Plain, options: ReadOptions, cache: Path, streaming: bool) -> Table:
@@ -533,7 +535,7 @@ def _aligned_table(source: Source, target: Source, encoding: str | None, cache: 
 
 
 def _count_guessed_encoding(source: Source, given: str | None, events: Counter[str]) -> None:
-    if not given and source.format in (None, "json", "delimited", "conll"):
+    if not given and source.suffix is not None and source.suffix not in BINARY_FORMATS:
         encoding = encoding_of(source.data)
         if not encoding.startswith("utf"):
             events[f"files read as {encoding} (--encoding overrides that)"] += 1

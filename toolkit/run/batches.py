@@ -253,10 +253,13 @@ class Prefetcher:
         self.is_on = is_useful and is_known and not runs_users
         self._windows: Generator[Window, None, None] | None = None
         self._step = 0  # that of the window that was taken last
-        self._next: Window | None = None
+        self._next: Window | Exception | None = None
         self._attributes: dict[str, Any] = {}  # the objective's, when the next window was made
 
     def take(self, step: int) -> Window:
+        """Return that step's window, or raise the error that prefetching it met."""
+        if isinstance(self._next, Exception):
+            raise self._next
         attributes = vars(self.feed.batcher.objective)
         if self._next is not None and any(attributes.get(name) is not old for name, old in self._attributes.items()):
             # The loop has changed the objective, such as its mask probability. With a stream, this process has to go
@@ -276,7 +279,10 @@ class Prefetcher:
     def prefetch(self) -> None:
         if self.is_on and self._windows is not None and self._next is None:
             self._attributes = dict(vars(self.feed.batcher.objective))
-            self._next = next(self._windows, None)
+            try:
+                self._next = next(self._windows, None)
+            except Exception as error:  # The present step has to finish first.
+                self._next = error
 
     def close(self) -> None:
         """Drop any window that was made ahead, and end the loader's workers."""

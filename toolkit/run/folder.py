@@ -44,7 +44,7 @@ from toolkit.reporting.log import each_row, is_training_row
 from toolkit.reporting.report import REPORT, keep_if_edited
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
-from toolkit.settings.run import Settings, is_about_training
+from toolkit.settings.run import Settings, about_training
 
 LIBRARIES = ("accelerate-toolkit", "torch", "accelerate", "transformers", "datasets", "tokenizers", "peft")
 START_AGAIN = "start again with --overwrite, or use another --output-dir"
@@ -145,7 +145,7 @@ class RunFolder:
         """
         config = values_of(self.settings, "identity", "schedule", "free")
         earlier = read_object(self.path / "config.json") if is_trained else {}
-        config |= {name: earlier[name] for name in earlier.keys() & config.keys() if is_about_training(name)}
+        config |= {name: earlier[name] for name in earlier.keys() & config.keys() & about_training(self.settings)}
         is_unchanged = self.marker.path.exists() and config == read_object(self.path / "config.json")
         if self.settings.overwrite or not is_unchanged:
             self.claim()

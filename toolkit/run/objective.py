@@ -148,16 +148,16 @@ class LossModule(nn.Module):
         self._frozen_norms = _frozen_norms(model)
         self._modes_in_training: list[bool] = []
 
-    def forward(self, batch: Any, whole_batch: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        with self.attach(whole_batch):
+    def forward(self, batch: Any, over_whole_batch: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        with self.attach(over_whole_batch):
             return in_pass(self.model, partial(self.objective, self.model, batch, **options))
 
     @contextmanager
-    def attach(self, whole_batch: Callable[..., Any] | None = None) -> Iterator[None]:
+    def attach(self, over_whole_batch: Callable[..., Any] | None = None) -> Iterator[None]:
         """Give the objectives the model's fast paths, and access to the whole batch."""
         for objective in self._objectives:
             objective.fast_paths = self.fast_paths
-            objective.over_whole_batch = whole_batch
+            objective.over_whole_batch = over_whole_batch
         try:
             yield
         finally:

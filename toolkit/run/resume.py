@@ -35,7 +35,7 @@ from toolkit.run.optim import USE_SCHEDULE, Optimizers, exports_best
 from toolkit.run.prepare import Prepared
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
-from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better
+from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better, recipes_own
 
 SAMPLED_EXAMPLES = 1024
 CHUNK = 64
@@ -284,10 +284,11 @@ def describe_run(prepared: Prepared, feed: Feed, tokenizer: Any, optimizers: Opt
     for name, adapter in getattr(model, "peft_config", {}).items():  # An adapter's scale is in none of its tensors.
         entries[f"{name} adapter"] = {key: getattr(adapter, key, None) for key in ("lora_alpha", "use_rslora")}
     data = agreed_fingerprint(prepared.accelerator, feed.data, "training data")
+    shapes_the_result = SHAPES_THE_RESULT | recipes_own(settings)
     return {
         "identity": values_of(settings, "identity"),
         "schedule": values_of(settings, "schedule"),
-        "free": {name: value for name, value in values_of(settings, "free").items() if name in SHAPES_THE_RESULT},
+        "free": {name: value for name, value in values_of(settings, "free").items() if name in shapes_the_result},
         "rates": optimizers.peak_rates(),
         "data": data if feed.groups is None else fingerprint(data, feed.groups),
         "tokenizer": fingerprint(tokenizer.get_vocab()) if hasattr(tokenizer, "get_vocab") else None,

@@ -71,7 +71,7 @@ class _Step:
     number: int
     cursors: dict[str, Any]  # where the streams stand after its batch
     versions: list[tuple[Any, int]] = field(default_factory=list)  # These show if the loop has changed the batch.
-    cut_examples: Sequence[Any] | None = None  # what `cut` has put in place of the batch
+    replacement: Sequence[Any] | None = None  # what `cut` has put in place of the batch
     window: Window | None = None  # the batch whose gradients the weights hold
     updates: int = 0
     bad_before: int = 0  # how many steps in a row were not finite before this one
@@ -271,7 +271,7 @@ class Run:
             try:
                 yield last_step
             except BaseException:
-                # This may be a `break`, through which nothing can be raised. The next save or export raises it.
+                # A `break` cannot raise a failed save's error. The next save or export does.
                 failure = self._checkpoints.failure(wait=True)
                 if failure:
                     self._saved_step = None
@@ -341,7 +341,7 @@ class Run:
         is_first = self._step.updates == 0
         if not isinstance(batch, Window) or (self.finished and is_first):
             raise ToolkitError("run.step and run.backward take the batches of `for batch in run`.")
-        if self.objective.rows_per_example > 1 and self._step.cut_examples is None:
+        if self.objective.rows_per_example > 1 and self._step.replacement is None:
             raise ToolkitError("This objective trains on rows that the loop makes. Give run.step what run.cut returns.")
         modules = all_modules(self._prepared.loss_module)
         self._prepared.loss_module.ensure_training(modules)
@@ -351,7 +351,7 @@ class Run:
             weight.grad = None
 
         # After each update from one batch, dropout draws anew.
-        while (scores := self._run_passes(batch.reseeded(self._step.updates), options)) is None:
+        while (scores := self._try_backward(batch.reseeded(self._step.updates), options)) is None:
             self._cut_smaller(batch)
 
         self._optimizers.apply_loss_scale(power=-1)
@@ -360,7 +360,7 @@ class Run:
             self._optimizers.require_all_trained()
         return scores
 
-    def _run_passes(self, window: Window, options: dict[str, Any]) -> Scores | None:
+    def _try_backward(self, window: Window, options: dict[str, Any]) -> Scores | None:
         """Run each micro-batch forward and backward. If any process runs out of memory, return None on all of them."""
         model = self._prepared.wrapped  # Calling it on a micro-batch returns the objective's loss.
         guard = OutOfMemoryGuard(self.accelerator, model, self.settings, passes=len(window))
@@ -454,11 +454,11 @@ class Run:
 
     def cut(self, examples: Sequence[Any]) -> Window:
         """Return a batch of these examples, to step on in place of the loop's. Every process gives the same list."""
-        self._step.cut_examples = examples
+        self._step.replacement = examples
         return self._cut()
 
     def _cut(self) -> Window:
-        (window,) = on_device(self.accelerator, [self._feed.window(self._step.number, self._step.cut_examples)])
+        (window,) = on_device(self.accelerator, [self._feed.window(self._step.number, self._step.replacement)])
         self._step.versions = versions_of(window)
         return window
 
@@ -476,7 +476,7 @@ class Run:
         batch.info = smaller.info
 
     def _halve_micro_batches(self) -> None:
-        examples = len(self._step.cut_examples or ()) or self.settings.batch_size
+        examples = len(self._step.replacement or ()) or self.settings.batch_size
         size = halved_size(self._prepared, min(self._feed.batcher.micro_batch_size, examples), self._step.number)
         self._feed.batcher.micro_batch_size = size
         self.settings.micro_batch_size = size
@@ -613,6 +613,7 @@ class Run:
         results = on_main(self.accelerator, lambda: self._folder.earlier_results(step, scoring))
         if results:
             say(f"Final  {format_scores({name: results[name] for name in results if name.startswith('eval_')})}")
+            note("the run had finished already. To train anew, as with another loss, add --overwrite.")
         return results
 
     def _write_results(self, step: int) -> dict[str, Any]:

@@ -162,10 +162,15 @@ class Settings:
             require_local(flag(name), getattr(self, name, None) or "")
 
 
-def is_about_training(name: str) -> bool:
-    """Return whether a setting says how the steps are taken, as opposed to how their result is scored or exported."""
-    is_common = name in describe(Settings)
-    return (is_common and name not in AFTER_TRAINING) or name in ("attention", "generation_batch_size")
+def recipes_own(settings: Settings) -> set[str]:
+    """Return the names of the settings that a recipe has added to the toolkit's."""
+    base = next(cls for cls in type(settings).__mro__ if cls.__module__.startswith("toolkit.settings."))
+    return describe(type(settings)).keys() - describe(base).keys()
+
+
+def about_training(settings: Settings) -> set[str]:
+    """Return the names of the settings that may say how steps are taken, and not how a model is scored or exported."""
+    return {*describe(Settings), *recipes_own(settings), "attention", "generation_batch_size"} - set(AFTER_TRAINING)
 
 
 def seconds_in(duration: str) -> float:

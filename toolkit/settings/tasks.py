@@ -203,6 +203,7 @@ class EmbedSettings(FinetuneSettings):
     query_prompt: str | None = setting(None, "Prefix for queries. Default: the model's prompt.", kind="identity")
     document_prompt: str | None = setting(None, "Prefix for documents. Default: the model's prompt.", kind="identity")
     cosine: bool = setting(False, "Use cosine similarity, even if the model names another function.")
+    borrows_prompts: bool = setting(False, "A role with no prompt takes another of the model's.", has_flag=False)
     scale: float = setting(20.0, "Multiplier for similarities (1 / temperature).", kind="identity", above=0)
 
     def __post_init__(self) -> None:

@@ -74,8 +74,8 @@ class LanguageObjective(BuiltInObjective):
     _formula: Formula | None = None
     _model_inputs = OTHER_INPUTS  # `check` adds the arguments of the model's `forward`.
 
-    def __init__(self, *, loss: Formula | None = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, *, loss: Formula | None = None, group_key: Any = None, whole_groups: bool = False) -> None:
+        super().__init__(group_key=group_key, whole_groups=whole_groups)
         self._formula = loss
 
     def model_output(self, model: Any, batch: Any, **options: Any) -> Any:

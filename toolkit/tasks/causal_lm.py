@@ -177,7 +177,7 @@ def forward_batch(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, *
     real[:, 0] = True
     if real.float().mean() > NEARLY_FULL:
         real[:] = True
-    return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")))
+    return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")) | options)
 
 
 def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, **options: Any) -> Any:

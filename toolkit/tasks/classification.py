@@ -33,7 +33,7 @@ TEXT_NAMES = "text", "sentence content body review comment comment_text message 
 PAIRS = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "sentence_", "text", "text_", "question")]
 PAIRS += [(f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")]
 PAIRS += [("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
-PAIRS += [("query", "passage"), ("query", "document")]
+RERANKING_PAIRS = [("query", "passage"), ("query", "document")]
 
 
 class LabelEncoder(Encoder):
@@ -177,7 +177,8 @@ class ClassificationEncoder(LabelEncoder):
         """Return the columns of the two texts, as far as the flags or the usual names of pairs tell."""
         text = columns.find("--text-column", self.settings.text_column)
         pair = columns.find("--text-pair-column", self.settings.text_pair_column)
-        usual = columns.named_pair(PAIRS) if pair is None else None
+        pairs = PAIRS + RERANKING_PAIRS if self.settings.strict_labels else PAIRS
+        usual = columns.named_pair(pairs) if pair is None else None
         return usual if usual and text in (None, usual[0]) else (text, pair)
 
     def adopt(self, facts: dict[str, Any]) -> None:

@@ -181,12 +181,14 @@ def _prompts(settings: EmbedSettings, about: dict[str, Any]) -> dict[str, str]:
     Versions of sentence-transformers differ on whether a role with no prompt takes another one, so the user decides.
     """
     prompts = dict(about.get("prompts") or {})
-    default = {about.get("default_prompt_name")} - {"query", "document"}
-    for role, others in {"query": default, "document": default | {"passage", "corpus"}}.items():
+    default = [name for name in [about.get("default_prompt_name")] if name not in ("query", "document")]
+    for role, others in {"query": default, "document": ["passage", "corpus", *default]}.items():
         given = getattr(settings, f"{role}_prompt")
-        other = next((text for name, text in prompts.items() if text and name in others), None)
+        other = next(filter(None, map(prompts.get, others)), None)
         if given is not None:
             prompts[role] = given
+        elif other and settings.borrows_prompts:
+            prompts.setdefault(role, other)
         elif other and not prompts.get(role):
             raise ToolkitError(
                 f"--model {settings.model} has no {role} prompt, but has the prompt {other!r}. "

@@ -71,7 +71,7 @@ class ReplyEncoder(ChatEncoder):
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         if "text" in row.columns:
-            yield from self._windows(row, tell)
+            yield from self._chunks(row, tell)
             return
         group, rows = self._tokenize(row, tell)
         if not rows:
@@ -108,7 +108,7 @@ class ReplyEncoder(ChatEncoder):
             return prompt, [self.tokenize_text(row, prompt, reply)]
         return [message["content"] for message in prompt + reply[:last]], self.tokenize_chat(row, prompt, reply, tell)
 
-    def _windows(self, row: Row, tell: Tell) -> Iterator[Encoded]:
+    def _chunks(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         row.require("text")
         if not row.text("text").strip():
             tell("records dropped because they have no text")
@@ -118,10 +118,10 @@ class ReplyEncoder(ChatEncoder):
         ids = special_edges(self.tokenizer)[0]
         for piece in ids_by_chunk(text, self.token_ids):
             ids += piece
-        # Each window begins with the last target of the one before, so that every token is a target once.
+        # Each chunk begins with the last target of the one before, so that every token is a target once.
         for start in range(0, len(ids) - 1, self.max_length - 1):
-            window = ids[start : start + self.max_length]
-            yield Encoded({"input_ids": window, "labels": window}, decode(self.tokenizer, window))
+            chunk = ids[start : start + self.max_length]
+            yield Encoded({"input_ids": chunk, "labels": chunk}, decode(self.tokenizer, chunk))
 
 
 class Replies(CausalLM):
