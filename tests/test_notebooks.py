@@ -37,12 +37,8 @@ def test_pretrain_on_a_small_corpus(tmp_path):
 
 @pytest.mark.parametrize("model", ["tiny", pytest.param("default", marks=pytest.mark.hub)])
 def test_lora(model, tmp_path):
-    tiny = [
-        (
-            "lora_rank=8",
-            f"lora_rank=8, max_new_tokens=8, model={str(tasks.save_model('finetune', tmp_path / 'base'))!r}",
-        )
-    ]
+    base = str(tasks.save_model("finetune", tmp_path / "base"))
+    tiny = [("lora_rank=8", f"lora_rank=8, as_chat=True, max_new_tokens=8, model={base!r}")]
     check = """
         assert re.fullmatch(r"\\d{4}-\\d\\d-\\d\\d<.*end.*>", "".join(table["token"]))
         assert table["after"].prod() > table["before"].prod()

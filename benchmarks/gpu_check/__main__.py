@@ -37,7 +37,8 @@ def parts_for(device: torch.device, precision: str, *, toy: bool, compile: bool)
 
     precisions = ["fp32", *(["bf16"] if precision == "bf16" else []), *(["fp16"] if device.type == "cuda" else [])]
     parts = [check(f"fast paths, compiled, {precision}", "fast_paths", precision=precision, compile=True)] * compile
-    parts += [check("recipes", "recipes", steps=4 if toy else 40, length=32 if toy else 256)]
+    if all(map(importlib.util.find_spec, ["datasets", "chardet"])):
+        parts += [check("recipes", "recipes", steps=4 if toy else 40, length=32 if toy else 256)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
     gpus = visible.split(",")[:2] if device.type == "cuda" else []
     parts += [check("same bits on two processes", "same_bits", precision=precision, steps=4 if toy else 20, gpus=gpus)]

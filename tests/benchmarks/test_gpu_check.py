@@ -14,7 +14,7 @@ from tests.support import cuda, processes
 
 
 def as_on_a_gpu_image():
-    sys.modules.update(dict.fromkeys(["datasets", "evaluate", "seqeval", "rouge_score", "openpyxl"]))
+    sys.modules.update(dict.fromkeys(["chardet", "datasets", "evaluate", "seqeval", "rouge_score", "openpyxl"]))
     cuda.emulate()
 
 
@@ -38,7 +38,6 @@ def test_every_part_passes_and_is_in_the_file(tmp_path, monkeypatch):
         "--only",
         "bf16",
         "fp16",
-        "recipes",
         "waits",
         "125m, toolkit",
         "lora",
@@ -46,8 +45,8 @@ def test_every_part_passes_and_is_in_the_file(tmp_path, monkeypatch):
     (status,) = cuda.launch(1, check, as_on_a_gpu_image, *words)
     found = json.loads((tmp_path / "out.json").read_text())
     assert {name: part for name, part in found["parts"].items() if part["status"] != "passed"} == {}
-    assert (status, len(found["parts"]), found["machine"]["device"]) == (0, 10, "Emulated CUDA device")
-    assert (found["parts"]["waits"]["packed"], found["parts"]["recipes"]["finetune"]["device"]) == (2, "cuda")
+    assert (status, len(found["parts"]), found["machine"]["device"]) == (0, 9, "Emulated CUDA device")
+    assert found["parts"]["waits"]["packed"] == 2
     ours, tuned = (found["parts"][f"lora, {name}"]["tokens_per_second"] for name in ("toolkit", "tuned"))
     assert found["targets"]["lora"]["speed_over_tuned"] == pytest.approx(ours / tuned)
 

@@ -15,7 +15,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import chardet
 import fsspec
 import pyarrow as pa
 
@@ -140,6 +139,8 @@ def encoding_of(path: Path, given: str | None = None) -> str:
 
 @lru_cache(64)  # A table is opened many times.
 def _detect(path: Path, *_version: int) -> str:
+    import chardet  # A Run on data in memory needs no chardet, which GPU images often lack.
+
     # chardet looks at 200 kB only, so its sample starts at the first block that is not plain ASCII.
     with open_bytes(path) as file:
         blocks = islice(iter(partial(file.read, BLOCK_BYTES), b""), SEARCHED_BLOCKS)
