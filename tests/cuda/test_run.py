@@ -294,3 +294,18 @@ def test_two_deterministic_processes_have_the_bits_of_one(tmp_path, shard):
     cuda.launch(1, deterministic_run, tmp_path / "one")
     cuda.launch(2, deterministic_run, tmp_path / "two", shard=shard)
     plain.assert_same_run(tmp_path / "one", tmp_path / "two")
+
+
+def heads_given_to_sdpa(folder):
+    del varlen.varlen_attn
+    run = tk.Run(DECODERS["grouped heads"](), RAGGED, tk.CausalLM(), settings(folder, steps=1, precision="fp16"))
+    sdpa, heads = F.scaled_dot_product_attention, []
+    F.scaled_dot_product_attention = lambda query, key, *args, **options: (
+        heads.append((query.shape[1] == key.shape[1], options.get("enable_gqa"))) or sdpa(query, key, *args, **options)
+    )
+    run.step(next(iter(run)))
+    return set(heads)
+
+
+def test_without_the_flash_kernel_grouped_keys_are_repeated_for_the_memory_efficient_one(tmp_path):
+    assert cuda.launch(1, heads_given_to_sdpa, tmp_path) == [{(True, None)}]

@@ -77,3 +77,12 @@ def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch
     for changes in ({}, {"quantize": None, "optimizer": "adamw8bit"}):
         with pytest.raises(tk.ToolkitError, match="pip install bitsandbytes"):
             tasks.run("finetune", values | changes)
+
+
+def test_experts_that_do_not_fit_are_refused_before_any_weight_is_read(tmp_path):
+    values = workplace(tmp_path) | {"add_tokens": []}
+    shape = {"hidden_size": 8192, "intermediate_size": 32768, "num_local_experts": 64, "num_hidden_layers": 16}
+    transformers.MixtralConfig(**shape).save_pretrained(values["model"])
+    base = tk.Pretrained(tasks.finetune.Settings(**values), "causal")
+    with pytest.raises(tk.ToolkitError, match=f"take {4 * 3 * 8192 * 32768 * 64 * 16 / 2**30:,.1f} GiB"):
+        base.load(tk.create_accelerator("fp32"))

@@ -119,3 +119,30 @@ def test_where_padding_is_skipped_a_few_long_examples_do_not_shrink_every_pass(t
 
     assert size_for("long", [100, 99] * 32) < 8
     assert size_for("mostly short", [100] + [5] * 63) == 16
+
+
+def train_with_room_only_for_checkpoints(folder):
+    class Hungry(tk.CausalLM):
+        def __call__(self, model, batch):
+            if run is not None and run.steps_done >= 2 and not model.model.layers[0].gradient_checkpointing:
+                exhaust()
+            return super().__call__(model, batch)
+
+    run = None
+    run = tk.Run(models.llama(dropout=0.3), TRAIN, Hungry(), settings(folder, steps=5, micro_batch_size=1))
+    run.fit()
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_example_that_does_not_fit_turns_on_gradient_checkpointing_and_changes_no_loss(tmp_path, processes):
+    launch(processes, train_with_room_only_for_checkpoints, tmp_path / "run")
+    train(tmp_path / "roomy", dropout=0.3, steps=5, micro_batch_size=1)
+    assert plain.logged(tmp_path / "run") == pytest.approx(plain.logged(tmp_path / "roomy"), abs=1e-5)
+
+
+@pytest.mark.parametrize(("memory", "expected"), [(10**5, True), (10**10, False)])
+def test_gradient_checkpointing_is_on_from_the_start_if_no_example_would_fit(tmp_path, monkeypatch, memory, expected):
+    monkeypatch.setattr(launcher, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text(str(memory))
+    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path / "run", micro_batch_size=None))
+    assert run.model.model.layers[0].gradient_checkpointing == run.settings.gradient_checkpointing == expected

@@ -5,6 +5,7 @@ import io
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -76,13 +77,17 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def usable_memory() -> int:
-    """Return the bytes of main memory, within the container's limit."""
+def usable_memory(device: Any, processes: int) -> float:
+    """Return the bytes of a GPU's memory, or this process's share of main memory within the container's limit."""
+    import torch
+
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # These are cgroup v2 and v1.
         with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
             limits.append(int((CGROUP / name).read_text()))
-    return min(limits)
+    return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", processes))
 
 
 def default_threads(processes: int) -> int:

@@ -290,7 +290,7 @@ def attend(
     if kwargs[FLASH] and suits_flash:
         parts = [sequences.repeated(part).to(dtype) for part in parts]
         return sequences.once(flash(parts, sequences, band, scaling)), None
-    sdpa = partial(_sdpa, module, dropout=dropout, scaling=scaling)
+    sdpa = partial(_sdpa, dropout_p=dropout, scale=scaling)
     # Many small calls would starve a GPU, cannot be compiled, and so would draw other dropout than a compiled run.
     if device == "cpu" and not dropout and not torch.compiler.is_compiling():
         return sequences.once(_by_sequence(sdpa, [*map(sequences.repeated, parts)], sequences, band)), None
@@ -331,12 +331,17 @@ def _in_rows(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -
     return sequences.unpad(sdpa([sequences.pad(part) for part in parts], mask, band))
 
 
-def _sdpa(module: nn.Module, parts: list[Tensor], mask: Tensor | None, band: Band, **options: Any) -> Tensor:
-    """Call transformers' sdpa on queries, keys and values of [batch, length, heads, size]."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
+def _sdpa(parts: list[Tensor], mask: Tensor | None, band: Band, **options: Any) -> Tensor:
+    """Call PyTorch's sdpa on queries, keys and values of [batch, length, heads, size]."""
     query, key, value = (part.transpose(1, 2) for part in parts)
-    return sdpa_attention_forward(module, query, key, value, mask, is_causal=band.after == 0, **options)[0]
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.is_cpu and mask is None:
+        options["enable_gqa"] = True
+    elif groups > 1:  # A GPU's memory-efficient kernel refuses grouped keys, and the quadratic one would run.
+        key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
+    is_causal = mask is None and band.after == 0
+    output = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=is_causal, **options)
+    return output.transpose(1, 2).contiguous()
 
 
 def flash_bounds(model: nn.Module, position_ids: Tensor | None) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from toolkit.models.lm_loss import (
     score_logits,
 )
 from toolkit.models.trial import TRIAL_ERRORS, depends, fill_zero_weights, is_close, precisely, set_training, trial
+from toolkit.precision import full_precision
 
 T = TypeVar("T")
 SMALL_LOGIT = 2.0**-12  # no soft cap changes this logit
@@ -194,12 +195,21 @@ def _uses_positions(model: nn.Module) -> bool:
 
 
 def flash_works(device: torch.device) -> bool:
-    """Return whether the flash kernel runs in autocast's dtype, and gives the result of plain attention."""
-    position_ids = torch.cat([torch.arange(5), torch.arange(11)])[None]
+    """Return whether the flash kernel, in autocast's dtype, gives plain attention's results and gradients."""
+    position_ids = torch.cat([torch.arange(length) for length in (5, 1, 130)])[None]
     sequences = Sequences.of(torch.ones_like(position_ids, dtype=torch.bool), position_ids, device)
-    band = Band(3, 0)
-    mask = (sequences.ids.mT == sequences.ids) & band.mask(16, device)
-    parts = [torch.randn(1, 16, heads, 64).to(device, torch.get_autocast_dtype("cuda")) for heads in (4, 2, 2)]
-    query, key, value = (part.transpose(1, 2) for part in parts)
-    plain = F.scaled_dot_product_attention(query, key, value, mask, scale=0.1, enable_gqa=True)
-    return is_close(flash(parts, sequences, band, 0.1), plain.transpose(1, 2), 2e-2)
+    dtype = torch.get_autocast_dtype("cuda")
+    *parts, upstream = (torch.randn(1, 136, heads, 64).to(device, dtype).requires_grad_() for heads in (4, 2, 2, 4))
+
+    def with_gradients(output: Tensor) -> Tensor:
+        gradients = torch.autograd.grad(output, parts, upstream.to(output.dtype))
+        return torch.cat([item.float().flatten() for item in (output, *gradients)])
+
+    def agrees(band: Band) -> bool:
+        query, key, value = (part.float().transpose(1, 2) for part in parts)
+        mask = (sequences.ids.mT == sequences.ids) & band.mask(136, device)
+        plain = F.scaled_dot_product_attention(query, key, value, mask, scale=0.1, enable_gqa=True).transpose(1, 2)
+        return is_close(with_gradients(flash(parts, sequences, band, 0.1)), with_gradients(plain), 2e-2)
+
+    with full_precision(), torch.enable_grad():
+        return all(map(agrees, [Band(-1, 0), Band(-1, -1), Band(3, 0), Band(3, 3)]))

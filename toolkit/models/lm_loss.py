@@ -2,8 +2,8 @@
 
 For the fused loss, the model is called as usual, but its output layer only hands over its input. That layer and the
 cross-entropy are then computed together, at the positions that have a target, one block of the vocabulary at a time.
-Only the logits are kept, in the dtype of their product. Each direction makes one pass over a block, which compiles to
-one kernel. Cutting the vocabulary, and not the tokens, also writes each row of the weight's gradient only once.
+Only the logits are kept, in the dtype of their product. Each direction takes one softmax of a block, which is a fused
+kernel even uncompiled. Cutting the vocabulary, and not the tokens, writes each row of the weight's gradient only once.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from toolkit.models.trial import Hooks
 from toolkit.precision import full_precision
 
 # The logits in one block, and the most that are kept for the backward pass. The rest are computed again.
-CPU_BLOCK = 2**22
+CPU_BLOCK = 2**20
 CPU_KEPT = 2**28
 GPU_BLOCK = 2**27
 GPU_KEPT = 2**30
@@ -173,18 +173,16 @@ class _Normaliser(nn.Module):
     def forward(self, logits: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
         """Return each token's largest logit in the block, and its sum of exp(logit - largest)."""
         shaped = transform(logits)
-        largest = shaped.amax(1)
-        return largest, (shaped - largest[:, None]).exp_().sum(1)
+        return shaped.amax(1), shaped.log_softmax(1).amax(1).neg().exp()
 
 
 class _Gradient(nn.Module):
-    def forward(self, logits: Tensor, transform: LogitTransform, largest: Tensor, factor: Tensor) -> Tensor:
-        """Return the gradient of every logit but the target's. It is rounded after an fp16 scaler's factor is in."""
-        shaped = transform(logits)
-        gradient = (shaped - largest[:, None]).exp_().mul_(factor[:, None])
-        if transform.cap is not None:
-            gradient *= transform.cap_derivative(shaped)
-        return gradient.to(logits.dtype)
+    def forward(self, logits: Tensor, transform: LogitTransform, factor: Tensor) -> Tensor:
+        """Return the gradient of every logit but the target's: the block's softmax, times each token's `factor`."""
+        if transform == LogitTransform() and logits.dtype != torch.float16:
+            return logits.softmax(1).mul_(factor[:, None].to(logits.dtype))
+        shaped = transform(logits)  # In fp16, a small probability is lost unless the loss scale is applied first.
+        return (shaped.softmax(1) * factor[:, None] * transform.cap_derivative(shaped)).to(logits.dtype)
 
 
 class BlockwiseLoss(nn.Module):
@@ -238,21 +236,22 @@ class _CrossEntropy(torch.autograd.Function):
                 kept.append(logits)
         block_largest, block_sums = (torch.stack(column) for column in zip(*normalisers, strict=True))
         largest = block_largest.amax(0)
-        sums = (block_sums * (block_largest - largest).exp()).sum(0)
+        block_sums = block_sums * (block_largest - largest).exp()
+        sums = block_sums.sum(0)
         target_logits = loss.transform(target_logits[:, 0])
         losses = largest - target_logits + sums.log()
         at_target = torch.expm1(-losses) * loss.transform.cap_derivative(target_logits)  # its probability, less 1
         ctx.blocks = blocks
         ctx.loss = loss
-        ctx.save_for_backward(hidden, weight, bias, targets, largest, sums, at_target, *kept)
+        shares = block_sums / sums  # [blocks, tokens]: the probability of each whole block
+        ctx.save_for_backward(hidden, weight, bias, targets, shares, at_target, *kept)
         return losses, torch.stack(guesses).gather(0, block_largest.argmax(0)[None])[0] if guess else None
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, largest, sums, at_target, *kept = ctx.saved_tensors
+        hidden, weight, bias, targets, shares, at_target, *kept = ctx.saved_tensors
         upstream = upstream * ctx.loss.transform.scale
-        factor = upstream / sums
         at_target = (upstream * at_target).to(hidden.dtype)[:, None]
         hidden_grad = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -260,7 +259,7 @@ class _CrossEntropy(torch.autograd.Function):
         with full_precision():
             for number, block in enumerate(ctx.blocks):
                 logits = kept[number] if number < len(kept) else _logits(hidden, weight, bias, block)
-                gradient = ctx.loss.gradient(logits, ctx.loss.transform, largest, factor)
+                gradient = ctx.loss.gradient(logits, ctx.loss.transform, upstream * shares[number])
                 columns, inside = _target_columns(targets, block, gradient)
                 gradient.scatter_(1, columns, at_target.where(inside, gradient.gather(1, columns)))
                 hidden_grad += gradient @ weight[block].to(hidden.dtype)

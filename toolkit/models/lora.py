@@ -23,6 +23,7 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.private import HAS_ADAPTER
 from toolkit.base.seeds import seeded
+from toolkit.distributed.launcher import usable_memory
 from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits
 from toolkit.precision import DTYPES, precision_of
 from toolkit.settings.recipe import FinetuneSettings
@@ -173,6 +174,18 @@ def nf4_options(accelerator: Accelerator) -> dict[str, Any]:
         bnb_4bit_compute_dtype=DTYPES[precision_of(accelerator)],
     )
     return {"quantization_config": config, "device_map": {"": accelerator.device}}
+
+
+def require_room_for_experts(outline: nn.Module, dtype: torch.dtype, accelerator: Accelerator) -> None:
+    """Refuse to quantise a mixture of experts whose experts would not fit. bitsandbytes leaves them as they are."""
+    experts = (weight for name, weight in outline.named_parameters() if weight.ndim == 3 and "experts" in name)
+    size = sum(weight.numel() for weight in experts) * dtype.itemsize
+    capacity = usable_memory(accelerator.device, accelerator.num_processes)
+    if size > capacity:
+        raise ToolkitError(
+            f"--quantize cannot shrink this model's experts. They alone take {size / 2**30:,.1f} GiB, and the device "
+            f"has {capacity / 2**30:,.1f} GiB. Use a dense model, or --shard over several devices without --quantize."
+        )
 
 
 def keep_trainable_layout(model: nn.Module) -> None:

@@ -154,6 +154,8 @@ class Pretrained:
         stays_half = self._may_stay_half and precision_of(accelerator) == "bf16" and config.dtype == torch.bfloat16
         dtype = torch.bfloat16 if stays_half else torch.float32
         quantization = lora.nf4_options(accelerator) if getattr(settings, "quantize", None) else {}
+        if quantization:
+            lora.require_room_for_experts(self._saved.outline(config), dtype, accelerator)
         model, new = self._saved.read(config, keep_adapter=bool(settings.lora_rank), dtype=dtype, **quantization)
         if quantization:
             lora.release_weight_files(model)

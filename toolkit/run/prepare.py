@@ -121,9 +121,7 @@ def prepare(
         objective.check(model, data)
 
     if settings.gradient_checkpointing:
-        if not getattr(model, "supports_gradient_checkpointing", False):
-            raise ToolkitError(f"{type(model).__name__} does not offer --gradient-checkpointing.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable_gradient_checkpointing(model)
     prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state)
     prepared.wrapped = _wrap(prepared, data)
     if training:
@@ -155,6 +153,14 @@ def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: O
         if module is objective or (devices == {"cpu"} and shards_of(module) is None):
             module.to(accelerator.device)
         choose_kernels(module, wanted=settings.hub_kernels)
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        raise ToolkitError(f"{type(model).__name__} does not offer --gradient-checkpointing.")
+    # Newer versions of transformers have renamed the method, and warn about the old name.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def _wrap(prepared: Prepared, data: Any) -> nn.Module:

@@ -50,7 +50,7 @@ from toolkit.run.optim import Optimizers, exports_best, last_step_at_peak, place
 from toolkit.run.prepare import accelerator_for, freed_memory_kept, kernel_options, prepare, shard_mirrors
 from toolkit.run.resume import Best, best_checkpoint, best_so_far, describe_run, find_start, restore
 from toolkit.run.signals import UNFINISHED, Preemption
-from toolkit.run.sizing import create_batcher, halved_size
+from toolkit.run.sizing import create_batcher, use_less_memory
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.fields import Interval
 from toolkit.settings.recipe import FinetuneSettings, RecipeSettings
@@ -463,21 +463,24 @@ class Run:
         return window
 
     def _cut_smaller(self, batch: Window) -> None:
-        """After running out of memory, halve the micro-batch size for good, and cut `batch` again in place."""
+        """After running out of memory, use less of it from now on, and cut `batch` again in place."""
         before = [(id(tensor), version) for tensor, version in self._step.versions]
         now = [(id(tensor), version) for tensor, version in versions_of(batch)]
         if any(on_all(self.accelerator, lambda: now != before)):
             raise ToolkitError(f"Out of memory, on batches that the loop has changed. {USE_LESS_MEMORY}")
-        self._halve_micro_batches()
+        self._use_less_memory()
         self._compile()  # A resume from here will compile for the new size too.
         self._prefetcher.close()
         smaller = self._cut()
         batch[:] = smaller
         batch.info = smaller.info
 
-    def _halve_micro_batches(self) -> None:
+    def _use_less_memory(self) -> None:
         examples = len(self._step.replacement or ()) or self.settings.batch_size
-        size = halved_size(self._prepared, min(self._feed.batcher.micro_batch_size, examples), self._step.number)
+        before = min(self._feed.batcher.micro_batch_size, examples)
+        size = use_less_memory(self._prepared, before, self._step.number)
+        if size == before:
+            return
         self._feed.batcher.micro_batch_size = size
         self.settings.micro_batch_size = size
         self._command["free"]["micro_batch_size"] = size
@@ -486,7 +489,7 @@ class Run:
     def _compile(self) -> None:
         if self.settings.compile and self.steps_done < self.total_steps:
             while not compile_for(self._prepared, self._compiled, self._feed):
-                self._halve_micro_batches()
+                self._use_less_memory()
         self._command["free"]["compile"] = self.settings.compile
 
     # Evaluating

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 from itertools import accumulate
 from typing import Any
 
@@ -24,7 +23,7 @@ from toolkit.models.blocks import output_layer
 from toolkit.models.flops import Flops
 from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examples, typical_length
-from toolkit.run.prepare import Prepared
+from toolkit.run.prepare import Prepared, enable_gradient_checkpointing
 from toolkit.run.probes import check_independence, evaluation_needs_augment
 
 # A few thousand tokens saturate a CPU, and it slows down once the activations outgrow its caches.
@@ -64,18 +63,34 @@ def create_batcher(prepared: Prepared, data: Any, *, training: bool, newest: Che
     )
 
 
-def halved_size(prepared: Prepared, size: int, step: int) -> int:
-    """Free what a failed pass has left, and return the size to try after running out of memory at `size`."""
-    if prepared.objective.whole_groups:
-        raise ToolkitError(f"Out of memory in step {step}, on a group that is kept whole. Use smaller groups.")
-    if size == 1:
-        raise ToolkitError(f"Out of memory in step {step}, on a single example. {USE_LESS_MEMORY}")
+def use_less_memory(prepared: Prepared, size: int, step: int) -> int:
+    """Return the micro-batch size to try after running out of memory at `size`, and free what the pass has left.
+
+    If the size cannot be halved, this turns on gradient checkpointing instead.
+    """
     if prepared.settings.deterministic:
         raise ToolkitError(f"Out of memory in step {step}, where --deterministic keeps the size. {USE_LESS_MEMORY}")
     gc.collect()
     if prepared.accelerator.device.type != "cpu":
         torch.get_device_module(prepared.accelerator.device).empty_cache()
-    return (size + 1) // 2
+    if size > 1 and not prepared.objective.whole_groups:
+        return (size + 1) // 2
+    if _start_checkpointing(prepared):
+        return size
+    if prepared.objective.whole_groups:
+        raise ToolkitError(f"Out of memory in step {step}, on a group that is kept whole. Use smaller groups.")
+    raise ToolkitError(f"Out of memory in step {step}, on a single example. {USE_LESS_MEMORY}")
+
+
+def _start_checkpointing(prepared: Prepared) -> bool:
+    """Turn on gradient checkpointing. Return False if it is on already, or the model does not offer it."""
+    model: Any = prepared.model
+    if prepared.settings.gradient_checkpointing or not getattr(model, "supports_gradient_checkpointing", False):
+        return False
+    note("the smallest micro-batch does not fit in memory, so gradient checkpointing is on. The result is the same.")
+    enable_gradient_checkpointing(model)
+    prepared.settings.gradient_checkpointing = True
+    return True
 
 
 def _training_size(prepared: Prepared, data: Any, newest: Checkpoint | None) -> int:
@@ -83,8 +98,15 @@ def _training_size(prepared: Prepared, data: Any, newest: Checkpoint | None) -> 
     settings = prepared.settings
     if prepared.objective.whole_groups:  # Each group is a micro-batch, whatever its size.
         return len(trial_examples(data, prepared.objective, 1))
-    with prepared.trial(), explained("on a trial batch"):
-        most = min(on_all(prepared.accelerator, lambda: _examples_that_fit(prepared, data)))
+
+    def fit() -> int:
+        with prepared.trial(), explained("on a trial batch"):
+            return min(on_all(prepared.accelerator, lambda: _examples_that_fit(prepared, data)))
+
+    most = fit()
+    if not most and _start_checkpointing(prepared):
+        most = fit()
+    most = max(1, most)
     saved = newest.info["command"]["free"]["micro_batch_size"] if newest else None
     if saved and (saved <= most or settings.deterministic):
         return saved
@@ -112,13 +134,14 @@ def _fast_size(prepared: Prepared, data: Any, rows_per_example: int = 1, most: f
 
 
 def _examples_that_fit(prepared: Prepared, data: Any) -> int:
-    """Return how many long examples one pass can take on this process, and at least 1.
+    """Return how many long examples one pass can take on this process.
 
     It goes by the device's whole memory, and not by what is free just now, so that equal machines choose alike.
     """
     accelerator = prepared.accelerator
     objective = prepared.objective
-    free = USABLE_SHARE * _capacity(accelerator) - _fixed_bytes(accelerator, prepared.wrapped)
+    capacity = usable_memory(accelerator.device, accelerator.num_processes)
+    free = USABLE_SHARE * capacity - _fixed_bytes(accelerator, prepared.wrapped)
     sample = fetch(data, list(evenly_spaced(len(data), 256)))
     longest = max(sample, key=objective.length)
 
@@ -134,8 +157,8 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
         if prepared.settings.shard or not is_out_of_memory(error):
             raise
         return 1
-    count = max(1, int(free / (PEAK_OVER_SAVED * per_example or 1)))
-    if prepared.fast_paths.unpadding is None:
+    count = max(0, int(free / (PEAK_OVER_SAVED * per_example or 1)))
+    if prepared.fast_paths.unpadding is None or not count:
         return count
 
     # Where padding is skipped, only real tokens count. Assume a batch that is drawn from the longer half of the data.
@@ -143,12 +166,6 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
     rows = prepared.settings.batch_size * objective.rows_per_example
     batch = [lengths[row * len(lengths) // rows] for row in range(rows)]
     return max(count, sum(tokens <= count * lengths[0] for tokens in accumulate(batch)))
-
-
-def _capacity(accelerator: Accelerator) -> float:
-    if accelerator.device.type in ("cuda", "xpu"):
-        return torch.get_device_module(accelerator.device).get_device_properties(accelerator.device).total_memory
-    return usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
 
 
 def _fixed_bytes(accelerator: Accelerator, module: nn.Module) -> int:
