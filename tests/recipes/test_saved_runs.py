@@ -281,3 +281,29 @@ def test_a_run_that_never_updates_a_weight_is_an_error(tmp_path, factor, cause):
 def test_a_url_is_refused_as_a_folder(name):
     with pytest.raises(tk.ToolkitError, match="is a URL"):
         tk.RecipeSettings(**{name: "s3://bucket/run"})
+
+
+def test_an_export_from_before_more_training_does_not_predict(tmp_path, monkeypatch):
+    values = tasks.workplace("classify", tmp_path) | {"steps": 2}
+    tasks.run("classify", values)
+    monkeypatch.setattr(tk.Run, "export", lambda *_, **__: None)  # as if it were killed there
+    tasks.run("classify", values, steps=3, allow_change=True)
+    with pytest.raises(tk.ToolkitError, match="has not finished"):
+        tasks.run("classify", values, steps=3, predict=[{"text": "ka"}])
+
+
+def test_a_runs_own_overwrite_deletes_no_earlier_predictions(tmp_path):
+    values = tasks.workplace("classify", tmp_path) | {"steps": 2, "overwrite": True}
+    tasks.run("classify", values)
+    for month in ("may", "june"):
+        tasks.run("classify", values, predict=tasks.write_jsonl(tmp_path / f"{month}.jsonl", [{"text": month}]))
+    assert tasks.read_jsonl(tmp_path / "run/predict/may-predictions.jsonl")[0]["text"] == "may"
+
+
+def test_an_export_keeps_how_its_data_was_read_and_a_run_keeps_its_reward(tmp_path):
+    values = tasks.workplace("grpo", tmp_path) | {"steps": 2, "last_reply": "drop", "beta": 0.1}
+    tasks.run("grpo", values)
+    scoring = tasks.grpo.Settings(model=tmp_path / "run/model", eval_only=True, output_dir=tmp_path / "scored")
+    assert tk.complete_settings(scoring).last_reply == "drop"
+    with pytest.raises(tk.ToolkitError, match="--reference-model was"):
+        tasks.run("grpo", values, reference_model=tmp_path / "run/model")

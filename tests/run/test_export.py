@@ -212,6 +212,7 @@ def test_the_card_has_the_scores_and_settings_as_text_and_no_local_folder(tmp_pa
     markdown = MarkdownIt().enable("table")
     (facts,) = (yaml.safe_load(part.content) for part in markdown.parse(card.content) if part.type == "code_block")
     assert (facts["scores"]["eval_bleu"], facts["settings"]["learning_rate"]) == (results["eval_bleu"], 3e-3)
+    assert facts["settings"]["prefix"] == prefix
     assert (facts["settings"]["data"], facts["settings"]["eval_data"]) == (["train.jsonl"], ["valid.jsonl"])
     assert not any(tag in markdown.render(card.text) for tag in ("<script", "<b>", "<a "))
 

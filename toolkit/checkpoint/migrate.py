@@ -20,8 +20,6 @@ IMPLIED = {
     "ignore_columns": ["*"],
     "cosine": True,
     "borrows_prompts": True,
-    "max_negatives": 1_000_000,
-    "matches": "all",
     "keeps_towers": False,
     "splits_as_exported": False,
     "standardize": False,
@@ -62,6 +60,8 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     }
     if "group_size" in saved:  # a GRPO run
         implied["last_reply"] = "drop"
+    if "query_prompt" in saved:  # an embedding run
+        implied |= {"matches": "all", "max_negatives": 1_000_000}
     if "image_column" in saved:
         implied["label_folder"] = "outer"
     verdict = re.search(r"records left out since '(.+?)' marks them as bad", str(about.get("events")))

@@ -41,6 +41,7 @@ OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}
 OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
 OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
 OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder", "beta"}
+OF_THE_SCORES |= {"last_reply", "matches", "max_negatives"}
 # A command that gives one setting of such a group takes none of the others from a run.
 ALTERNATIVES = [{"steps", "epochs"}, {"messages_column", "prompt_column", "source_column", "text_column"}]
 
@@ -154,7 +155,9 @@ def _left_out(origin: _Origin, values: Values, given: Values) -> set[str]:
 
 def _use_trained_model(folder: Path, saved: Values, given: Values) -> Values:
     """Return the changes that make a run's own command score its trained model, or predict with it."""
-    if not (folder / "results.json").exists() or not any((folder / "model").glob("*")):
+    step = read_object(folder / "results.json").get("step")
+    is_exported = any((folder / "model").glob("*")) and read_object(folder / MARKER).get("exported_step", step) == step
+    if step is None or not is_exported:
         raise ToolkitError(
             f"The run in {folder} has not finished, so it has no model to use yet. Run its command to finish it. "
             "To use another model, give --model and another --output-dir."

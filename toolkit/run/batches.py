@@ -3,7 +3,7 @@
 Every process cuts a batch in the same way, and only then takes its share, so the process count does not matter.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -85,7 +85,9 @@ class Batcher:
             examples = fetch(data, list(indices))
         return examples, [objective.length(example) for example in examples]
 
-    def load(self, make: Callable[[Any], Window], keys: Sequence[Any], *, use_workers: bool = True) -> Iterable[Window]:
+    def load(
+        self, make: Callable[[Any], Window], keys: Sequence[Any], *, use_workers: bool = True
+    ) -> DataLoader[Window]:
         """Return a loader that yields `make(key)` for each key, and leaves the global generator alone."""
         return DataLoader(
             cast(Any, keys),

@@ -81,7 +81,9 @@ def export(
                 say(f"Exported the adapter to {adapter.publish(partial(write, plain, False))}")
                 if not merged or merged_output.is_written():
                     say(f"Exported the merged model to {merged_output.publish(partial(write, plain, True))}")
-            return output.publish(partial(write, plain, merged))
+            output.publish(partial(write, plain, merged))
+        output.marker.update(exported_step=step)
+        return output.path
 
     with folder.locked():
         path = on_main(folder.accelerator, write_all)
@@ -175,11 +177,9 @@ def _write_card(export: Path, run: SavedRun, step: int) -> None:
         "tags": ["accelerate-toolkit"],
     }
     header = yaml.safe_dump({name: value for name, value in metadata.items() if value})
-    shown = {
-        name: _without_folder(value) for name, value in settings.items() if name not in ("output_dir", "cache_dir")
-    }
-    size = _without_folder(run.journal.lines.get("Data", "").splitlines())
-    facts = {"step": step, "data size": size, "settings": shown}
+    shown = {name: value for name, value in settings.items() if name not in ("output_dir", "cache_dir")}
+    facts = {"step": step, "data size": run.journal.lines.get("Data", "").splitlines(), "settings": shown}
+    facts = _without_folders(facts, _local_folders(shown))
     if run.results.get("step") == step:
         facts |= {"scores": run.scores, "layout": run.results["layout"], "versions": run.results["versions"]}
     block = textwrap.indent(yaml.safe_dump(facts), "    ")  # In a code block, no text is read as Markdown or HTML.
@@ -187,10 +187,27 @@ def _write_card(export: Path, run: SavedRun, step: int) -> None:
     atomic.write_text(export / CARD, sealed(text, "Once this card is edited, exports leave it as it is."))
 
 
-def _without_folder(value: Any) -> Any:
+def _local_folders(settings: dict[str, Any]) -> list[str]:
+    """Return the folder of each local path in the settings, also of one after `option=`. The longest come first."""
+    values = (item for value in settings.values() for item in (value if isinstance(value, list) else [value]))
+    found = set()
+    for value in map(str, values):
+        for text in (value, *re.findall(r"=([^,]+)", value)):
+            folder = os.path.dirname(text.rstrip("/"))
+            path = Path(os.path.expanduser(folder))
+            if path.name and not _hub_id(text) and os.path.isdir(Path(*path.parts[: 1 + path.is_absolute()])):
+                found |= {folder, str(path), os.path.abspath(path)}
+    return sorted(found, key=len, reverse=True)
+
+
+def _without_folders(value: Any, folders: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(item, folders) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_without_folder, value))
-    return os.path.basename(value.rstrip("/")) if isinstance(value, str) and not _hub_id(value) else value
+        return [_without_folders(item, folders) for item in value]
+    for folder in folders if isinstance(value, str) else ():
+        value = re.sub(rf"(?<![\w/.-]){re.escape(folder)}/", "", value)
+    return value
 
 
 def _hub_id(name: Any) -> str | None:

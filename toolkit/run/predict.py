@@ -53,7 +53,8 @@ def predict(
     total = sum(map(len, sets.values()))
     folder = RunFolder(accelerator, settings)
     while on_main(accelerator, folder.holds_training) or on_main(accelerator, (folder.path / "results.json").exists):
-        settings = replace(settings, output_dir=str(folder.path / "predict"))  # A run's own files stay as they are.
+        # A run's own files stay as they are, and an --overwrite in its command was meant for the training.
+        settings = replace(settings, output_dir=str(folder.path / "predict"), overwrite=False)
         folder = RunFolder(accelerator, settings)
     folder.check()
     path = folder.path / LINES

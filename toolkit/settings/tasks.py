@@ -155,7 +155,10 @@ class GRPOSettings(ChatSettings, GenerationSettings):
     temperature: float = setting(1.0, "Sampling temperature. Evaluation is greedy.", kind="identity", above=0)
     clip: float = setting(0.2, "Clipping range of a token's probability ratio.", kind="identity", at_least=0)
     beta: float = setting(0.0, "Weight of the KL divergence from the reference.", kind="identity", at_least=0)
-    reference_model: str | None = setting(None, "Reference model for --beta. Default: the initial --model.")
+    reference_model: str | None = setting(None, "Reference for --beta. Default: the initial --model.", kind="identity")
+    answer_pattern: str | None = setting(
+        None, "Reward exact matches of what this finds: a marker such as ####, a regex, or 'boxed'.", kind="identity"
+    )
     updates_per_rollout: int = setting(1, "Updates per batch of completions.", kind="identity", at_least=1)
     generation_batch_size: int = setting(64, "Completions that a process samples at once.", at_least=1)
     samples: int = setting(3, "Number of completions to generate and print at the end.", at_least=0)
