@@ -244,3 +244,18 @@ def test_two_processes_select_leave_out_and_score_the_same_rows_as_one_does_on_c
     expected = train_and_score(clean)[0]["eval_loss"]
     for results in launch(2, train_and_score, noisy)[0]:
         assert results["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_fine_tuning_leaves_out_the_lines_of_a_text_file_that_are_scored(tmp_path):
+    lines = [f"this is line number {number} of the file, which is long enough\n" for number in range(12)]
+    (tmp_path / "a.txt").write_text("".join(lines))
+    (tmp_path / "b.txt").write_text("".join(lines[3:5]))
+    settings = tk.ReplySettings(data=tmp_path / "a.txt", eval_data=tmp_path / "b.txt", max_length=1024)
+    tokenizer = tasks.chat_tokenizer()
+    (example,), _ = tk.load_examples(tk.ReplyEncoder(tokenizer, settings))
+    assert tokenizer.decode(example["input_ids"], skip_special_tokens=True) == "".join(lines[:3] + lines[5:])
+
+
+def test_two_equal_sources_of_a_stream_are_refused():
+    with pytest.raises(tk.ToolkitError, match="are the same"):
+        as_stream([TEXTS, TEXTS], ["other"], weights=[1, 3])

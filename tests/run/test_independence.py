@@ -61,6 +61,7 @@ def with_noise(model, batch):
         (nn.BatchNorm1d(4), distance, True),
         (nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4)), distance, True),
         (nn.Tanh(), not_yet_callable, False),
+        (nn.Tanh(), lambda model, batch: (model(batch) @ batch.T).topk(2).values[:, 1], True),
         (nn.Tanh(), with_penalty, True),
         (nn.Tanh(), with_noise, True),
         (nn.Dropout(0.5), distance, False),

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from toolkit.base.console import note
+from toolkit.base.console import note, note_once
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.fingerprint import fingerprint
 from toolkit.data import readers
@@ -144,6 +144,8 @@ def _text_column(table: Table, given: str | None, columns: Columns) -> dict[str,
     if given or len(candidates) != 1:
         problem = f"there is no column {given!r}" if given else "cannot tell which column is the text"
         raise columns.unclear(problem, "--text-column")
+    if len(values) > 1:
+        note_once(f"the text is read from the column {candidates[0]!r}. --text-column names another.")
     return {"text": candidates[0]}
 
 

@@ -26,6 +26,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.cache import cache_root, cached_value
+from toolkit.data.columns import Record
 from toolkit.data.corpus import Corpus, Document, content_hash, open_corpus
 from toolkit.data.examples import INPUT_HASHES, Encoder, Examples, InputEncoder, prepare_examples, selected_rows, survey
 from toolkit.data.mixture import mix
@@ -113,6 +114,8 @@ def load_corpora(settings: RecipeSettings, *, streaming: bool = False) -> tuple[
         return chain.from_iterable(part.read(events) for part in train.values())
 
     keys = [part.key for part in train.values()]
+    if len(set(keys)) < len(keys):  # Their streams would share one cursor.
+        raise ToolkitError("Two of the sources in --data are the same. Name it once, with the sum of their --weights.")
     name = ", ".join(part.name for part in train.values())
     return Corpus(name, fingerprint(keys), cache_root(settings.cache_dir), read, weighted=train), valid
 
@@ -130,6 +133,8 @@ def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
     if not settings.data and not (settings.eval_data and (settings.eval_only or settings.preview)):
         raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
     sets = _select_sets(settings, encoder.tables, pairs=encoder.plain == "pairs")
+    if not settings.eval_only and not settings.allow_overlap:
+        sets.sources.update({name: _without_scored_lines(own, sets.scored) for name, own in sets.sources.items()})
     survey(encoder, list((sets.sources or sets.scored).values()))
     needed = sets.to_split if settings.eval_only else sets.sources
     train = {name: prepare_examples(encoder, sets.sources[name]) for name in needed}
@@ -231,6 +236,28 @@ def _without_scored_examples(
     rest.events[LEAKED] = int(shared.sum())
     note(f"{name or '--data'}: {LEAKED}: {shared.sum():,}.")
     return rest
+
+
+def _without_scored_lines(train: Selection, valid: Mapping[str, Selection]) -> Selection:
+    """Leave out the lines of text files that a scored text file has too. Such a line may be a whole example."""
+    scored = [table for selection in valid.values() for table in selection.tables if table.format == "documents"]
+    texts = (record.values["text"] for table in scored for record in table.read(Counter()))
+    lines = chain.from_iterable(map(str.splitlines, texts))
+    hashes = {_words_hash(line, folds=True) for line in lines if len(line.split()) >= FEWEST_LINE_WORDS}
+
+    def read(table: Table, events: Counter[str]) -> Iterator[Record]:
+        for record in table.read(events):
+            own = record.values["text"].splitlines(keepends=True)
+            kept = [line for line in own if _words_hash(line, folds=True) not in hashes]
+            events.update([LEAKED] * (len(own) - len(kept)))
+            yield record._replace(values={"text": "".join(kept)})
+
+    def filtered(table: Table) -> Table:
+        if not hashes or table.format != "documents":
+            return table
+        return replace(table, key=fingerprint(table.key, [other.key for other in scored]), read=partial(read, table))
+
+    return replace(train, tables=list(map(filtered, train.tables)))
 
 
 class Choice(NamedTuple):

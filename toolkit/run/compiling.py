@@ -119,6 +119,8 @@ def should_compile(prepared: Prepared, start: Start, flops: float) -> bool:
     accelerator = prepared.accelerator
     chosen = prepared.settings.compile
     if not prepared.settings.fast_paths:
+        if chosen:
+            note("--no-fast-paths turns --compile off too.")
         return False
     if chosen is None and start.checkpoint and start.resumes:
         chosen = start.checkpoint.info["command"]["free"].get("compile")

@@ -11,7 +11,7 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from toolkit.base.console import note
-from toolkit.base.errors import ToolkitError
+from toolkit.base.errors import ToolkitError, is_out_of_memory
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import batch_to_device
 from toolkit.base.wrappers import evaluation_mode, in_pass, modes_kept, reshard
@@ -111,8 +111,12 @@ def _find_cause(prepared: Prepared, data: Any, training: bool) -> Literal["paddi
     def losses_add_up() -> bool:
         return all(_agree(prepared, score([long, short]), score([long]) + score([short])) for short in shorts)
 
-    if losses_add_up():
-        return None
+    score(pair)  # A loss that fails here too is left to fail in the first step.
+    try:
+        if losses_add_up():
+            return None
+    except TRIAL_ERRORS as error:  # It needs other examples beside each one.
+        return None if is_out_of_memory(error) else "other"
     is_random = not all(_agree(prepared, score(pair), score(pair, seed)) for seed in (1, 2))
     module.eval()
     if losses_add_up():

@@ -46,7 +46,15 @@ from toolkit.run.evaluate import are_same_sets, by_name, final_results, named_se
 from toolkit.run.export import check_export, export
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
-from toolkit.run.optim import Optimizers, exports_best, last_step_at_peak, place_average, swap_weights, update_average
+from toolkit.run.optim import (
+    Optimizers,
+    exports_best,
+    last_step_at_peak,
+    place_average,
+    swap_weights,
+    update_average,
+    warmup_steps,
+)
 from toolkit.run.prepare import accelerator_for, freed_memory_kept, kernel_options, prepare, shard_mirrors
 from toolkit.run.resume import Best, best_checkpoint, best_so_far, describe_run, find_start, restore
 from toolkit.run.signals import UNFINISHED, Preemption
@@ -186,6 +194,7 @@ class Run:
         self._preemption = Preemption(settings)
         self._stop_requested = False
         self._in_loop = False  # Outside `for batch in run`, every update is a step of its own.
+        self._note_idle_settings()
         self._open()
 
     # The loop
@@ -657,6 +666,16 @@ class Run:
     def history(self) -> "pandas.DataFrame":
         """Everything that has been logged so far, over all launches, with a row for each step."""
         return history(self._folder.path)
+
+    def _note_idle_settings(self) -> None:
+        settings, total = self.settings, self.total_steps
+        if self._optimizers.follow_the_settings and warmup_steps(settings, total) > total:
+            note(f"--warmup is longer than the run's {total:,} steps, so the learning rate never reaches its peak.")
+        interval = self._feed.steps_per_epoch if settings.eval_every == "epoch" else settings.eval_every
+        if settings.patience and (total - 1) // (interval or total) <= settings.patience:
+            note(f"--patience {settings.patience} cannot stop a run with so few evaluations. Lower --eval-every.")
+        if settings.workers and self._feed.is_streamed:
+            note("a stream is read without --workers. Only evaluation uses them.")
 
     def _open(self) -> None:
         """Claim the folder, and say what is about to run."""

@@ -119,7 +119,7 @@ class Settings:
     keep_every: int | None = setting(None, "Also keep a checkpoint at each multiple of this step.", at_least=1)
     from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")
     stop_after: int | None = setting(None, "Save and exit after this step.", kind="action", at_least=1)
-    allow_change: bool = setting(False, "Resume even if the length or learning rate has changed.", kind="action")
+    allow_change: bool = setting(False, "Resume with another length, rate or starting weights.", kind="action")
     overwrite: bool = setting(False, "Delete the files that the run wrote, and start again.", kind="action")
 
     # The values that the user did not give. It is a field so that `dataclasses.replace` carries it along.

@@ -125,6 +125,9 @@ class LabelEncoder(Encoder):
         if self.task == "multi_label":
             if cell == "":
                 tell("blank label cells, read as having none of the labels")
+            dropped = set(map(label_key, self.settings.drop_labels)).intersection(map(label_key, names))
+            if dropped and self.settings.strict_labels:
+                raise row.error(f"--drop-labels cannot drop {min(dropped)!r} from among several labels. Fix the row.")
             return sorted({self._classes.id_in(row, name) for name in names})
         if len(names) > 1:
             raise row.error(f"{len(names)} labels, but the task takes one. Fix the row, or give --task multi_label.")

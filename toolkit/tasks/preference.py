@@ -232,7 +232,7 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
     # Quantised weights may be repacked by a first pass, which a later launch finds in the cache and does not make.
     sketch = weights_sketch(weight for weight in model.parameters() if weight.is_floating_point())
     options = [name for name in ("deterministic", "hub_kernels") if getattr(settings, name)]
-    options += [f"{torch.get_num_threads()} threads"] * settings.deterministic
+    options += [f"{torch.get_num_threads()} threads, {settings.micro_batch_size} pairs"] * settings.deterministic
     key = fingerprint(data, weights, model.config.to_dict(), precision, accelerator.device.type, *options)
     fresh: dict[str, Any] = {}
 
@@ -247,10 +247,11 @@ def with_reference(accelerator: Accelerator, model: Any, pairs: Any, settings: R
 
 
 def _score(accelerator: Accelerator, model: Any, pairs: Any, settings: RecipeSettings) -> list[list[float]]:
-    """Score in micro-batches that do not depend on the layout, since padding changes the rounding."""
+    """Score in micro-batches that do not depend on the process count, since padding changes the rounding."""
     objective = DPO(beta=1.0)  # Against a reference of 0, its rewards are the log-probabilities.
     budget = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_WITH_LOGITS
     size = max(1, int(budget / typical_length(pairs, objective)))
+    size = min(size, settings.micro_batch_size or size)
     batcher = Batcher(objective, size, accelerator.process_index, accelerator.num_processes)
     placed = not getattr(model, "is_quantized", False) and shards_of(model) is None
     loss_module = LossModule(model, objective, FastPaths())

@@ -243,3 +243,8 @@ def test_pairs_are_not_scored_on_single_texts():
     assert encode(pairs, text_column="sentence1")[1][0]["text_pair"] == "b"
     with pytest.raises(tk.ToolkitError, match="some of the data has pairs"):
         encode(pairs, eval_data=with_labels(0))
+
+
+def test_a_label_that_cannot_be_dropped_from_among_others_is_refused():
+    with pytest.raises(tk.ToolkitError, match="cannot drop 'spam'"):
+        encode(with_labels(["spam", "bill"], ["bill"], ["post"]), drop_labels="spam")
