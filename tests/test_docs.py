@@ -43,7 +43,7 @@ def test_the_table_of_flags_has_every_common_one():
 def test_links_lead_to_files_and_headings(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(encoding="utf-8"), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [heading.lower().replace("'", "").replace(" ", "-") for heading in headings]
 
 
 def test_porting_a_loop_takes_under_ten_lines_and_trains_the_same_weights(workplace):

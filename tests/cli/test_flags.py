@@ -128,8 +128,8 @@ def test_help_shows_percent_signs_and_defaults_as_written(capsys):
 
 
 def pretrain(*flags):
-    command = [sys.executable, "-X", "importtime", "recipes/pretrain.py", *flags]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    command = [sys.executable, "-X", "importtime", ROOT / "recipes/pretrain.py", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines() if line.startswith("import time")}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "accelerate", "datasets"}

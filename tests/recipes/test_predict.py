@@ -125,7 +125,7 @@ def test_a_runs_own_predictions_and_the_input_are_never_replaced(tmp_path):
     results = tasks.run("classify", values, predict=[{"text": "ka"}], output_dir=tmp_path / "run", overwrite=True)
     assert results == {"path": str(tmp_path / "run/predict/predictions.jsonl"), "records": 1}
     assert {path: path.read_bytes() for path in before} == before
-    with pytest.raises(tk.ToolkitError, match="would delete --predict"):
+    with pytest.raises(tk.ToolkitError, match="which --predict needs"):
         tasks.run("classify", values, predict=results["path"], output_dir=tmp_path / "run")
 
 

@@ -33,7 +33,7 @@ def weights(folder):
     return file.read_bytes()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * ("-qlora" in case)) for case in CASES])
 def test_a_resumed_run_is_bit_identical(case, tmp_path):
     """Step 3 is in the middle of a rollout."""
     name, values = workplace(case, tmp_path)

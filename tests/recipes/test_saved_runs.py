@@ -51,7 +51,8 @@ def test_a_finished_runs_own_command_scores_and_predicts_with_its_model(tmp_path
     values = tasks.workplace(name, tmp_path) | lora | {"steps": 2, "learning_rate": 3e-2}
     trained = command(module, values)
     scored = command(module, values, "--eval-only")
-    for score in (key for key in trained if key.startswith("eval_")):
+    # Perplexity is exp(eval_loss), so at 500 it turns the loss's last bit into 2e-4.
+    for score in (key for key in trained if key.startswith("eval_") and key != "eval_perplexity"):
         assert scored[score] == pytest.approx(trained[score], abs=1e-4), score
     own = command(module, values, "--predict", values["eval_data"])
     export = {"model": tmp_path / "run/model", "output_dir": tmp_path / "out", "micro_batch_size": 2} | lora

@@ -55,7 +55,7 @@ def test_the_gradient_has_the_bits_of_plain_accumulation(tmp_path, shard):
     ("optimizer", "precision", "shard"),
     [
         ("adamw", "fp32", True),
-        ("muon", "bf16", False),
+        pytest.param("muon", "bf16", False, marks=slow),
         pytest.param("muon", "bf16", True, marks=slow),
         pytest.param("adamw", "fp16", False, marks=slow),
     ],

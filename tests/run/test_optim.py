@@ -6,7 +6,7 @@ from torch import nn
 
 import toolkit as tk
 from tests.support import models
-from toolkit.run import optim
+from toolkit.run import muon
 from toolkit.run.optim import create_optimizer, learning_rate_factor
 
 
@@ -44,7 +44,7 @@ def moved(make_optimizer, shapes, steps=3):
 
 
 def ours(dtype=torch.float32):
-    return lambda weights: optim.Muon([{"params": weights, "muon": True}], 1.0, weight_decay=0.1, dtype=dtype)
+    return lambda weights: muon.Muon([{"params": weights, "muon": True}], 1.0, weight_decay=0.1, dtype=dtype)
 
 
 SHAPES = [(32, 64), (64, 32), (32, 64), (48, 48)]
@@ -66,7 +66,7 @@ def test_muons_step_is_about_as_large_as_adamws():
 
 def test_batching_and_stacked_experts_do_not_change_muons_update(monkeypatch):
     together, (stacked,) = moved(ours(), [(16, 32)] * 3), moved(ours(), [(3, 16, 32)])
-    monkeypatch.setattr(optim, "MOST_STACKED", 1)
+    monkeypatch.setattr(muon, "MOST_STACKED", 1)
     torch.testing.assert_close(together, moved(ours(), [(16, 32)] * 3))
     torch.testing.assert_close(torch.stack(together), stacked)
 

@@ -104,7 +104,10 @@ def test_masking_noise_is_the_same_in_any_layout(tmp_path):
 
 @pytest.mark.parametrize(
     ("processes", "optimizer", "precision"),
-    [pytest.param(3, "adamw", "fp32", marks=pytest.mark.slow), (2, "muon", "bf16"), (2, "adamw", "fp16")],
+    [
+        (2, "muon", "bf16"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(3, "adamw", "fp32"), (2, "adamw", "fp16")]),
+    ],
 )
 def test_stopped_and_killed_runs_end_bit_identical(tmp_path, processes, optimizer, precision):
     """R1-R6, R12, R15. It stops inside an epoch, is killed past a save on an epoch's edge, and stops again."""

@@ -248,9 +248,9 @@ def test_a_recipes_own_flag_is_noted_when_it_changes_and_a_finished_run_keeps_it
     def fit(**changes):
         chosen = Settings(output_dir=tmp_path, steps=2, batch_size=4, **changes)
         tk.Run(models.llama(), models.rows(8), tk.CausalLM(), chosen).fit()
-        return capsys.readouterr().err
+        return "".join(capsys.readouterr())
 
     fit(stop_after=1)
     assert "--gamma was 1.0 and is now 2.0" in fit(gamma=2.0)
-    assert "the run had finished already" in fit(gamma=3.0)
+    assert "To train anew, add --overwrite" in fit(gamma=3.0)
     assert json.loads((tmp_path / "config.json").read_text())["gamma"] == 2.0

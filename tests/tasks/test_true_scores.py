@@ -46,7 +46,7 @@ def test_a_run_is_not_taken_for_that_of_weights_that_have_replaced_its_own(tmp_p
     (tmp_path / "copy").rename(tmp_path / "base")
     assert tasks.run("finetune", values) == first
     shutil.copy(tmp_path / "run/model/model.safetensors", tmp_path / "base")
-    with pytest.raises(tk.ToolkitError, match="other weights than those that --model holds now"):
+    with pytest.raises(tk.ToolkitError, match="the weights in --model have changed"):
         tasks.run("finetune", values)
     assert tasks.run("finetune", values, overwrite=True)["eval_loss"] < first["eval_loss"]
 

@@ -140,6 +140,8 @@ class Optimizers:
 
         self._is_users = bool(optimizers)
         if not optimizers:
+            if not any(weight.requires_grad for weight in model.parameters()):
+                raise ToolkitError("The model has no trainable weights. Check --freeze, or set requires_grad.")
             group = torch.distributed.group.WORLD if self.accelerator.num_processes > 1 else None
             self.by_name[""] = create_optimizer(model, self.settings, DTYPES[self.settings.precision], group)
         for optimizer in self.by_name.values():

@@ -625,7 +625,6 @@ class Run:
         results = on_main(self.accelerator, lambda: self._folder.earlier_results(step, scoring))
         if results:
             say(f"Final  {format_scores({name: results[name] for name in results if name.startswith('eval_')})}")
-            note("the run had finished already. To train anew, as with another loss, add --overwrite.")
         return results
 
     def _write_results(self, step: int) -> dict[str, Any]:
