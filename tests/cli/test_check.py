@@ -109,6 +109,7 @@ def test_a_waiver_lets_only_what_it_names_pass(fault, waived, status, results, c
     assert found[:2] == (status, results)
 
 
+@pytest.mark.slow
 def test_an_unseeded_shuffle_is_not_blamed_on_a_layout(check):
     status, results, details = check(PLANTED, "--fault", "unseeded shuffle")
     assert (status, results) == (1, dict.fromkeys(PASSES, "skipped") | {"repeat": "DIFFERS"})

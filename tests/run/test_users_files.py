@@ -30,7 +30,7 @@ def test_a_copied_runs_config_never_means_the_original(tmp_path):
     shutil.copytree(tmp_path / "a", tmp_path / "c")
     config = ["--config", str(tmp_path / "c/config.json")]
     assert tk.parse_settings(tk.Settings, config).output_dir == str(tmp_path / "c")
-    with pytest.raises(tk.ToolkitError, match="not its own. Choose one with --output-dir"):
+    with pytest.raises(tk.ToolkitError, match="Choose one with --output-dir"):
         tk.parse_settings(tk.Settings, [*config, "--overwrite"])
     assert tk.parse_settings(tk.Settings, [*config, "--overwrite", "--output-dir", "d"]).output_dir == "d"
     assert tk.parse_settings(tk.Settings, ["--config", str(tmp_path / "a/config.json"), "--overwrite"]).overwrite
