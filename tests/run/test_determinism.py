@@ -83,9 +83,9 @@ def test_many_micro_batches_have_the_bits_of_one_process(tmp_path, processes, la
 def test_without_the_flag_the_bits_differ(tmp_path):
     """Or the tests above would show nothing."""
     options = {"build": odd_gpt2, "dropout": 0.3, "steps": 5}
-    train(tmp_path / "one", **options)
-    launch(3, train, tmp_path / "many", **options)
-    assert plain.logged(tmp_path / "one") != plain.logged(tmp_path / "many")
+    _, one, _ = train(tmp_path / "one", **options)
+    (_, many, _), *_ = launch(3, train, tmp_path / "many", **options)
+    assert not all(torch.equal(one[name], many[name]) for name in one)  # A loss can round such a difference away.
 
 
 def threads_of_a_run(folder, **changes):
