@@ -42,7 +42,7 @@ class Settings(tk.RecipeSettings):
     output_dir: str = "runs/pretrain"
     batch_size: int = tk.setting(None, "Rows per update, over all processes. Default: the preset's, or 32.")
     learning_rate: float = tk.setting(None, "The peak rate. Default: the preset's, or 1e-3; 1e-4 if --pretrained.")
-    optimizer: Literal["adamw", "muon"] = "muon"
+    optimizer: Literal["adamw", "adamw8bit", "muon"] = "muon"
     schedule: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
     warmup: float = tk.setting(None, "In steps or, below 1, as a share of the run. Default: by --init.")
     decay_share: float = tk.setting(None, "The share of the run over which wsd decays. Default: by --init.")

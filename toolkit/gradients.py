@@ -67,11 +67,12 @@ def backward(
     own_weights = weights_of(modules)
     require_fp32_weights(model, own_weights)
     require_prepared_precision(accelerator, modules)
-    weights, unsynchronised = _find_weights(accelerator, model, own_weights, ordered)
+    weights, unsynchronised = _find_weights(accelerator, model, modules, own_weights, ordered)
 
     # The count is known only after the last forward pass, so sums go backward and the gradients are divided.
     with _earlier_gradients_aside(accelerator, model, loss_fn, own_weights, weights):
         totals, fp16_divisor = _run_passes(accelerator, model, window, loss_fn, unsynchronised, ordered)
+        window.draw += 1
         totals.reduce(accelerator, ordered=ordered)
 
         # An ordered sum adds up the processes' gradients, whereas DDP and FSDP average them.
@@ -112,7 +113,7 @@ def _run_passes(
         if shards is not None:
             shards.set_requires_all_reduce(is_last or ordered)  # This matters only for hybrid sharding.
         with ExitStack() as contexts:
-            contexts.enter_context(seeded(info.seed, accelerator.device))
+            contexts.enter_context(seeded(window.drawn(info.seed), accelerator.device))
             if ddp is not None and (ordered or not is_last):
                 contexts.enter_context(accelerator.no_sync(ddp))
             torch.clear_autocast_cache()  # A user's long autocast region may hold stale casts that have no gradient.
@@ -185,10 +186,9 @@ def _must_call(model: nn.Module) -> Iterator[None]:
 
 
 def _find_weights(
-    accelerator: Accelerator, model: nn.Module, own: list[Any], ordered: bool
+    accelerator: Accelerator, model: nn.Module, modules: list[nn.Module], own: list[Any], ordered: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return every weight that may get a gradient, and those whose gradients neither DDP nor FSDP exchanges."""
-    modules = all_modules(model)
     other_models = [other for other in private.prepared(accelerator, "models") if other not in modules]
     others: list[Any] = weights_of([module for other in other_models for module in all_modules(other)])
     optimized = optimized_weights(*private.prepared(accelerator, "optimizers"))

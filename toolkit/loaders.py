@@ -25,7 +25,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import RandomState, derive_seed, seed_all, seeded
 from toolkit.distributed.ranks import DIFFERENT_DATA, Call, on_all, on_main, roll_call
-from toolkit.window import Window, WindowStream, deal, draw_seed, on_device, window_loader
+from toolkit.window import Window, WindowStream, deal, draw_seed, fetch, on_device, window_loader
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
 BATCHES_PER_SEED = 1024  # Seeding a sampler only this often keeps skipping cheap.
@@ -96,11 +96,11 @@ class LoaderShard:
         self,
         accelerator: Accelerator,
         loader: Any,
-        accumulation: int | None = None,
-        batches_per_update: int | None = None,
+        accumulation: int | None,
+        batches_per_update: int | None,
         *,
+        presplit: bool,
         every_row: bool = False,
-        presplit: bool = False,
     ) -> None:
         sizes = [size for size in (accumulation, batches_per_update) if size is not None]
         if len(sizes) > 1 or min(sizes, default=1) < 1:
@@ -497,10 +497,3 @@ class _PersistentStream(IterableDataset[Any]):
         self.epoch = epoch
         seed_all(seed + getattr(data.get_worker_info(), "id", 0))
         return iter(self.dataset)
-
-
-def fetch(dataset: Any, indices: list[int]) -> list[Any]:
-    """Read the examples at `indices`, in one call if the data set allows it."""
-    if getattr(dataset, "__getitems__", None):
-        return dataset.__getitems__(indices)
-    return [dataset[index] for index in indices]

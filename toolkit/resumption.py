@@ -65,7 +65,7 @@ def resume(
 
     on_main(accelerator, lock)
     newest = newest_whole(accelerator, path, "or use another folder")
-    checkpoints = Checkpoints(accelerator, path, newest.run_id if newest else None, keep_last, keep_every)
+    checkpoints = Checkpoints(accelerator, path, newest, keep_last, keep_every)
     reshard(everything.modules.values())
 
     notes = everything.others["loop_notes"]

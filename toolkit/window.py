@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +14,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.base.tensors import batch_to_device
 from toolkit.distributed.ranks import on_main
+
+Seed = TypeVar("Seed", int, int | None)
 
 
 class BatchInfo(NamedTuple):
@@ -50,18 +52,13 @@ class Window(list[Any]):
         self.info = list(info)
         self.tokens = tokens  # The number of tokens on all processes, without padding.
         self.digest = digest  # A digest of the indices, which must be equal on all processes.
-        self.uses = 0  # The number of calls of `backward`, each of which draws other noise.
+        self.draw = 0  # This numbers the noise of the next `backward`, which then adds 1.
         self.seed = 0  # A seed that is the same on all processes.
         self.is_repeat = False  # Whether the previous step had the same examples.
 
-    def reseeded(self, number: int) -> "Window":
-        """Return a new window of the same batches, with other seeds for each `number` above 0."""
-        window = Window(self, self.info, digest=self.digest)
-        window.seed = derive_seed(self.seed, number) if number else self.seed
-        for place, info in enumerate(self.info):
-            if number and info.seed is not None:
-                window.info[place] = info._replace(seed=derive_seed(info.seed, number))
-        return window
+    def drawn(self, seed: Seed) -> Seed:
+        """Return what the window's own seed, or the seed of one of its batches, becomes in the present draw."""
+        return derive_seed(seed, self.draw) if self.draw and seed is not None else seed
 
 
 def deal(numbers: range, seed: int | None, rank: int, processes: int) -> list[tuple[int, BatchInfo]]:
@@ -100,8 +97,7 @@ def as_window(accelerator: Accelerator, batches: Sequence[Any]) -> Window:
         return window
     if len(batches) != len(batches.info):
         raise ToolkitError("Batches were added to the window or taken from it. Replace them in place only.")
-    batches.uses += 1
-    return batches.reseeded(batches.uses - 1)
+    return batches
 
 
 def _real_rows_now(accelerator: Accelerator) -> int | None:
@@ -123,6 +119,13 @@ def _real_rows_now(accelerator: Accelerator) -> int | None:
         return None if rank < (len(shard.batch_sampler) % processes or processes) else 0
     left = len(shard.batch_sampler.sampler) % loader.total_batch_size  # type: ignore[arg-type]
     return max(0, left - rank * loader.total_batch_size // processes) if left else None
+
+
+def fetch(dataset: Any, indices: list[int]) -> list[Any]:
+    """Read the examples at `indices`, in one call if the data set allows it."""
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
 
 
 class WindowStream(IterableDataset[Window]):

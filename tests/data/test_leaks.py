@@ -246,14 +246,19 @@ def test_two_processes_select_leave_out_and_score_the_same_rows_as_one_does_on_c
         assert results["eval_loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_fine_tuning_leaves_out_the_lines_of_a_text_file_that_are_scored(tmp_path):
+def test_fine_tuning_leaves_out_the_lines_of_a_text_file_that_are_scored(tmp_path, monkeypatch):
     lines = [f"this is line number {number} of the file, which is long enough\n" for number in range(12)]
-    (tmp_path / "a.txt").write_text("".join(lines))
-    (tmp_path / "b.txt").write_text("".join(lines[3:5]))
-    settings = tk.ReplySettings(data=tmp_path / "a.txt", eval_data=tmp_path / "b.txt", max_length=1024)
+    files = {"a.txt": lines[:6], "b.md": lines[6:], "all.txt": lines[4:5], "scored.txt": lines[3:8]}
+    for name, own in files.items():
+        (tmp_path / name).write_text("".join(own))
+    *data, scored = (tmp_path / name for name in files)
+    settings = tk.ReplySettings(data=data, eval_data=scored, max_length=1024)
     tokenizer = tasks.chat_tokenizer()
-    (example,), _ = tk.load_examples(tk.ReplyEncoder(tokenizer, settings))
-    assert tokenizer.decode(example["input_ids"], skip_special_tokens=True) == "".join(lines[:3] + lines[5:])
+    for _ in range(2):  # The second time, the cache is full and no text may be read.
+        train, _ = tk.load_examples(tk.ReplyEncoder(tokenizer, settings))
+        texts = [tokenizer.decode(example["input_ids"], skip_special_tokens=True) for example in train]
+        assert texts == ["".join(lines[:3]), "".join(lines[8:])]
+        monkeypatch.setattr("toolkit.data.readers.read_documents", None)
 
 
 def test_two_equal_sources_of_a_stream_are_refused():

@@ -12,6 +12,7 @@ import toolkit as tk
 from tests.release import programs
 from tests.support import plain, tasks
 from tests.support.processes import ROOT, launch
+from toolkit.checkpoint.migrate import IMPLIED
 
 FIRST, RELEASE = "bfa5a4a", "41bfb07"  # both write version 1 of the checkpoint format
 STORED = [(FIRST, name) for name in ("muon-stream", "lora", "sharded")]
@@ -103,3 +104,13 @@ def test_a_checkpoint_of_the_helpers_with_dropout_resumes_on_two_processes_or_on
     del expected[1], expected[2]
     assert launch(2, programs.loop_with_dropout, tmp_path) == [pytest.approx(expected, abs=1e-6)] * 2
     assert list(programs.loop_with_dropout(tmp_path)) == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("fact", "task", "pair"), [("detects_rerankers", "regression", None), ("strict_labels", "binary", "p")]
+)
+def test_only_one_fact_makes_an_earlier_run_read_a_rerankers_data_as_the_release_did(fact, task, pair):
+    rows = [{"query": f"q{label}", "passage": "p", "label": label} for label in (0, 1)]
+    changes = {fact: IMPLIED[fact], "ignore_columns": ["*"]}
+    encoder, examples = tasks.encode(tk.ClassificationEncoder, tasks.tokenizer(), rows, ["score"], **changes)
+    assert (encoder.task, examples[0].get("text_pair")) == (task, pair)

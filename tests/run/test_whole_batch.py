@@ -80,6 +80,16 @@ def test_one_micro_batch_runs_once_and_several_twice_with_the_same_dropout(tmp_p
     plain.assert_identical(objective.seen[:passes], objective.seen[-passes:])
 
 
+def test_a_batchs_second_update_draws_other_dropout_and_the_same_in_both_runs(tmp_path):
+    objective = Watched()
+    objective.seen = []
+    chosen = settings(tmp_path, batch_size=len(POINTS), micro_batch_size=4, steps=1, learning_rate=0)
+    run = tk.Run(Towers(dropout=0.5), POINTS, objective, chosen)
+    for batch in run:
+        assert run.step(batch).loss != run.step(batch).loss
+    plain.assert_identical(objective.seen[-6:-3], objective.seen[-3:])
+
+
 def evaluation_loss(folder, size):
     chosen = settings(folder, batch_size=4, micro_batch_size=size)
     return tk.score_model(Towers(), POINTS, Contrastive(), chosen)["eval_loss"]

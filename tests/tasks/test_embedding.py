@@ -253,5 +253,5 @@ def test_a_long_list_of_negatives_is_refused_until_it_is_cut(negatives):
 def test_a_run_of_the_release_goes_on_with_the_prompt_that_it_borrowed(tmp_path):
     saved_embedder(tmp_path).save(str(tmp_path / "model"))
     edit(tmp_path / "model/config_sentence_transformers.json", prompts={"query": "q", "passage": "p"})
-    settings = tk.EmbedSettings(model=str(tmp_path / "model"), borrows_prompts=IMPLIED["borrows_prompts"])
+    settings = tk.EmbedSettings(model=str(tmp_path / "model"), strict_prompts=IMPLIED["strict_prompts"])
     assert tk.Embedder.load(settings).prompts["document"] == "p"

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Collection
+from concurrent import futures
+from contextvars import copy_context
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +22,7 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.run_folder import checkpoint_paths
 from toolkit.checkpoint.state import State, separate_states
-from toolkit.distributed.ranks import on_all, on_main, require_shared
+from toolkit.distributed.ranks import SLOW_GROUP, on_all, on_main, require_shared, slow_group
 
 FORMAT_VERSION = 1
 SET_ASIDE = "damaged-"
@@ -61,7 +64,7 @@ class Checkpoint:
                 ) from error
             raise DamagedManifest(f"{path / 'manifest.json'} {CHANGED}") from error
 
-    def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...] = ()) -> None:
+    def restore(self, accelerator: Accelerator, state: State, optional: tuple[str, ...]) -> None:
         """Load `state` on every rank. On another process count, every rank gets the state that rank 0 saved."""
         rank = accelerator.process_index
         if self.processes != accelerator.num_processes:
@@ -105,17 +108,12 @@ def is_ours(path: Path) -> bool:
     return path.is_dir() and (not any(path.iterdir()) or any(any(path.glob(name)) for name in OWN_FILES))
 
 
-def own_files(path: Path) -> list[Path]:
-    """Return the files that the toolkit wrote in a checkpoint's folder."""
-    try:
-        return [path / name for name in ("manifest.json", *Checkpoint.read(path).files)]
-    except DamagedManifest:
-        return [file for pattern in (*OWN_FILES, "state-*.pt", "tokenizer/*") for file in path.glob(pattern)]
-
-
 def users_files(path: Path) -> list[Path]:
     """Return the files, links and folders that the user has added to a checkpoint's folder."""
-    own = own_files(path)
+    try:
+        own = [path / name for name in ("manifest.json", *Checkpoint.read(path).files)]
+    except DamagedManifest:
+        own = [file for pattern in (*OWN_FILES, "state-*.pt", "tokenizer/*") for file in path.glob(pattern)]
     folders = {folder for file in own for folder in file.parents if folder.is_relative_to(path) and folder.is_dir()}
     return sorted({entry for folder in folders for entry in folder.iterdir()} - folders - {*own})
 
@@ -169,10 +167,20 @@ def newest_whole(accelerator: Accelerator, run_folder: Path, way_out: str) -> Ch
 
 
 class Checkpoints:
-    """Saves one run's checkpoints and deletes the old ones. Every rank must make every call."""
+    """Saves one run's checkpoints after its `newest`, and deletes the old ones. Every rank must make every call.
+
+    If `has_thread`, a checkpoint can be written in the background while training goes on.
+    """
 
     def __init__(
-        self, accelerator: Accelerator, run_folder: Path, run_id: str | None, keep_last: int, keep_every: int | None
+        self,
+        accelerator: Accelerator,
+        run_folder: Path,
+        newest: Checkpoint | None,
+        keep_last: int,
+        keep_every: int | None,
+        *,
+        has_thread: bool = False,
     ) -> None:
         if keep_last < 1:
             raise ToolkitError(f"keep_last must be at least 1, not {keep_last}.")
@@ -181,33 +189,39 @@ class Checkpoints:
         self.run_folder = run_folder
         self.keep_last = keep_last
         self.keep_every = keep_every
-        self.run_id = run_id or on_main(accelerator, lambda: uuid.uuid4().hex)
+        self.run_id = newest.run_id if newest else on_main(accelerator, lambda: uuid.uuid4().hex)
+        self.longest_save = 0.0  # In seconds.
+        self._pending: futures.Future[None] | None = None
+        self._context = copy_context()
+        if has_thread:  # The thread has its own process group, so that its messages cannot cross those of the training.
+            self._context.run(SLOW_GROUP.set, "background")
+            self._context.run(slow_group, accelerator)  # The group must be created while all ranks are still there.
 
     def path(self, step: int) -> Path:
         return self.run_folder / "checkpoints" / f"step-{step}"
 
-    def save(self, step: int, state: State, info: dict[str, Any], keep: Collection[int | None] | None) -> Path:
-        """Write a checkpoint atomically, and delete old ones except the steps in `keep`. With None, delete nothing."""
-        write = self._start_save(step, state, info, keep)
-        write()
-        return self.path(step)
-
-    def _start_save(
+    def save(
         self,
         step: int,
         state: State,
         info: dict[str, Any],
         keep: Collection[int | None] | None,
         add_files: Callable[[Path], object] | None = None,
-        copy: bool = False,
-    ) -> Callable[[], None]:
-        """Take a snapshot, and return the function that writes it. `add_files(folder)` may write further files."""
+        *,
+        background: bool = False,
+    ) -> Path:
+        """Write a checkpoint atomically, and delete old ones except the steps in `keep`. With None, delete nothing.
+
+        `add_files(folder)` may write further files. With `background`, this returns once the state is copied.
+        """
+        self.wait()
+        started = time.monotonic()
         path = self.path(step)
         info = deepcopy(info)
         if self.keep_every and step % self.keep_every == 0:
             info["stays"] = True  # It is kept even if a later launch has another `keep_every`.
         on_main(self.accelerator, lambda: self._start_draft(path, add_files))
-        snapshot = state.snapshot(self.accelerator, copy=copy)
+        snapshot = state.snapshot(self.accelerator, copy=background)
 
         def write() -> None:
             draft = atomic.draft_of(path)
@@ -222,8 +236,27 @@ class Checkpoints:
                     shutil.rmtree(draft, ignore_errors=True)
             if keep is not None:
                 on_main(self.accelerator, lambda: self._rotate(keep))
+            self.longest_save = max(self.longest_save, time.monotonic() - started)
 
-        return write
+        if background:
+            threads = futures.ThreadPoolExecutor(1)
+            self._pending = threads.submit(self._context.run, write)
+            threads.shutdown(wait=False)
+        else:
+            write()
+        return path
+
+    def wait(self) -> None:
+        """Wait for any save in the background, and raise its error if it failed."""
+        if self._pending is not None:
+            futures.wait([self._pending])  # If this is interrupted, the save is still pending.
+            pending = self._pending
+            self._pending = None
+            pending.result()
+
+    def failure(self, *, wait: bool = False) -> BaseException | None:
+        """Return the error of a failed save in the background, if any. `wait` still raises it."""
+        return self._pending.exception() if self._pending is not None and (wait or self._pending.done()) else None
 
     def _start_draft(self, path: Path, add_files: Callable[[Path], object] | None) -> None:
         found, _ = _read_manifests(self.run_folder)

@@ -34,7 +34,8 @@ OF_THE_LAUNCH = {"output_dir", "cache_dir", "time_limit", "shard", "shard_group_
 OF_THE_LAUNCH |= {"micro_batch_size", "compile"}
 # These describe particular files, so they do not carry over to other data.
 OF_THE_FILES = {"data", "weights", "eval_data", "encoding", "delimiter", "header", "quoting", "where"}
-OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits", "strict_labels"}
+OF_THE_FILES |= {"ignore_columns", "allow_overlap", "held_out_by", "folders_have_splits"}
+OF_THE_FILES |= {"strict_labels", "strict_images"}
 # An export keeps the next two kinds, and the names of columns. None of them is a path or can name code to run.
 OF_THE_MODEL = {"max_length", "max_target_length", "as_chat", "prefix", "source_language", "target_language"}
 OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}

@@ -24,10 +24,9 @@ from toolkit.data.columns import Columns, Entry, Record, Row, as_record, as_text
 from toolkit.data.files import COMPRESSIONS, encoding_of, line_chunks, open_bytes
 from toolkit.data.order import evenly_spaced, shuffled
 from toolkit.data.selection import Selection, UnusedColumns
-from toolkit.data.sources import SAMPLED_FILES, SAMPLED_RECORDS, Table
+from toolkit.data.sources import SAMPLED_FILES, SAMPLED_RECORDS, TEXT_COLUMNS, Table
 from toolkit.settings.recipe import RecipeSettings
 
-TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence", "input_ids")
 PIECE_BYTES = 1 << 19
 PIECE_ROWS = 1024
 PEEK_BYTES = 1 << 16
@@ -136,7 +135,7 @@ def _text_column(table: Table, given: str | None, columns: Columns) -> dict[str,
         return {"text": "text"}
     if given and several_columns(given, values):
         return {"text": given}
-    for name in [given] if given else TEXT_COLUMNS:
+    for name in [given] if given else [*TEXT_COLUMNS, "input_ids"]:
         if found := match(name, values):
             return {"text": found}
     strings = [name for name, value in values.items() if isinstance(value, str) and name not in table.classes]

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed
 from toolkit.data.order import shuffled
+from toolkit.data.stream import Stream
 
 
 def mix(sources: Mapping[str, Any], weights: Sequence[float]) -> Any:
@@ -30,12 +31,12 @@ def parts_of(data: Any) -> list[Any]:
 
 
 def is_streamed(data: Any) -> bool:
-    return any(type(part).__name__ == "Stream" and hasattr(part, "sample") for part in parts_of(data))
+    return any(isinstance(part, Stream) for part in parts_of(data))
 
 
 def sample_of(data: Any) -> Any:
     """Return examples that can be indexed: all of them, or a stream's first few."""
-    return data.sample if is_streamed(data) and not isinstance(data, Mixture) else data
+    return data.sample if isinstance(data, Stream) else data
 
 
 class Mixture:

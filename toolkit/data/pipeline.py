@@ -14,7 +14,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ MOST_EXAMPLES = 2000
 CHARACTERS_SHARE = 0.05
 MOST_CHARACTERS = 4_000_000  # This gives about a million targets, which is enough for a steady loss.
 SHORTEST_TAIL = 2  # A single ready id gives no target.
-TEXT_FILE = re.compile(r"\.txt(\.\w+)?(,|$)", re.IGNORECASE)  # This matches a document's `where`.
+TEXT_FILE = re.compile(r"\.txt(\.\w+)?(,|$)", re.IGNORECASE)  # Such a file often has an example on each line.
 FEWEST_LINE_WORDS = 5  # A shorter line, such as a heading, may recur by chance.
 LEAKED = "examples left out of training because their input is also scored"
 
@@ -134,7 +134,7 @@ def load_examples(encoder: Encoder) -> tuple[Any, dict[str, Examples]]:
         raise ToolkitError("There is no data. Give --data a file, a folder or a Hub data set.")
     sets = _select_sets(settings, encoder.tables, pairs=encoder.plain == "pairs")
     if not settings.eval_only and not settings.allow_overlap:
-        sets.sources.update({name: _without_scored_lines(own, sets.scored) for name, own in sets.sources.items()})
+        sets = _without_scored_lines(sets, settings)
     survey(encoder, list((sets.sources or sets.scored).values()))
     needed = sets.to_split if settings.eval_only else sets.sources
     train = {name: prepare_examples(encoder, sets.sources[name]) for name in needed}
@@ -238,28 +238,6 @@ def _without_scored_examples(
     return rest
 
 
-def _without_scored_lines(train: Selection, valid: Mapping[str, Selection]) -> Selection:
-    """Leave out the lines of text files that a scored text file has too. Such a line may be a whole example."""
-    scored = [table for selection in valid.values() for table in selection.tables if table.format == "documents"]
-    texts = (record.values["text"] for table in scored for record in table.read(Counter()))
-    lines = chain.from_iterable(map(str.splitlines, texts))
-    hashes = {_words_hash(line, folds=True) for line in lines if len(line.split()) >= FEWEST_LINE_WORDS}
-
-    def read(table: Table, events: Counter[str]) -> Iterator[Record]:
-        for record in table.read(events):
-            own = record.values["text"].splitlines(keepends=True)
-            kept = [line for line in own if _words_hash(line, folds=True) not in hashes]
-            events.update([LEAKED] * (len(own) - len(kept)))
-            yield record._replace(values={"text": "".join(kept)})
-
-    def filtered(table: Table) -> Table:
-        if not hashes or table.format != "documents":
-            return table
-        return replace(table, key=fingerprint(table.key, [other.key for other in scored]), read=partial(read, table))
-
-    return replace(train, tables=list(map(filtered, train.tables)))
-
-
 class Choice(NamedTuple):
     """The held-out documents' hashes by content and by words. `tail` is the share of each, or 0 for all of it."""
 
@@ -338,23 +316,12 @@ def _choose(corpus: Corpus, folds: bool) -> tuple[list[int], list[int], float]:
 def _without_scored_documents(corpus: Corpus, valid: Mapping[str, Corpus], settings: RecipeSettings) -> Corpus:
     """Return the corpus without the documents and lines that are scored. The key changes only if any are removed."""
     folds = settings.held_out_by == "tokens"
-    hashes = set()
-    for document in chain.from_iterable(part.read(Counter()) for part in valid.values()):
-        lines = [line for line in _lines(document) if len(line.split()) >= FEWEST_LINE_WORDS]
-        hashes |= {_words_hash(text, folds) for text in (document.content, *lines)}
+    unscored = _text_filter([part.read for part in valid.values()], TEXT_FILE.search, folds)
 
     def keep(documents: Iterator[Document], events: Counter[str]) -> Iterator[Document]:
         for document in documents:
-            lines = _lines(document)
-            kept = [line for line in lines if _words_hash(line, folds) not in hashes]
-            if _words_hash(document.content, folds) in hashes:
-                events[LEAKED] += 1
-            elif len(kept) == len(lines):
-                yield document
-            else:
-                events[LEAKED] += len(lines) - len(kept)
-                if any(map(str.strip, kept)):
-                    yield document._replace(content="".join(kept))
+            if content := unscored(document, events):
+                yield document._replace(content=content)
 
     def count() -> list[int]:
         events: Counter[str] = Counter()
@@ -368,9 +335,60 @@ def _without_scored_documents(corpus: Corpus, valid: Mapping[str, Corpus], setti
     return corpus.filtered(key if leaked else corpus.key, keep)
 
 
-def _lines(document: Document) -> list[str]:
-    """Return the lines of a document from a .txt file, since such a file often has one example on each line."""
-    return str(document.content).splitlines(keepends=True) if TEXT_FILE.search(document.where) else []
+def _without_scored_lines(sets: Sets, settings: RecipeSettings) -> Sets:
+    """Return the sets without the lines of text files that are scored, since one example may hold many lines."""
+    scored = [table for selection in sets.scored.values() for table in selection.tables if table.format == "documents"]
+
+    def documents(table: Table, events: Counter[str]) -> Iterator[Document]:
+        return (Document(record.values["text"], record.where) for record in table.read(events))
+
+    folds = settings.held_out_by == "tokens"
+    unscored = _text_filter([partial(documents, table) for table in scored], lambda _: True, folds)
+
+    def read(table: Table, events: Counter[str]) -> Iterator[Record]:
+        return (Record({"text": unscored(document, events)}, document.where) for document in documents(table, events))
+
+    def filtered(table: Table) -> Table:
+        if not scored or table.format != "documents":
+            return table
+        return replace(table, key=fingerprint(table.key, [other.key for other in scored]), read=partial(read, table))
+
+    sources = {name: replace(own, tables=list(map(filtered, own.tables))) for name, own in sets.sources.items()}
+    return sets._replace(sources=sources)
+
+
+def _text_filter(
+    scored: list[Callable[[Counter[str]], Iterator[Document]]], has_lines: Callable[[str], object], folds: bool
+) -> Callable[[Document, Counter[str]], str | Sequence[int]]:
+    """Return a function that gives the part of a document that is not scored, and counts what it removes.
+
+    `has_lines(where)` says whether a document's lines count as documents too. The `scored` documents are read on the
+    first call, so a launch whose cache is full does not read them.
+    """
+
+    def lines_of(document: Document) -> list[str]:
+        return str(document.content).splitlines(keepends=True) if has_lines(document.where) else []
+
+    @cache
+    def hashes() -> set[int]:
+        found = set()
+        for document in chain.from_iterable(read(Counter()) for read in scored):
+            lines = [line for line in lines_of(document) if len(line.split()) >= FEWEST_LINE_WORDS]
+            found |= {_words_hash(text, folds) for text in (document.content, *lines)}
+        return found
+
+    def unscored(document: Document, events: Counter[str]) -> str | Sequence[int]:
+        if _words_hash(document.content, folds) in hashes():
+            events[LEAKED] += 1
+            return ""
+        lines = lines_of(document)
+        kept = [line for line in lines if _words_hash(line, folds) not in hashes()]
+        if len(kept) == len(lines):
+            return document.content
+        events[LEAKED] += len(lines) - len(kept)
+        return "".join(kept) if any(map(str.strip, kept)) else ""
+
+    return unscored
 
 
 def _words_hash(content: str | Sequence[int], folds: bool) -> int:

@@ -96,7 +96,7 @@ def holds_json(path: Path, encoding: str | None) -> bool:
     return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', "".join(islice(lines, 4))))
 
 
-def read_json(path: Path, encoding: str | None, key: str | None = None) -> Iterator[Entry]:
+def read_json(path: Path, encoding: str | None, key: str | None) -> Iterator[Entry]:
     """Yield the file's values or, if it has only one, the records inside it. `key` names a list in that object."""
     entries = _json_values(path, encoding)
     first = list(islice(entries, 2))

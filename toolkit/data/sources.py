@@ -48,7 +48,7 @@ OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *COMPRESSIONS)
 OTHER_DATA = (".arrow", ".feather", ".pkl", ".pickle", ".tar", ".tgz", ".7z", ".rar")
 DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".epub")
-TEXT_NAME = re.compile(r"text|content|document|body|code|sentence", re.IGNORECASE)
+TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence")
 HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
@@ -354,16 +354,12 @@ def _data_files(spec: str, files: list[Path], tables: bool, cache: Path) -> list
 
 
 def _has_text_column(table: Path) -> bool:
-    is_workbook = FORMATS[format_suffix(table)] == "workbook"
-    options = ReadOptions()
-    entries = (
-        read_workbook(table, None, options, Counter()) if is_workbook else read_delimited(table, options, Counter())
-    )
+    entries = _read(Source(str(table), table), FORMATS[format_suffix(table)], ReadOptions(), Counter())
     try:
         _, cells = next(entries, ("", {}))
     except ToolkitError:
         return False
-    return any(map(TEXT_NAME.fullmatch, cells))
+    return any(name.lower() in TEXT_COLUMNS for name in cells)
 
 
 def _saved_to_disk(path: Path) -> bool:

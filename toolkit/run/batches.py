@@ -25,11 +25,10 @@ from toolkit.data.mixture import Mixture, Picks, is_plain, is_streamed, parts_of
 from toolkit.data.order import by_key, cut, evenly_spaced, step_examples, steps_per_epoch
 from toolkit.data.stream import Share
 from toolkit.distributed.ranks import Call, on_all, roll_call
-from toolkit.loaders import fetch
 from toolkit.run.objective import Objective, has_users_code
 from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import Settings
-from toolkit.window import Window, deal, on_device
+from toolkit.window import Window, deal, fetch, on_device
 
 SKIPPED_PADDING = 24  # Where only attention sees the padding, this many tokens of it cost as much as one real token.
 USE_LESS_MEMORY = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."

@@ -23,7 +23,6 @@ from toolkit.base.errors import first_line, is_out_of_memory
 from toolkit.data.mixture import sample_of
 from toolkit.data.order import evenly_spaced
 from toolkit.distributed.ranks import on_all
-from toolkit.loaders import fetch
 from toolkit.models.blocks import blocks_of, has_experts, is_compiled, patch_forward
 from toolkit.models.lm_loss import FusedLoss
 from toolkit.models.placement import processes_planned_for
@@ -32,6 +31,7 @@ from toolkit.run.batches import Feed, explained
 from toolkit.run.objective import is_built_in
 from toolkit.run.prepare import Prepared, kernel_options
 from toolkit.run.resume import Start
+from toolkit.window import fetch
 
 # Dropout draws as it does uncompiled, and no kernel is chosen by timing it.
 OPTIONS: dict[str, Any] = {"options": {"fallback_random": True, "deterministic": True}}

@@ -24,7 +24,6 @@ from toolkit.base.wrappers import all_modules, find_ddp, modes_kept, reshard, sh
 from toolkit.distributed.ddp import settle_buckets
 from toolkit.distributed.launcher import asks_for_activation_checkpointing
 from toolkit.distributed.ranks import on_all
-from toolkit.loaders import fetch
 from toolkit.loss import as_loss
 from toolkit.models.blocks import has_experts, is_stock, layerdrop_of
 from toolkit.models.fast_paths import FastPaths
@@ -35,7 +34,7 @@ from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.held import modules_for_the_device, reachable, state_kept
 from toolkit.run.objective import LossModule, Objective, is_built_in
 from toolkit.settings.run import Settings
-from toolkit.window import BatchInfo
+from toolkit.window import BatchInfo, fetch
 
 # glibc's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MMAP_MAX, each with its value in a run and its usual value.
 MALLOC_OPTIONS = {-1: (-1, 2**26), -3: (2**25, 2**25), -4: (0, 65536)}

@@ -27,7 +27,6 @@ from toolkit.data.cache import cache_root, content_key
 from toolkit.data.mixture import Mixture, is_plain, parts_of
 from toolkit.data.order import evenly_spaced
 from toolkit.distributed.ranks import on_all, on_main
-from toolkit.loaders import fetch
 from toolkit.run.batches import Feed
 from toolkit.run.folder import START_AGAIN, RunFolder, base_of_adapter
 from toolkit.run.objective import Objective
@@ -36,6 +35,7 @@ from toolkit.run.prepare import Prepared
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better, recipes_own
+from toolkit.window import fetch
 
 SAMPLED_EXAMPLES = 1024
 CHUNK = 64

@@ -19,7 +19,7 @@ from toolkit.base.console import interruption, note, note_once, say
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seed_all
 from toolkit.base.wrappers import all_modules, find_ddp, weights_of
-from toolkit.checkpoint.background import BackgroundCheckpoints
+from toolkit.checkpoint.folder import Checkpoints
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export
 from toolkit.checkpoint.state import State
 from toolkit.data.mixture import parts_of, sample_of
@@ -184,9 +184,8 @@ class Run:
             with self._prepared.trial():
                 Best().observe(0, score_sets(self._prepared, batcher, self._valid, limit=64)[0], settings)
 
-        run_id = newest.run_id if newest else None
-        self._checkpoints = BackgroundCheckpoints(
-            accelerator, self._folder.path, run_id, settings.keep_last, settings.keep_every
+        self._checkpoints = Checkpoints(
+            accelerator, self._folder.path, newest, settings.keep_last, settings.keep_every, has_thread=True
         )
         self._saved_step = newest.step if newest else None  # None if the newest checkpoint is out of date
         self._saved_at = time.monotonic()
@@ -210,7 +209,8 @@ class Run:
                 on_main(self.accelerator, self._folder.begin_training)
             with self._preemption.listening():
                 calls = {Call.NEXT_STEP}
-                with self._training() as last_step:
+                last_step = self.settings.stop_after or self.total_steps
+                with self._training():
                     while calls == {Call.NEXT_STEP} and not self.finished and self.steps_done < last_step:
                         yield self._next_batch()
                         calls = self._after_step()
@@ -265,11 +265,10 @@ class Run:
         return self.steps_done >= self.total_steps or is_out_of_patience
 
     @contextmanager
-    def _training(self) -> Iterator[int]:
-        """Set the process up for taking steps, and yield this launch's last step. On exit, wait for any save."""
+    def _training(self) -> Iterator[None]:
+        """Set the process up for taking steps. On exit, wait for any save."""
         settings = self.settings
         device = self.accelerator.device
-        last_step = min(self.total_steps, settings.stop_after or self.total_steps)
         with (
             freed_memory_kept(device) if settings.fast_paths else nullcontext(),
             kernel_options(device, settings),
@@ -278,7 +277,7 @@ class Run:
         ):
             self._in_loop = True
             try:
-                yield last_step
+                yield
             except BaseException:
                 # A `break` cannot raise a failed save's error. The next save or export does.
                 failure = self._checkpoints.failure(wait=True)
@@ -359,8 +358,7 @@ class Run:
         for weight in weights_of(modules) + self._optimizers.weights():
             weight.grad = None
 
-        # After each update from one batch, dropout draws anew.
-        while (scores := self._try_backward(batch.reseeded(self._step.updates), options)) is None:
+        while (scores := self._try_backward(batch, options)) is None:
             self._cut_smaller(batch)
 
         self._optimizers.apply_loss_scale(power=-1)
@@ -371,6 +369,7 @@ class Run:
 
     def _try_backward(self, window: Window, options: dict[str, Any]) -> Scores | None:
         """Run each micro-batch forward and backward. If any process runs out of memory, return None on all of them."""
+        window.draw = self._step.updates  # Dropout draws anew after each update, and not after each backward.
         model = self._prepared.wrapped  # Calling it on a micro-batch returns the objective's loss.
         guard = OutOfMemoryGuard(self.accelerator, model, self.settings, passes=len(window))
         whole_batch = WholeBatch(self.accelerator, window, options, before_exchange=guard.compare_notes)

@@ -18,13 +18,13 @@ from toolkit.checkpoint.folder import Checkpoint
 from toolkit.data.order import evenly_spaced
 from toolkit.distributed.launcher import usable_memory
 from toolkit.distributed.ranks import on_all
-from toolkit.loaders import fetch
 from toolkit.models.blocks import output_layer
 from toolkit.models.flops import Flops
 from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examples, typical_length
 from toolkit.run.prepare import Prepared, enable_gradient_checkpointing
 from toolkit.run.probes import check_independence, evaluation_needs_augment
+from toolkit.window import fetch
 
 # A few thousand tokens saturate a CPU, and it slows down once the activations outgrow its caches.
 CPU_TOKENS_PER_PASS = 2048

@@ -76,7 +76,7 @@ class WholeBatch:
             reshard([module])
             self._record(module, number)
         reshard([module])
-        with seeded(self.window.info[0].seed, self.accelerator.device):
+        with seeded(self.window.drawn(self.window.info[0].seed), self.accelerator.device):
             return self._run(module, batch)
 
     def require_even_weights(self) -> None:
@@ -101,7 +101,8 @@ class WholeBatch:
         self._recorded.append([])
         self._is_recording = True
         try:
-            with seeded(self.window.info[number].seed if number else None, self.accelerator.device):
+            seed = self.window.drawn(self.window.info[number].seed)
+            with seeded(seed if number else None, self.accelerator.device):
                 return self._run(module, self.window[number])
         finally:
             self._is_recording = False
@@ -125,7 +126,7 @@ class WholeBatch:
         arguments, places = _gather(self.accelerator, self.window, own)
         leaves = [tensor.requires_grad_() for tensor in arguments if tensor.is_floating_point()]
         batches = zip(*(tensor.split(self.batch_size or len(tensor)) for tensor in arguments), strict=True)
-        with seeded(derive_seed(self.window.seed, "whole batch"), self.accelerator.device):
+        with seeded(derive_seed(self.window.drawn(self.window.seed), "whole batch"), self.accelerator.device):
             values = torch.cat([evaluate_on(function, *batch) for batch in batches])
         gradients: dict[Tensor, Tensor] = {}
         if values.requires_grad and leaves:

@@ -43,6 +43,7 @@ class ClassSettings(LabelSettings):
         None, "Kind of task. binary has one output, as a reranker does. Default: detected.", kind="identity"
     )
     standardize: bool = setting(True, "Standardise a regression's targets for training.", kind="identity")
+    detects_rerankers: bool = setting(True, "Detect a reranker's pairs and its binary task.", has_flag=False)
 
 
 @dataclass(kw_only=True)
@@ -74,6 +75,7 @@ class ImageSettings(ClassSettings):
         False, "Update batch norm's statistics. The result then depends on the layout.", kind="identity"
     )
     skip_broken: bool = setting(False, "Skip and count images that cannot be read.")
+    strict_images: bool = setting(True, "Refuse images that would lose most of their content.", has_flag=False)
 
 
 @dataclass(kw_only=True)
@@ -206,7 +208,7 @@ class EmbedSettings(FinetuneSettings):
     query_prompt: str | None = setting(None, "Prefix for queries. Default: the model's prompt.", kind="identity")
     document_prompt: str | None = setting(None, "Prefix for documents. Default: the model's prompt.", kind="identity")
     cosine: bool = setting(False, "Use cosine similarity, even if the model names another function.")
-    borrows_prompts: bool = setting(False, "A role with no prompt takes another of the model's.", has_flag=False)
+    strict_prompts: bool = setting(True, "Refuse a model on whose prompts libraries disagree.", has_flag=False)
     scale: float = setting(20.0, "Multiplier for similarities (1 / temperature).", kind="identity", above=0)
 
     def __post_init__(self) -> None:

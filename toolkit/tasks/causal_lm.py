@@ -73,8 +73,22 @@ class CausalLM(LanguageObjective):
                 row["shift_labels"][:-1][row["position_ids"].diff() != 1] = IGNORED
         return row
 
-    def _forward(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
-        return forward_batch(model, batch, fast_paths, **options)
+    @staticmethod
+    def _forward(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
+        """Run the model on a batch from `collate`, without the padding if the fast paths allow that."""
+        unpadding = fast_paths.active_unpadding()
+        if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
+            return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
+        # The output is needed up to each row's last target, or for every token that the balancing loss covers.
+        if ROUTED in batch:
+            real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
+        else:
+            real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
+        real[:, 0] = True
+        if real.float().mean() > NEARLY_FULL:
+            real[:] = True
+        options = _options(model, batch.get("position_ids")) | options
+        return unpadding.call(real, input_ids=batch["input_ids"], **options)
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
@@ -164,22 +178,6 @@ def _logits(model: Any, input_ids: Tensor, position_ids: Tensor | None = None) -
     return getattr(output, "logits", output).float().nan_to_num(0, 0, 0)  # A banned token's logit is infinite.
 
 
-def forward_batch(model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, **options: Any) -> Any:
-    """Run the model on a batch from `CausalLM.collate`, without the padding if the fast paths allow that."""
-    unpadding = fast_paths.active_unpadding()
-    if unpadding is None or (balancing_weight(model) and ROUTED not in batch):
-        return forward(model, batch["input_ids"], batch.get("position_ids"), **options)
-    # The output is needed up to each row's last target, or for every token that the balancing loss covers.
-    if ROUTED in batch:
-        real = torch.arange(batch["input_ids"].shape[1]) < on_host(batch[ROUTED])[:, None]
-    else:
-        real = (on_host(batch["shift_labels"]) != IGNORED).flip(1).cumsum(1).flip(1) > 0
-    real[:, 0] = True
-    if real.float().mean() > NEARLY_FULL:
-        real[:] = True
-    return unpadding.call(real, input_ids=batch["input_ids"], **_options(model, batch.get("position_ids")) | options)
-
-
 def forward(model: Any, input_ids: Tensor, position_ids: Tensor | None = None, **options: Any) -> Any:
     """Return the output of a transformers model, or of any module from ids to logits."""
     return model(input_ids, **_options(model, position_ids) | flash_bounds(unwrap(model), position_ids) | options)
@@ -220,8 +218,9 @@ class FrozenModel:
         return self._run(score, batch, like)
 
     def _run(self, read: Callable[..., Any], batch: Mapping[str, Any], like: FastPaths) -> Any:
+        run_model = partial(CausalLM._forward, self.model, batch, self.paths)  # noqa: SLF001
         with torch.no_grad(), self.paths.in_training() if like.active_unpadding() else nullcontext():
-            return in_pass(self.model, lambda: read(partial(forward_batch, self.model, batch, self.paths)))
+            return in_pass(self.model, lambda: read(run_model))
 
 
 def balancing_weight(model: Any) -> float:

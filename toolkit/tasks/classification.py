@@ -180,7 +180,7 @@ class ClassificationEncoder(LabelEncoder):
         """Return the columns of the two texts, as far as the flags or the usual names of pairs tell."""
         text = columns.find("--text-column", self.settings.text_column)
         pair = columns.find("--text-pair-column", self.settings.text_pair_column)
-        pairs = PAIRS + RERANKING_PAIRS if self.settings.strict_labels else PAIRS
+        pairs = PAIRS + RERANKING_PAIRS if self.settings.detects_rerankers else PAIRS
         usual = columns.named_pair(pairs) if pair is None else None
         return usual if usual and text in (None, usual[0]) else (text, pair)
 

@@ -187,13 +187,13 @@ def _prompts(settings: EmbedSettings, about: dict[str, Any]) -> dict[str, str]:
         other = next(filter(None, map(prompts.get, others)), None)
         if given is not None:
             prompts[role] = given
-        elif other and settings.borrows_prompts:
-            prompts.setdefault(role, other)
         elif other and not prompts.get(role):
-            raise ToolkitError(
-                f"--model {settings.model} has no {role} prompt, but has the prompt {other!r}. "
-                f"Pass --{role}-prompt {other!r} to use that, or --{role}-prompt '' for none."
-            )
+            if settings.strict_prompts:
+                raise ToolkitError(
+                    f"--model {settings.model} has no {role} prompt, but has the prompt {other!r}. "
+                    f"Pass --{role}-prompt {other!r} to use that, or --{role}-prompt '' for none."
+                )
+            prompts.setdefault(role, other)
     return prompts
 
 

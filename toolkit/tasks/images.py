@@ -155,7 +155,7 @@ class ImageEncoder(LabelEncoder):
         settings = self.settings
         origin: dict[str, Any] = {"path": str(path.absolute()), "pixel_range": settings.pixel_range}
         try:
-            read_image(**origin, strict=settings.strict_labels)
+            read_image(**origin, strict=settings.strict_images)
         except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
             if settings.skip_broken:
                 tell("images dropped because they cannot be read")

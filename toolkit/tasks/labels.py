@@ -68,7 +68,7 @@ def as_number(text: str) -> float | None:
 
 
 def refuse_unclear(settings: LabelSettings, message: str) -> None:
-    """Refuse data that could be read in two ways, unless a saved run has already read it."""
+    """Refuse labels that could be read in two ways, unless a saved run has already read them."""
     if settings.strict_labels:
         raise ToolkitError(message)
 
@@ -272,7 +272,7 @@ class LabelColumn:
     def detect(self, task: Task | None, *, one_output: bool) -> LabelFormat:
         """Return the format. `task` is the user's choice, and `one_output` says whether the model's head has one."""
         keys = set(map(label_key, self.cells))
-        if task is None and one_output and self.settings.strict_labels and keys <= BOOLEANS.keys():
+        if task is None and one_output and self.settings.detects_rerankers and keys <= BOOLEANS.keys():
             task = "binary"
         separator = self.settings.label_separator
         is_open = not (task or separator or any(isinstance(cell, tuple) for cell in self.cells))
