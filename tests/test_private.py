@@ -66,6 +66,7 @@ def test_tensors():
     private.foreach_add_([tensor], [tensor])
     private.foreach_lerp_([tensor], [torch.zeros(1)], 0.5)
     assert private.foreach_lerp([tensor], [torch.ones(1)], 0.5) == (2,)
+    assert private.softmax_backward(torch.eye(2)[0], torch.ones(2) / 2, 0, torch.float32).tolist() == [0.25, -0.25]
     assert (private.write_count(tensor), private.write_count("text")) == (3, 0)
     assert private.viewed_tensor(tensor[:1]) is tensor
     nested = private.tree_map_only(int, str, {"a": [1, None]})
@@ -88,6 +89,9 @@ def test_the_compiler():
     for module, name, value in private.COMPILER_OPTIONS:
         with import_module(module).patch(name, value):
             assert getattr(import_module(module), name) == value
+    kernel = import_module("torch._inductor.codegen.cpp").CppKernel
+    with private.without_cascade_sums():
+        assert not kernel.need_use_acc_helper(None, "sum", torch.float32, False)
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
     for size in (2, 3):

@@ -19,8 +19,11 @@ EVEN = models.rows(21, lengths=[8] * 21)  # fixed shapes are much quicker to tra
 QUIET = {"steps": 6, "batch_size": 7, "micro_batch_size": 3, "eval_every": 0, "save_every": 0}
 
 
-def train(folder, kernels=None, worth=None, rows=runs.TRAIN, **changes):
-    """The weights, how often compiled code ran in the steps, and the settings. `kernels` is a cache for real ones."""
+def train(folder, kernels=None, worth=None, rows=runs.TRAIN, last=None, **changes):
+    """The weights, how often compiled code ran in the steps, and the settings.
+
+    `kernels` is a cache for real ones. `last` replaces the last batch.
+    """
     uses, real = [], torch.compile
 
     def backend(graph, inputs, options):
@@ -37,7 +40,8 @@ def train(folder, kernels=None, worth=None, rows=runs.TRAIN, **changes):
         uses.clear()
         with torch._dynamo.config.patch(error_on_recompile=True):
             for batch in run:
-                run.step(batch)
+                is_last = run.steps_done + 1 == run.total_steps
+                run.step(run.cut(last) if last and is_last else batch)
     assert not any("forward" in vars(part) for part in model.modules())
     return plain.weights(model), len(uses), run.settings
 
@@ -46,15 +50,16 @@ def train(folder, kernels=None, worth=None, rows=runs.TRAIN, **changes):
 def test_a_compiled_run_on_ragged_batches_resumes_bit_identically_and_agrees_with_a_plain_one(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "PATIENCE", 5 * processes.PATIENCE)
     unbroken, broken, kernels = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "kernels"
-    ((expected, used, _),) = launch(1, train, unbroken, kernels, compile=True, keep_every=3, threads=2)
+    long = models.rows(3, lengths=[1500, 1400, 1300])  # Inductor would guard on 4,096 tokens.
+    ((expected, used, _),) = launch(1, train, unbroken, kernels, last=long, compile=True, keep_every=5, threads=2)
     shutil.copytree(unbroken, broken, ignore=shutil.ignore_patterns("step-6"))
     for graphs in ("fxgraph", "aotautograd"):  # so that the code is generated anew, as on another machine
         shutil.rmtree(kernels / graphs, ignore_errors=True)
-    ((found, used_again, _),) = launch(1, train, broken, kernels, threads=2)
-    assert 0 < used_again < used
+    ((found, used_again, _),) = launch(1, train, broken, kernels, last=long, threads=2)
+    assert 3 == used_again < used  # two blocks and the loss
     plain.assert_identical(found, expected)
     assert plain.logged(broken) == plain.logged(unbroken)
-    train(tmp_path / "plain")
+    train(tmp_path / "plain", last=long)
     assert plain.logged(unbroken) == pytest.approx(plain.logged(tmp_path / "plain"), abs=1e-5)
 
 
@@ -200,5 +205,5 @@ def test_flash_attention_and_the_loss_stay_compiled_whatever_sequences_a_batch_h
             row["shift_labels"] = row["input_ids"][: 3 + number % 8] + [-100] * (9 - number % 8)
     ((losses, counts),) = launch(1, train_with_flash_attention, tmp_path / "compiled", rows, compile=True)
     ((expected, _),) = launch(1, train_with_flash_attention, tmp_path / "plain", rows)
-    assert counts == [(4, 2)] * 4  # two blocks and both directions of the loss
+    assert counts == [(3, 2)] * 4  # two blocks and the loss
     assert losses == pytest.approx(expected, abs=1e-5)

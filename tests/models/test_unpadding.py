@@ -191,24 +191,18 @@ def loss_of_documents(model, row):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "gemma3_text"])
 def test_packed_documents_get_their_own_losses_with_no_mask_over_a_whole_row(kind, monkeypatch):
     options = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]} if "gemma" in kind else {}
-    model, objective, shapes, sdpa = tiny(kind, **options), tk.CausalLM(), set(), F.scaled_dot_product_attention
+    model, objective = tiny(kind, **options), tk.CausalLM()
     checked(objective, model, PACKED)
     expected = torch.stack([loss_of_documents(model, row) for row in PACKED])
-
-    def watched(query, *args, attn_mask, **options):
-        shapes.add((query.shape[2], attn_mask is not None))
-        return sdpa(query, *args, attn_mask=attn_mask, **options)
-
-    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
     with objective.fast_paths.in_training():
         sums = objective(model, objective.collate(PACKED)).sums
     torch.testing.assert_close(sums, expected)
     assert_same_gradients(model, sums @ SHARES[:3], expected @ SHARES[:3])
-    assert shapes == {(2, False), (4, False), (7, False)} | ({(7, True)} if options else set())
 
 
 @pytest.mark.parametrize("kind", ["packed", "sliding", "encoder"])
-def test_attention_with_dropout_runs_on_rows_and_masks_them_rightly(kind):
+def test_attention_with_dropout_keeps_rows_and_documents_apart(kind):
     """A rate this small drops nothing."""
     objective, rows = tk.CausalLM(), PACKED if kind == "packed" else ROWS
     model = tiny("mistral", attention_dropout=1e-12, sliding_window=4 if kind == "sliding" else None).train()

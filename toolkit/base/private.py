@@ -1,9 +1,11 @@
 """The private names of dependencies that the toolkit uses. `tests/test_private.py` pins each of them."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +45,7 @@ STATE_DICT_HOOKS = "_state_dict_pre_hooks"
 foreach_add_ = torch._foreach_add_
 foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
+softmax_backward = torch._softmax_backward_data
 
 
 def write_count(item: Any) -> int:
@@ -77,8 +80,15 @@ COMPILER_OPTIONS = [
     ("torch._dynamo.config", "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # Checkpointing needs this.
     ("torch._functorch.config", "force_non_lazy_backward_lowering", True),  # Failures then show at once.
     ("torch._functorch.config", "backward_pass_autocast", "off"),  # Otherwise fp32 regions would be rounded.
+    ("torch._inductor.config", "triton.mix_order_reduction", False),  # It guards on the number of tokens.
     ("torch.fx.experimental._config", "use_duck_shape", False),  # Sizes that are equal by chance may differ later.
 ]
+
+
+def without_cascade_sums() -> AbstractContextManager[Any]:
+    """Make Inductor use one CPU kernel for sums of any length. It would otherwise guard on 4,096 terms."""
+    target = "torch._inductor.codegen.cpp.CppKernel.need_use_acc_helper"
+    return patch(target, lambda _kernel, reduction, *_: reduction == "welford_reduce")
 
 
 def mark_dynamic(tensor: Tensor, dimension: int) -> None:

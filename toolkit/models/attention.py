@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch.nn.attention import varlen
 
 from toolkit.base import private
 from toolkit.base.tensors import on_host, to_device
+from toolkit.models import cpu_attention
 from toolkit.models.blocks import (
     attention_configs,
     attention_of,
@@ -47,7 +47,6 @@ class Sequences:
     ids: Tensor  # [batch, length]: each token's sequence, and -1 for padding
     places: Tensor | None  # [tokens]: the real tokens' indices in the flattened batch, or None if all are real
     cu_seqlens: Tensor  # [sequences + 1], int32: where each sequence begins, and where the last one ends
-    lengths: list[int]
     is_packed: bool  # whether any row holds several sequences
     distinct: Tensor | None = None  # [held]: which of the real tokens are held, or None if all are
     sources: Tensor | None = None  # [tokens]: each real token's index among the held tokens
@@ -75,7 +74,6 @@ class Sequences:
             ids=to_device(ids.where(real, -1), device),
             places=None if real.all() else to_device(real.flatten().nonzero()[:, 0], device),
             cu_seqlens=to_device(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
-            lengths=lengths.tolist(),
             is_packed=bool(begins.sum(1).max() > 1),
             distinct=distinct,
             sources=sources,
@@ -204,9 +202,6 @@ class Unpadding:
         position_ids = on_host(inputs["position_ids"]) if "position_ids" in inputs else None
         shares = self.shares_prefixes and position_ids is None and not self._any_hooks
         sequences = Sequences.of(real, position_ids, device, on_host(inputs["input_ids"]) if shares else None)
-        is_dense = sequences.places is None and not sequences.is_packed and not shares
-        if device.type == "cpu" and is_dense:
-            return self.model(**inputs)
         inputs[NAME] = sequences
         is_routed = inputs.get("output_router_logits", getattr(self.model.config, "output_router_logits", False))
         if is_routed:  # the model's own balancing loss takes a mask for the tokens that its routers got
@@ -290,11 +285,11 @@ def attend(
     if kwargs[FLASH] and suits_flash:
         parts = [sequences.repeated(part).to(dtype) for part in parts]
         return sequences.once(flash(parts, sequences, band, scaling)), None
-    sdpa = partial(_sdpa, dropout_p=dropout, scale=scaling)
-    # Many small calls would starve a GPU, cannot be compiled, and so would draw other dropout than a compiled run.
-    if device == "cpu" and not dropout and not torch.compiler.is_compiling():
-        return sequences.once(_by_sequence(sdpa, [*map(sequences.repeated, parts)], sequences, band)), None
-    return _in_rows(sdpa, parts, sequences, band), None
+    if device == "cpu":
+        parts = [sequences.repeated(part.to(dtype))[0] for part in parts]
+        output = cpu_attention.attend(parts, sequences.cu_seqlens, band, scaling or size**-0.5, dropout_p=dropout)
+        return sequences.once(output[None]), None
+    return _in_rows(parts, sequences, band, dropout_p=dropout, scale=scaling), None
 
 
 def flash(parts: list[Tensor], sequences: Sequences, band: Band, scaling: float | None) -> Tensor:
@@ -309,39 +304,21 @@ def flash(parts: list[Tensor], sequences: Sequences, band: Band, scaling: float 
     return output.unsqueeze(0)
 
 
-def _by_sequence(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -> Tensor:
-    """Make one call for each sequence, or for each run of sequences of one length."""
-    shapes = [(len(list(run)), length) for length, run in groupby(sequences.lengths)]
-    pieces = [part.squeeze(0).split([count * length for count, length in shapes]) for part in parts]
-    outputs = []
-    for shape, *piece in zip(shapes, *pieces, strict=True):
-        mask = band.mask(shape[1], piece[0].device) if 0 <= band.before < shape[1] - 1 else None
-        outputs.append(sdpa([part.unflatten(0, shape) for part in piece], mask, band).flatten(0, 1))
-    return torch.cat(outputs).unsqueeze(0)
-
-
-def _in_rows(sdpa: Any, parts: list[Tensor], sequences: Sequences, band: Band) -> Tensor:
-    """Make one call on the padded rows. Padding comes last, so a causal token needs no mask against it."""
+def _in_rows(parts: list[Tensor], sequences: Sequences, band: Band, **options: Any) -> Tensor:
+    """Call sdpa on the padded rows. Padding comes last, so a causal token needs no mask against it."""
     ids = sequences.ids
     mask = None
     if sequences.is_packed or band.before >= 0:
         mask = (ids[:, None, :, None] == ids[:, None, None, :]) & band.mask(ids.shape[1], ids.device)
     elif band.after and sequences.places is not None:
         mask = ids[:, None, None, :] >= 0
-    return sequences.unpad(sdpa([sequences.pad(part) for part in parts], mask, band))
-
-
-def _sdpa(parts: list[Tensor], mask: Tensor | None, band: Band, **options: Any) -> Tensor:
-    """Call PyTorch's sdpa on queries, keys and values of [batch, length, heads, size]."""
-    query, key, value = (part.transpose(1, 2) for part in parts)
+    query, key, value = (sequences.pad(part).transpose(1, 2) for part in parts)
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.is_cpu and mask is None:
-        options["enable_gqa"] = True
-    elif groups > 1:  # A GPU's memory-efficient kernel refuses grouped keys, and the quadratic one would run.
+    if groups > 1:  # The memory-efficient kernel refuses grouped keys, and the quadratic one would run.
         key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
     is_causal = mask is None and band.after == 0
     output = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=is_causal, **options)
-    return output.transpose(1, 2).contiguous()
+    return sequences.unpad(output.transpose(1, 2).contiguous())
 
 
 def flash_bounds(model: nn.Module, position_ids: Tensor | None) -> dict[str, Any]:

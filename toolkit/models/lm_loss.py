@@ -2,8 +2,8 @@
 
 For the fused loss, the model is called as usual, but its output layer only hands over its input. That layer and the
 cross-entropy are then computed together, at the positions that have a target, one block of the vocabulary at a time.
-Only the logits are kept, in the dtype of their product. Each direction takes one softmax of a block, which is a fused
-kernel even uncompiled. Cutting the vocabulary, and not the tokens, writes each row of the weight's gradient only once.
+Each block takes one softmax, which is a fused kernel even uncompiled, and only that is kept for the backward pass.
+Cutting the vocabulary, and not the tokens, writes each row of the weight's gradient only once.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,6 +30,7 @@ CPU_KEPT = 2**28
 GPU_BLOCK = 2**27
 GPU_KEPT = 2**30
 ALIGNMENT = 256
+FP16_UNIT = 2.0**14  # Probabilities are kept times this, since fp16 would lose the small ones.
 
 
 class Scored(NamedTuple):
@@ -169,30 +170,29 @@ class LogitTransform(NamedTuple):
         return 1.0 if self.cap is None else 1 - (shaped / self.cap).square()
 
 
-class _Normaliser(nn.Module):
-    def forward(self, logits: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
-        """Return each token's largest logit in the block, and its sum of exp(logit - largest)."""
+class _Softmax(nn.Module):
+    def forward(self, logits: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each token's largest logit in the block, its sum of exp(logit - largest), and that sum's gradient.
+
+        The gradient is that of the sum's logarithm, which without a cap is the softmax. It has the dtype of `logits`.
+        """
         shaped = transform(logits)
-        return shaped.amax(1), shaped.log_softmax(1).amax(1).neg().exp()
-
-
-class _Gradient(nn.Module):
-    def forward(self, logits: Tensor, transform: LogitTransform, factor: Tensor) -> Tensor:
-        """Return the gradient of every logit but the target's: the block's softmax, times each token's `factor`."""
-        if transform == LogitTransform() and logits.dtype != torch.float16:
-            return logits.softmax(1).mul_(factor[:, None].to(logits.dtype))
-        shaped = transform(logits)  # In fp16, a small probability is lost unless the loss scale is applied first.
-        return (shaped.softmax(1) * factor[:, None] * transform.cap_derivative(shaped)).to(logits.dtype)
+        slopes = shaped.softmax(1)
+        sums = 1 / slopes.amax(1)
+        if transform.cap is not None:
+            slopes *= transform.cap_derivative(shaped)
+        if logits.dtype == torch.float16:
+            slopes *= FP16_UNIT
+        return shaped.amax(1), sums, slopes.to(logits.dtype)
 
 
 class BlockwiseLoss(nn.Module):
-    """A linear layer and its cross-entropy. The two passes over a block are submodules, so they can be compiled."""
+    """A linear layer and its cross-entropy. The pass over a block is a submodule, so that it can be compiled."""
 
     def __init__(self, transform: LogitTransform) -> None:
         super().__init__()
         self.transform = transform
-        self.normaliser = _Normaliser()
-        self.gradient = _Gradient()
+        self.softmax = _Softmax()
 
     def forward(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *, guess: bool = False
@@ -229,11 +229,12 @@ class _CrossEntropy(torch.autograd.Function):
             logits = _logits(hidden, weight, bias, block)
             columns, inside = _target_columns(targets, block, logits)
             target_logits = logits.gather(1, columns).where(inside, target_logits)
-            normalisers.append(loss.normaliser(logits, loss.transform))
+            *normaliser, slopes = loss.softmax(logits, loss.transform)
+            normalisers.append(normaliser)
             if guess:
                 guesses.append(logits.argmax(1) + block.start)
             if keeps and block.stop * len(hidden) <= most_kept:
-                kept.append(logits)
+                kept.append(slopes)
         block_largest, block_sums = (torch.stack(column) for column in zip(*normalisers, strict=True))
         largest = block_largest.amax(0)
         block_sums = block_sums * (block_largest - largest).exp()
@@ -258,8 +259,13 @@ class _CrossEntropy(torch.autograd.Function):
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         with full_precision():
             for number, block in enumerate(ctx.blocks):
-                logits = kept[number] if number < len(kept) else _logits(hidden, weight, bias, block)
-                gradient = ctx.loss.gradient(logits, ctx.loss.transform, upstream * shares[number])
+                if number < len(kept):
+                    slopes = kept[number]
+                else:
+                    slopes = ctx.loss.softmax(_logits(hidden, weight, bias, block), ctx.loss.transform)[2]
+                factor = (upstream * shares[number])[:, None]
+                factor = factor / FP16_UNIT if slopes.dtype == torch.float16 else factor.to(slopes.dtype)
+                gradient = (slopes * factor).to(slopes.dtype)
                 columns, inside = _target_columns(targets, block, gradient)
                 gradient.scatter_(1, columns, at_target.where(inside, gradient.gather(1, columns)))
                 hidden_grad += gradient @ weight[block].to(hidden.dtype)

@@ -19,6 +19,7 @@ from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.seeds import seeded
 from toolkit.base.tensors import local
 from toolkit.base.wrappers import evaluation_mode, in_pass, reshard, shards_of, unwrap
+from toolkit.models import cpu_attention
 from toolkit.models.blocks import attention_configs, attention_of, layers_in_4_bits, use_attention
 from toolkit.precision import HALF, full_precision
 
@@ -151,19 +152,23 @@ def fill_zero_weights(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_dropout() -> Iterator[None]:
     """Turn off PyTorch's dropout in the whole process, whatever the models' rates and modes are."""
-    attention: Any = F.scaled_dot_product_attention
 
     def keep_all(input: Tensor, *_: Any, **__: Any) -> Tensor:
         return input.clone()
 
-    def attend(*args: Any, **kwargs: Any) -> Tensor:
+    def attend(attention: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:
             return attention(*args[:4], 0.0, *args[5:], **kwargs)
         return attention(*args, **kwargs | {"dropout_p": 0.0})
 
-    functions: dict[str, Any] = dict.fromkeys(DROPOUTS, keep_all) | {"scaled_dot_product_attention": attend}
+    functions: dict[str, Any] = dict.fromkeys(DROPOUTS, keep_all)
+    functions["scaled_dot_product_attention"] = partial(attend, F.scaled_dot_product_attention)
     zero_rate = property(lambda _: 0.0, lambda *_: None)  # a recurrent layer's kernel draws its own masks
-    with patch.multiple(F, **functions), patch.object(nn.RNNBase, "dropout", zero_rate, create=True):
+    with (
+        patch.multiple(F, **functions),
+        patch.object(cpu_attention, "attend", partial(attend, cpu_attention.attend)),
+        patch.object(nn.RNNBase, "dropout", zero_rate, create=True),
+    ):
         yield
 
 

@@ -30,7 +30,6 @@ from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import Settings
 from toolkit.window import Window, deal, fetch, on_device
 
-SKIPPED_PADDING = 24  # Where only attention sees the padding, this many tokens of it cost as much as one real token.
 USE_LESS_MEMORY = "Lower --micro-batch-size or --max-length, or add --gradient-checkpointing."
 
 
@@ -55,9 +54,7 @@ class Batcher:
         """
         objective = self.objective
         examples, lengths = self._read(data, indices, seed)
-        pass_cost = self.pass_cost
-        if pass_cost and training and self.skips_padding:
-            pass_cost *= SKIPPED_PADDING
+        pass_cost = None if training and self.skips_padding else self.pass_cost
         micro_batches = cut_examples(objective, examples, lengths, self.micro_batch_size, pass_cost)
 
         augment = objective.augment if training or self.augments_evaluation else objective.augment_for_evaluation

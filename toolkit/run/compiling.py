@@ -68,8 +68,8 @@ class Compiled:
         else:
             self._forwards = {part: compiled(type(part).forward) for part in parts}
             if self._fused_loss is not None:
-                for part in self._fused_loss.blockwise.children():
-                    self._forwards[part] = compiled(type(part).forward, dynamic=True)  # the number of targets varies
+                part = self._fused_loss.blockwise.softmax
+                self._forwards[part] = compiled(type(part).forward, dynamic=True)  # the number of targets varies
         self._is_building = True
         try:
             with _reproducible(lengths), self.in_use():
@@ -109,6 +109,7 @@ def _reproducible(lengths: list[int]) -> Iterator[None]:
     tag += f"{torch.backends.cuda.cudnn_sdp_enabled()}"
     with ExitStack() as patches:
         patches.enter_context(cast(Any, torch.compiler.config).patch("cache_key_tag", tag))
+        patches.enter_context(private.without_cascade_sums())
         for module, name, value in private.COMPILER_OPTIONS:
             patches.enter_context(import_module(module).patch(name, value))
         yield

@@ -137,9 +137,8 @@ class CausalLM(LanguageObjective):
         fast_paths.try_fused_loss(forward)
         copies = shared_prefix_indices(sample, sample >= 0)
         prefixes = not packed and 1 - len(copies.unique()) / len(copies) >= WORTH_SHARING
-        is_worth_it = (sample < 0).any() or packed or prefixes or any(weight.is_cuda for weight in model.parameters())
         routed = {"output_router_logits": True} if balancing_weight(model) else {}
-        if is_worth_it and fast_paths.model is not None and (self._top_k or not routed):
+        if fast_paths.model is not None and (self._top_k or not routed):
             prefixes = prefixes and not is_random_in_training(model, forward)
             fast_paths.try_unpadding(causal=True, packed=packed, prefixes=prefixes, **routed)
 
