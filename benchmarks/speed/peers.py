@@ -1,17 +1,18 @@
 """Trainer and TRL's trainers, with their defaults or with flags, on the toolkit's batches."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from benchmarks.speed.work import Examples, Work
+from benchmarks.speed.work import Examples
 from toolkit.data.order import step_examples
 from toolkit.models.blocks import blocks_of
 
+INPUTS = "inputs.pt"  # the file that has the model and the examples
 SEED = 0
 REBALANCE_SEED = 42  # which Trainer leaves as it is, whatever its own
 FLAGS = {
@@ -27,16 +28,30 @@ FLAGS = {
 }
 
 
+def for_peer(example: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe's example as a peer takes it. Packed documents are joined, which spares the peer a mask."""
+    if "chosen" in example:
+        ids = {side: [*map(int, example[side]["input_ids"])] for side in ("chosen", "rejected")}
+        start = min(np.flatnonzero(np.array(example[side]["labels"]) >= 0)[0] for side in ids)
+        return {"prompt_ids": ids["chosen"][:start]} | {f"{side}_ids": row[start:] for side, row in ids.items()}
+    row = {"input_ids": [*map(int, example["input_ids"])]}
+    if "label" in example:
+        return row | {"label": example["label"]}
+    return row | {"labels": [*map(int, example.get("labels", example["input_ids"]))]}
+
+
 def arranged(examples: Examples, batch_size: int, turns: list[int], flags: set[str]) -> Examples:
     """The examples for turns of so many steps, in the order in which the sampler has to find them."""
     if "grouped" in flags:
-        # The sampler sorts 50 batches at a time, so a few in a row would all be long. A turn's are spread over them,
+        # The sampler sorts up to 50 batches at a time, so a few in a row are all long. A turn's are spread over them,
         # and each turn is shifted, since a batch that came before would find its kernels and its memory ready.
         lengths = [len(example["input_ids"]) for example in examples]
         order = get_length_grouped_indices(lengths, batch_size, generator=torch.Generator().manual_seed(SEED))
-        shares = [(n + (turn + 0.5) / len(turns)) / count for turn, count in enumerate(turns) for n in range(count)]
-        batches = [int(50 * share) for share in shares]
-        places = [place for n in batches for place in order[(50 + n) * batch_size : (51 + n) * batch_size]]
+        shifts = [0.25, *((turn + 0.5) / len(turns[1:]) for turn in range(len(turns[1:])))]  # The first is the warm-up.
+        shares = [(n + shift) / count for shift, count in zip(shifts, turns, strict=True) for n in range(count)]
+        together = min(50, len(examples) // (4 * batch_size))
+        batches = [together + int(together * share) for share in shares]
+        places = [place for n in batches for place in order[n * batch_size : (n + 1) * batch_size]]
     else:
         steps = range(1, sum(turns) + 1)
         places = [place for step in steps for place in step_examples(step, len(examples), batch_size, SEED)]
@@ -47,38 +62,37 @@ def arranged(examples: Examples, batch_size: int, turns: list[int], flags: set[s
 
 
 def trainer_for(
-    peer: str, flags: set[str], work: Work, model: Any, examples: Examples, **options: Any
-) -> Callable[[], Any]:
-    """A function that creates the trainer, with everything imported and loaded. `options` are training arguments."""
-    micro = next((int(flag.removeprefix("micro")) for flag in flags if flag.startswith("micro")), work.batch_size)
-    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": work.batch_size // micro}
+    peer: str, flags: set[str], model: Any, examples: Examples, tokenizer: Any, batch_size: int, **options: Any
+) -> Any:
+    """Return the peer's trainer. `options` are training arguments."""
+    micro = next((int(flag.removeprefix("micro")) for flag in flags if flag.startswith("micro")), batch_size)
+    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch_size // micro}
     options |= {"train_sampling_strategy": "batch_rebalance" if "rebalance" in flags else "sequential"}
     options |= {"seed": SEED, "use_cpu": not torch.cuda.is_available(), "torch_compile": "compile" in flags}
-    options |= {"save_strategy": "no", "disable_tqdm": True, "logging_first_step": True}
+    options |= {"save_strategy": "no", "disable_tqdm": True}
     if "blocks" in flags:
+        is_ragged = len({len(example.get("input_ids") or example["chosen_ids"]) for example in examples}) > 1
         for block in blocks_of(model):
-            block.compile(dynamic=work.source != "sotu")
+            block.compile(dynamic=is_ragged)
 
-    tokenizer = work.tokenizer()
     if peer == "trl":
         import datasets
         import trl
 
+        class DPOTrainer(trl.DPOTrainer):
+            def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+                return dataset  # The pairs are tokenised already.
+
         options |= {"padding_free": True, "max_length": None} if "flat" in flags else {}
         options |= {"gradient_checkpointing": False} if "keep" in flags else {}
-        if work.source == "preference":
-            config = trl.DPOConfig(precompute_ref_log_probs="ahead" in flags, **options)
-            pairs = datasets.Dataset.from_list([example["chats"] for example in examples])
-            return partial(trl.DPOTrainer, model, args=config, train_dataset=pairs, processing_class=tokenizer)
-        rows = datasets.Dataset.from_list(examples)
-        return partial(trl.SFTTrainer, model, trl.SFTConfig(**options), train_dataset=rows, processing_class=tokenizer)
-    collator = {
-        "sotu": transformers.default_data_collator,
-        "gsm8k": transformers.DataCollatorForSeq2Seq(tokenizer),
-        "banking77": transformers.DataCollatorWithPadding(tokenizer),
-    }[work.source]
-    collator = transformers.DataCollatorWithFlattening() if "flat" in flags else collator
-    return partial(transformers.Trainer, model, transformers.TrainingArguments(**options), collator, examples)
+        given = {"train_dataset": datasets.Dataset.from_list(examples), "processing_class": tokenizer}
+        if "chosen_ids" in examples[0]:
+            return DPOTrainer(model, args=trl.DPOConfig(precompute_ref_log_probs="ahead" in flags, **options), **given)
+        return trl.SFTTrainer(model, trl.SFTConfig(**options), **given)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    padding = transformers.DataCollatorWithPadding if "label" in examples[0] else transformers.DataCollatorForSeq2Seq
+    collator = transformers.DataCollatorWithFlattening() if "flat" in flags else padding(tokenizer)
+    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, examples)
 
 
 def count_steps(trainer: Any, after_step: Callable[[int, int], None]) -> None:
