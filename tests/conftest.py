@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -14,8 +15,24 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 pytest.register_assert_rewrite("tests.support")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the libraries' objects, which every full collection would walk
+def pytest_configure():
+    """Ask Linux not to let a thread of the tests' processes interrupt another as it wakes.
+
+    With more processes than cores, gloo's network thread would interrupt the thread that holds its lock, and spin.
+    """
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking the libraries' objects, during their import and after it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -41,6 +41,10 @@ def loop(folder, shards, workers=0, presplit=False, stop_after=None):
     return steps, next(model.parameters()).item(), sorted(map(int, scored))
 
 
+def stopped_and_resumed(*arguments):
+    return loop(*arguments, stop_after=2), loop(*arguments)
+
+
 @pytest.mark.parametrize(
     ("shards", "workers", "presplit"),
     [
@@ -53,8 +57,7 @@ def loop(folder, shards, workers=0, presplit=False, stop_after=None):
 )
 def test_each_row_counts_once_in_each_epoch_and_all_ranks_end_on_one_step(tmp_path, shards, workers, presplit):
     """D12, H1. The loop is stopped and resumed in its first epoch."""
-    before = launch(2, loop, tmp_path, shards, workers, presplit, stop_after=2)
-    after = launch(2, loop, tmp_path, shards, workers, presplit)
+    before, after = zip(*launch(2, stopped_and_resumed, tmp_path, shards, workers, presplit), strict=True)
     ranks = [first[0] + second[0] for first, second in zip(before, after, strict=True)]
     steps, numbers, weight = [a + b for a, b in zip(*ranks, strict=True)], sorted({*shards[0], *shards[1]}), 0.0
     for epoch in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):

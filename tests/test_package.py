@@ -96,5 +96,6 @@ def test_it_trains_copies_and_checks_from_a_new_environment(source, tmp_path):
     assert json.loads((work / "runs/pretrain/results.json").read_text())["steps_trained"] == 2
     assert (work / "runs/pretrain/report.html").exists()
     run(scripts / "toolkit", "copy", "pretrain", "mine.py", cwd=work)
-    shown = run(scripts / "toolkit", "check", "mine.py", *SMALL, cwd=work)
-    assert (shown.count("agrees"), shown.count("skipped")) == (6, 0)
+    if source == "wheel":  # The check starts Python a dozen times, and both sources install the same files.
+        shown = run(scripts / "toolkit", "check", "mine.py", *SMALL, cwd=work)
+        assert (shown.count("agrees"), shown.count("skipped")) == (6, 0)

@@ -12,7 +12,8 @@ import toolkit as tk
 import toolkit.checkpoint.folder
 from tests.support import models, plain
 from tests.support.processes import launch, outcomes
-from tests.support.runs import TRAIN, checkpoints, settings, train
+from tests.support.runs import TRAIN, checkpoints, settings
+from tests.support.runs import train_shallow as train
 from toolkit.base.run_folder import checkpoint_paths
 
 
@@ -29,7 +30,7 @@ def train_with_saboteur(folder, how=None):
         return checksum(file)
 
     toolkit.checkpoint.folder.file_fingerprint = failing
-    model = models.llama()
+    model = models.shallow()
     run = tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=10, keep_last=1))
     start = run.steps_done
     run.fit()
@@ -107,7 +108,7 @@ def test_training_goes_on_while_a_checkpoint_of_the_earlier_step_is_written(back
     monkeypatch.setattr(toolkit.checkpoint.state, "write_tensors", lambda *args: may_write.wait(60) and write(*args))
     if not background:
         may_write.set()
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path / "run", background_saves=background))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path / "run", background_saves=background))
     for batch in run:
         run.step(batch)
         if run.steps_done == 2:
@@ -116,6 +117,6 @@ def test_training_goes_on_while_a_checkpoint_of_the_earlier_step_is_written(back
             assert list(checkpoint_paths(tmp_path / "run")) == ([] if background else [2])
             may_write.set()
             break
-    resumed, unbroken = train(tmp_path / "run"), train(tmp_path / "unbroken")
+    resumed, unbroken = (train(tmp_path / name, stop_after=4) for name in ("run", "unbroken"))
     assert min(resumed[0]) == 3
     plain.assert_identical(resumed[1], unbroken[1])

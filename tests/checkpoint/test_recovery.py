@@ -7,7 +7,8 @@ import pytest
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import launch
-from tests.support.runs import TRAIN, settings, train
+from tests.support.runs import TRAIN, settings
+from tests.support.runs import train_shallow as train
 from toolkit.base.run_folder import checkpoint_paths
 from toolkit.checkpoint import folder as checkpoint_folder
 
@@ -41,18 +42,19 @@ def empty(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [truncate, tear_manifest, alter_manifest, empty])
-def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_it_is_used(damage, tmp_path, capsys):
+def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_it_is_used(tmp_path, capsys):
     options = {"steps": 10, "dropout": 0.2}
-    train(tmp_path / "run", stop_after=8, **options)
-    file = damage(tmp_path / "run/checkpoints/step-8")
-    ids, weights, results = train(tmp_path / "run", **options)
-    assert min(ids) == 6  # step 5 was saved as the best
-    assert f"{file} is missing or has changed" in capsys.readouterr().err
-    assert (tmp_path / "run/checkpoints/damaged-step-8").is_dir()
     _, expected, same = train(tmp_path / "unbroken", **options)
-    plain.assert_identical(weights, expected)
-    assert (results, plain.logged(tmp_path / "run")) == (same, plain.logged(tmp_path / "unbroken"))
+    train(tmp_path / "stopped", stop_after=8, **options)
+    for damage in (truncate, tear_manifest, alter_manifest, empty):
+        folder = shutil.copytree(tmp_path / "stopped", tmp_path / damage.__name__)
+        file = damage(folder / "checkpoints/step-8")
+        ids, weights, results = train(folder, **options)
+        assert min(ids) == 6  # step 5 was saved as the best
+        assert f"{file} is missing or has changed" in capsys.readouterr().err
+        assert (folder / "checkpoints/damaged-step-8").is_dir()
+        plain.assert_identical(weights, expected)
+        assert (results, plain.logged(folder)) == (same, plain.logged(tmp_path / "unbroken"))
 
 
 @pytest.mark.slow
@@ -100,7 +102,7 @@ def test_the_best_of_the_checkpoint_before_is_still_there_to_fall_back_on(tmp_pa
 
         options = {"steps": 4, "eval_every": 1, "save_every": 1, "export": "best", "best_metric": "error"}
         run = None
-        run = tk.Run(models.llama(), TRAIN, Scripted(), settings(tmp_path, **options | changes), valid=TRAIN[:2])
+        run = tk.Run(models.shallow(), TRAIN, Scripted(), settings(tmp_path, **options | changes), valid=TRAIN[:2])
         return run.fit()
 
     fit(stop_after=3)

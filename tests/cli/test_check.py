@@ -51,7 +51,10 @@ def as_flags(values):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*tasks.EVERY_RECIPE, "pretrain"])
 def test_every_recipe_passes(name, check, tmp_path):
-    """The tests in `tests/recipes` cover each recipe's resumes and its runs with --deterministic."""
+    """The tests in `tests/recipes` cover each recipe's resumes and its runs with --deterministic.
+
+    For `tasks.RECIPES`, they also compare every score between micro-batch sizes.
+    """
     if name == "pretrain":
         (tmp_path / "text.txt").write_text(prose(2000), encoding="utf-8")
         values = {"data": "text.txt", "max_length": 16, "vocab_size": 280, "batch_size": 5}
@@ -60,7 +63,7 @@ def test_every_recipe_passes(name, check, tmp_path):
         values |= {"lora_rank": 2, "lora_dropout": 0.1} if name == "finetune" else {}
         values |= {"updates_per_rollout": 2} if name == "grpo" else {}
     dropout = [] if name in ("grpo", "images") else ["--dropout", 0.1]
-    only = ["micro-batch-size", "processes"]
+    only = ["processes"] if name in tasks.RECIPES else ["micro-batch-size", "processes"]
     assert check(name, *as_flags(values), *dropout, only=only)[:2] == (0, dict.fromkeys(only, "agrees"))
 
 

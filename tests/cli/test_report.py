@@ -49,11 +49,11 @@ def summary(capsys, *words):
 
 
 def test_a_run_writes_its_page_when_it_stops_and_when_it_ends(tmp_path, capsys):
-    runs.train(tmp_path, stop_after=6)
+    runs.train_shallow(tmp_path, stop_after=6)
     assert ["State", "stopped before its end"] in Page(tmp_path / "report.html").rows
-    runs.train(tmp_path, stop_after=13)
-    runs.train(tmp_path)
-    runs.train(tmp_path)  # finished, so no resume
+    runs.train_shallow(tmp_path, stop_after=13)
+    runs.train_shallow(tmp_path)
+    runs.train_shallow(tmp_path)  # finished, so no resume
     page = Page(tmp_path / "report.html")
     assert ["State", "finished"] in page.rows
     charts = ["Loss", "eval_perplexity", "Learning rate", "Gradient norm", "Tokens per second"]
@@ -71,7 +71,7 @@ def test_a_run_writes_its_page_when_it_stops_and_when_it_ends(tmp_path, capsys):
 def test_a_run_that_is_still_going_is_reported_without_torch_and_undisturbed(tmp_path):
     empty = [{"input_ids": [5]}] * 2  # no targets, so its step is skipped
     settings = runs.settings(tmp_path, steps=4, batch_size=1)
-    run = tk.Run(models.llama(), [*empty, *runs.TRAIN[:2]], tk.CausalLM(), settings)
+    run = tk.Run(models.shallow(), [*empty, *runs.TRAIN[:2]], tk.CausalLM(), settings)
     for batch in run:
         run.step(batch)
         if run.steps_done == 4:
@@ -137,7 +137,7 @@ def test_of_many_labels_the_most_confused_are_shown_and_their_rows_add_up(tmp_pa
 
 def test_samples_are_kept_by_step_and_those_past_a_checkpoint_go_with_it(tmp_path):
     def train(name, leave_at):
-        run = tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path, steps=4))
+        run = tk.Run(models.shallow(), runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path, steps=4))
         for batch in run:
             run.step(batch)
             if run.steps_done != 3 or name == "first":
@@ -155,8 +155,8 @@ def test_samples_are_kept_by_step_and_those_past_a_checkpoint_go_with_it(tmp_pat
 
 def test_several_runs_are_overlaid_with_only_the_settings_that_differ(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    runs.train(tmp_path / "a/run", steps=2)
-    runs.train(tmp_path / "b/run", steps=2, learning_rate=0.5)
+    runs.train_shallow(tmp_path / "a/run", steps=2)
+    runs.train_shallow(tmp_path / "b/run", steps=2, learning_rate=0.5)
     main(["report", "a/run", "b/run"])
     page = Page(tmp_path / "comparison.html")
     assert [cell for cell in page.rows[0] if cell.startswith("--")] == ["--learning-rate"]
@@ -176,7 +176,7 @@ def test_any_scripts_log_will_do_with_values_that_are_not_finite_and_a_torn_line
 
 
 def test_a_page_replaces_only_an_earlier_one_and_a_wrong_folder_is_named(tmp_path):
-    runs.train(tmp_path / "runs/a", steps=1)
+    runs.train_shallow(tmp_path / "runs/a", steps=1)
     (mine := tmp_path / "mine.html").write_text("mine")
     with pytest.raises(SystemExit, match="is not a report of the toolkit's"):
         main(["report", str(tmp_path / "runs/a"), "--output", str(mine)])
@@ -191,7 +191,7 @@ def test_a_page_replaces_only_an_earlier_one_and_a_wrong_folder_is_named(tmp_pat
 
 
 def test_history_has_a_row_for_each_step_with_its_evaluation(tmp_path):
-    run = tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path, steps=6), valid=runs.VALID)
+    run = tk.Run(models.shallow(), runs.TRAIN, tk.CausalLM(), runs.settings(tmp_path, steps=6), valid=runs.VALID)
     assert run.history.empty
     run.fit()
     assert run.history["loss"].to_dict() == plain.logged(tmp_path)

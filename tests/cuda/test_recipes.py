@@ -3,7 +3,6 @@
 import shutil
 from contextlib import redirect_stderr
 from io import StringIO
-from itertools import cycle, product
 
 import pytest
 import safetensors.torch
@@ -19,10 +18,13 @@ pytestmark = pytest.mark.slow
 
 RECIPES = tasks.EVERY_RECIPE | {"pretrain": pretrain, "mlm": pretrain}
 LAYOUTS = {"one rank": (1, {}), "DDP": (2, {}), "FSDP2": (2, {"shard": True})}
-# The two main recipes in every way. Each of the others has every layout, and its precisions take turns.
-CASES = [*product(["pretrain", "finetune"], ["bf16", "fp16"], LAYOUTS)]
-OTHERS = product(["mlm", "classify", "tag", "seq2seq", "preference"], LAYOUTS)
-CASES += [(name, precision, layout) for (name, layout), precision in zip(OTHERS, cycle(["bf16", "fp16"]), strict=False)]
+# Each precision meets each layout. Only the two main recipes run on one rank here, since the next test has them all.
+CASES = [("pretrain", "fp16", "one rank"), ("pretrain", "bf16", "DDP"), ("pretrain", "fp16", "FSDP2")]
+CASES += [("finetune", "bf16", "one rank"), ("finetune", "fp16", "DDP"), ("finetune", "bf16", "FSDP2")]
+for name in ("mlm", "tag", "preference"):
+    CASES += [(name, "fp16", "DDP"), (name, "bf16", "FSDP2")]
+for name in ("classify", "seq2seq"):
+    CASES += [(name, "bf16", "DDP"), (name, "fp16", "FSDP2")]
 CASES += [("distill", "bf16", "FSDP2"), ("images", "bf16", "DDP")]
 STEPS = {"steps": 3, "batch_size": 6, "micro_batch_size": 2, "eval_limit": 2, "final_eval_limit": 2, "eval_every": 0}
 WAITS = {"bf16": 2, "fp16": 5}  # the loss and the gradient's norm; and under a scaler its divisor, and its scale twice

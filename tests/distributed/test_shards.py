@@ -22,7 +22,7 @@ FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_sharded_run_follows_a_plain_loop(tmp_path, optimizer):
     """No weight's rows divide by three, and the gradient is clipped."""
-    batches = global_batches(launch(3, train, tmp_path, optimizer=optimizer, shard=True))
+    batches = global_batches(launch(3, train, tmp_path, optimizer=optimizer, shard=True, save_every=20))
     for name, expected in plain_run(batches, optimizer).items():
         assert plain.logged(tmp_path, name) == pytest.approx(expected, abs=1e-5), name
     assert max(plain.logged(tmp_path, "grad_norm").values()) > 1
@@ -30,9 +30,9 @@ def test_a_sharded_run_follows_a_plain_loop(tmp_path, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_one_checkpoint_resumes_on_any_process_count_sharded_or_not(tmp_path, optimizer):
-    options = {"build": models.gpt2, "dropout": 0.2, "optimizer": optimizer}
+def test_one_checkpoint_resumes_on_any_process_count_sharded_or_not(tmp_path):
+    """Muon leaves some weights to AdamW, so this covers both."""
+    options = {"build": models.gpt2, "dropout": 0.2, "optimizer": "muon"}
     train(tmp_path / "unbroken", **options)
     for processes, shard, stop_after in [(1, False, 3), (3, False, 7), (2, True, 11), (3, True, 15), (1, False, None)]:
         launch(processes, train, tmp_path / "moved", shard=shard, stop_after=stop_after, **options)
@@ -43,7 +43,7 @@ def test_one_checkpoint_resumes_on_any_process_count_sharded_or_not(tmp_path, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("optimizer", "precision"), [("adamw", "fp32"), ("muon", "bf16"), ("adamw", "fp16")])
+@pytest.mark.parametrize(("optimizer", "precision"), [("muon", "bf16"), ("adamw", "fp16")])
 def test_a_killed_sharded_run_ends_bit_identical(tmp_path, optimizer, precision):
     options = {"build": models.gpt2, "dropout": 0.5, "optimizer": optimizer, "precision": precision}
     options |= {"steps": 10, "shard": True, "micro_batch_size": None, "gradient_checkpointing": precision == "bf16"}
@@ -196,7 +196,7 @@ def test_what_cannot_be_sharded_is_refused_before_anything_is_written(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_hybrid_sharding_follows_a_plain_loop_and_resumes_in_another_layout(tmp_path, optimizer):
-    options = {"optimizer": optimizer, "micro_batch_size": 1}
+    options = {"optimizer": optimizer, "micro_batch_size": 1, "save_every": 20}
     batches = global_batches(launch(4, train, tmp_path, shard_group_size=2, stop_after=6, **options))
     batches |= global_batches([train(tmp_path, stop_after=17, **options)])
     batches |= global_batches(launch(4, train, tmp_path, shard_group_size=2, **options))

@@ -35,9 +35,8 @@ def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
     values = tasks.workplace(name, tmp_path) | {"lora_rank": lora_rank, "dropout": 0.2}
     before = (tmp_path / "base/model.safetensors").read_bytes()
     expected = tasks.run(name, values, output_dir=tmp_path / "unbroken")
-    assert tasks.run(name, values, stop_after=2) == {}
-    assert tasks.run(name, values, stop_after=4, cache_dir=tmp_path / "another cache") == {}
-    assert tasks.run(name, values) == expected
+    assert tasks.run(name, values, stop_after=3) == {}
+    assert tasks.run(name, values, cache_dir=tmp_path / "another cache") == expected
     assert plain.logged(tmp_path / "run") == plain.logged(tmp_path / "unbroken")
     (weights,) = (tmp_path / "run/model").glob("*.safetensors")
     for file in (f"model/{weights.name}", "predictions.jsonl"):
@@ -49,14 +48,17 @@ def test_a_resumed_run_is_bit_identical(name, lora_rank, tmp_path):
 @every_recipe
 def test_process_count_and_micro_batch_size_do_not_change_the_run(name, tmp_path):
     """With the same micro-batch size, dropout is the same too."""
-    values = tasks.workplace(name, tmp_path) | {"steps": 10}
+    values = tasks.workplace(name, tmp_path)
     legs = {"dropout": {"dropout": 0.2, "lora_rank": 2}, "cut": {"dropout": 0, "micro_batch_size": 5}}
     expected = run_all(name, values, [leg | {"output_dir": tmp_path / f"one-{n}"} for n, leg in legs.items()])
     legs["cut"]["micro_batch_size"] = 1
-    several = [leg | {"output_dir": tmp_path / f"many-{n}", "cache_dir": tmp_path / "c"} for n, leg in legs.items()]
-    launch(2, run_all, name, values, [leg | {"stop_after": 7} for leg in several])
-    for results in launch(3, run_all, name, values, several):
-        for found, wanted in zip(results, expected, strict=True):
+    dropout, cut = (
+        leg | {"output_dir": tmp_path / f"many-{n}", "cache_dir": tmp_path / "c"} for n, leg in legs.items()
+    )
+    on_two = launch(2, run_all, name, values, [dropout | {"stop_after": 3}, cut])
+    on_three = launch(3, tasks.run, name, values, **dropout)
+    for ranks, wanted in zip((on_three, [results[1] for results in on_two]), expected, strict=True):
+        for found in ranks:
             assert scores(found) == pytest.approx(scores(wanted), rel=1e-5, abs=1e-5)
     for leg in legs:
         one, many = tmp_path / f"one-{leg}", tmp_path / f"many-{leg}"
@@ -70,7 +72,7 @@ def test_process_count_and_micro_batch_size_do_not_change_the_run(name, tmp_path
 @every_recipe
 def test_sharding_changes_neither_the_run_nor_its_export(name, tmp_path):
     """Whole, as an adapter with a new token, and merged. Each run is resumed from an unsharded step."""
-    values = tasks.workplace(name, tmp_path) | {"dropout": 0.2}
+    values = tasks.workplace(name, tmp_path) | {"dropout": 0.2, "steps": 4}
     adapter = {"lora_rank": 2, "add_tokens": ["ka"]}
     legs = {"whole": {}, "merged": adapter}
     if name in ("finetune", "classify"):  # One has new token rows beside its adapter, and the other a new head.
@@ -104,7 +106,7 @@ def test_weighted_sources_are_trained_on_and_scored_apart(name, tmp_path, capsys
 @every_recipe
 def test_an_adapter_its_merge_and_the_trained_model_agree(name, tmp_path):
     """With a new token, and a head whose first layer is new too."""
-    values = tasks.workplace(name, tmp_path) | {"lora_rank": 2, "add_tokens": ["ka"]}
+    values = tasks.workplace(name, tmp_path) | {"lora_rank": 2, "add_tokens": ["ka"], "steps": 3}
     trained = tasks.run(name, values, adapter_only=True)
     adapter = shutil.copytree(tmp_path / "run/model", tmp_path / "adapter")
     assert tasks.run(name, values, adapter_only=False) == trained
@@ -151,8 +153,8 @@ def test_frozen_weights_stay_in_bf16_while_those_that_train_are_fp32(name, tmp_p
     monkeypatch.setattr(
         tk.Pretrained, "load", lambda *args, **more: loaded.append(original(*args, **more)) or loaded[-1]
     )
-    tasks.run(name, values, stop_after=3)
-    tasks.run(name, values, merge_adapter=True)
+    tasks.run(name, values, steps=2, stop_after=1)
+    tasks.run(name, values, steps=2, merge_adapter=True)
     kinds = {(weight.requires_grad, weight.dtype) for weight in loaded[-1].parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
     merged = safetensors.torch.load_file(tmp_path / "run/model/model.safetensors")
@@ -180,7 +182,7 @@ def test_an_exported_adapter_is_the_start_and_the_reference_of_preference_tuning
     values = tasks.workplace("preference", tmp_path) | {"model": tmp_path / "first/adapter", "learning_rate": 0}
     for lora_rank in (None, 2):
         folder = tmp_path / f"then-{lora_rank}"
-        results = tasks.run("preference", values, lora_rank=lora_rank, output_dir=folder)
+        results = tasks.run("preference", values, steps=1, lora_rank=lora_rank, output_dir=folder)
         assert results["eval_reward_margin"] == pytest.approx(0, abs=1e-5)
         assert (folder / "adapter").exists() == bool(lora_rank)
         first, then = (logits("finetune", load("finetune", path / "model")) for path in (tmp_path / "first", folder))

@@ -23,7 +23,7 @@ def houses(numbers, unit=1.0, shift=0.0):
 
 def workplace(tmp_path, **units):
     data = {"data": houses(range(10, 20), **units), "eval_data": houses([20, 21], **units)}
-    return tasks.workplace("classify", tmp_path) | data | {"dropout": 0, "batch_size": 8, "micro_batch_size": 4}
+    return tasks.workplace("classify", tmp_path) | data | {"dropout": 0, "batch_size": 8, "micro_batch_size": 8}
 
 
 def predictions(folder, name="prediction"):
@@ -82,7 +82,7 @@ def test_a_head_without_a_bias_is_refused_for_labels_far_from_zero(tmp_path):
 
 @pytest.mark.slow
 def test_a_sharded_regression_exports_the_same_model(tmp_path):
-    values = workplace(tmp_path)
+    values = workplace(tmp_path) | {"micro_batch_size": 4}
     tasks.run("classify", values, output_dir=tmp_path / "first")
     values["model"] = tmp_path / "first/model"
     tasks.run("classify", values)

@@ -173,6 +173,7 @@ def test_an_answer_pattern_scores_what_it_picks_out(name, tmp_path):
     rows = [{source: "ka", target: "x = 7"}] * 4
     scored = [{source: "ka", target: text} for text in ("so y = 7.", "7", "x = 8", "x = 77")]
     values = tasks.workplace(name, tmp_path) | {"data": rows, "eval_data": scored, "dropout": 0, "steps": 40}
+    values["micro_batch_size"] = 4
     assert (
         tasks.run(name, values, answer_pattern="=", learning_rate=0.03, allow_overlap=True)["eval_exact_match"] == 0.5
     )

@@ -85,10 +85,9 @@ def test_weighted_streams_go_from_one_process_to_three_to_two_sharded(corpus, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["causal", "mlm"])
-def test_any_layout_and_a_resume_from_the_runs_own_config_give_the_same_run(corpus, tmp_path, objective):
-    """L1."""
-    options = ["--objective", objective, "--dropout", 0]
+def test_any_layout_and_a_resume_from_the_runs_own_config_give_the_same_run(corpus, tmp_path):
+    """L1. The tests of `toolkit check` compare the causal objective's layouts."""
+    options = ["--objective", "mlm", "--dropout", 0]
     expected = main(corpus, tmp_path / "unbroken", *options)
     assert main(corpus, tmp_path / "resumed", *options, "--stop-after", 2) == {}
     assert not (tmp_path / "resumed/model").exists()
@@ -209,6 +208,7 @@ def test_a_preset_starts_by_predicting_all_tokens_alike_and_its_embeddings_learn
     assert "[0.01, 0.01, 0.01, 0.2]" in json.dumps(manifest)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_stock_weights_goes_on_so_by_the_same_command_or_its_config(corpus, tmp_path):
     """The release's own recipe begins it, and it is stripped of the settings that have been added since."""
     expected = main(corpus, tmp_path / "unbroken", "--init", "stock")

@@ -49,8 +49,11 @@ def test_a_resumed_run_is_bit_identical(case, tmp_path):
 def test_process_count_and_micro_batch_size_do_not_change_the_run(case, tmp_path):
     name, values = workplace(case, tmp_path)
     expected = tasks.run(name, values, micro_batch_size=5, output_dir=tmp_path / "one")
-    launch(2, tasks.run, name, values, micro_batch_size=1, stop_after=3)
-    found = launch(3, tasks.run, name, values, shard="qlora" not in case)[0]
+    if "qlora" in case:  # Quantised weights are not sharded.
+        found, _ = launch(2, tasks.run, name, values, micro_batch_size=1)
+    else:
+        launch(2, tasks.run, name, values, micro_batch_size=1, stop_after=3)
+        found, *_ = launch(3, tasks.run, name, values, shard=True)
     assert found["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-5)
     assert plain.logged(tmp_path / "run") == pytest.approx(plain.logged(tmp_path / "one"), abs=1e-5)
 

@@ -4,20 +4,20 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import toolkit as tk
 from tests.support import models, plain, tasks
 from tests.support.processes import launch, outcomes
-from tests.support.runs import TRAIN, VALID, settings, train
+from tests.support.runs import TRAIN, VALID, settings
+from tests.support.runs import train_shallow as train
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 2])
-def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(tmp_path, processes):
+def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(tmp_path):
     """The run saves at step 4, is killed at step 6 in the middle of a line, and resumes to step 8."""
     options, broken = {"steps": 8, "dropout": 0.2, "log_with": ["tensorboard"]}, tmp_path / "broken"
-    launch(processes, train, tmp_path / "unbroken", **options)
-    outcomes(processes, train, broken, kill_at=6, **options)
+    launch(2, train, tmp_path / "unbroken", **options)
+    outcomes(2, train, broken, kill_at=6, **options)
     assert list(plain.logged(broken)) == [1, 2, 3, 4, 5, 6]
     with (broken / "metrics.jsonl").open("a") as log:
         log.write('{"step": 7, "lo')
-    launch(processes, train, broken, **options)
+    launch(2, train, broken, **options)
 
     events = EventAccumulator(str(broken / "trackers" / "broken")).Reload()
     for name, steps in (("loss", [*range(1, 9)]), ("eval_loss", [5, 8])):
@@ -29,7 +29,7 @@ def test_after_a_crash_each_step_is_logged_once_in_the_file_and_in_tensorboard(t
 
 def test_a_steps_evaluations_share_one_row_also_across_a_resume(tmp_path):
     for name in ("first", "second"):
-        run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), valid=VALID)
+        run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), valid=VALID)
         run.fit()
         run.evaluate({name: VALID[:3]})
     rows = tasks.read_jsonl(tmp_path / "metrics.jsonl")

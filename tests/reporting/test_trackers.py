@@ -13,7 +13,8 @@ from accelerate import tracking
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import launch, outcomes
-from tests.support.runs import TRAIN, settings, train
+from tests.support.runs import TRAIN, settings
+from tests.support.runs import train_shallow as train
 from toolkit.reporting import trackers
 
 needs_wandb = pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
@@ -131,7 +132,7 @@ def test_a_slow_tracker_catches_up(tmp_path, monkeypatch):
 def test_a_broken_tracker_on_the_users_accelerator_does_not_end_the_training(tmp_path):
     accelerator = tk.create_accelerator("fp32")
     accelerator.trackers.append(Mock(**{"log.side_effect": ConnectionError}))
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), accelerator=accelerator)
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2), accelerator=accelerator)
     assert run.fit()["steps_trained"] == 2
     assert [call.kwargs["step"] for call in accelerator.trackers[0].log.call_args_list] == [1, 2]
 

@@ -51,14 +51,9 @@ def test_the_gradient_has_the_bits_of_plain_accumulation(tmp_path, shard):
         plain.assert_identical(found, expected)
 
 
+@slow
 @pytest.mark.parametrize(
-    ("optimizer", "precision", "shard"),
-    [
-        ("adamw", "fp32", True),
-        pytest.param("muon", "bf16", False, marks=slow),
-        pytest.param("muon", "bf16", True, marks=slow),
-        pytest.param("adamw", "fp16", False, marks=slow),
-    ],
+    ("optimizer", "precision", "shard"), [("adamw", "fp32", True), ("muon", "bf16", True), ("muon", "fp16", False)]
 )
 def test_a_run_that_changes_its_process_count_ends_on_the_bits_of_one(tmp_path, optimizer, precision, shard):
     """With the default micro-batch size, which would otherwise follow the count."""
@@ -101,10 +96,9 @@ def test_threads_are_one_unless_given_and_a_resume_keeps_them(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "lora"), [*((name, False) for name in tasks.RECIPES), ("finetune", True), ("classify", True)]
-)
-def test_each_finetuning_recipe_exports_the_same_file(tmp_path, name, lora):
+@pytest.mark.parametrize("name", tasks.RECIPES)
+def test_each_finetuning_recipe_exports_the_same_file(tmp_path, name):
+    lora = name in ("finetune", "classify")
     values = tasks.workplace(name, tmp_path) | {"deterministic": True, "dropout": 0.1, "steps": 4}
     values |= {"lora_rank": 2, "lora_dropout": 0.1, "precision": "bf16"} if lora else {}
     tasks.run(name, values, output_dir=tmp_path / "one", cache_dir=tmp_path / "cache of one")

@@ -68,7 +68,7 @@ def hub(monkeypatch):
 
 def new_run(folder, **changes):
     settings = runs.settings(folder, **{"steps": 2} | changes)
-    return tk.Run(models.llama(), runs.TRAIN, tk.CausalLM(), settings, valid=runs.VALID)
+    return tk.Run(models.shallow(), runs.TRAIN, tk.CausalLM(), settings, valid=runs.VALID)
 
 
 def chat_model(**options):
@@ -89,7 +89,7 @@ def assert_same_logits(loaded, trained, name="finetune"):
     ],
 )
 def test_an_adapter_with_a_new_head_predicts_in_a_pipeline_as_in_its_run(name, task, column, tmp_path):
-    tasks.run(name, tasks.workplace(name, tmp_path), lora_rank=2)
+    tasks.run(name, tasks.workplace(name, tmp_path), lora_rank=2, steps=3)
     predict = transformers.pipeline(task, str(tmp_path / "run/model"), device="cpu")
     if name == "tag":
         assert_same_logits(predict.model, tasks.load(name, tmp_path / "run/adapter"), name)

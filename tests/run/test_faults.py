@@ -16,7 +16,8 @@ import torch
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import ROOT, launch, launch_command, outcomes
-from tests.support.runs import TRAIN, VALID, checkpoints, settings, train
+from tests.support.runs import TRAIN, VALID, checkpoints, settings
+from tests.support.runs import train_shallow as train
 from toolkit.run.signals import ignore_signals
 from toolkit.settings.run import seconds_in
 
@@ -32,7 +33,7 @@ def train_with(folder, trouble, *arguments, **changes):
                 fired.append(trouble(run, *arguments))
             return super().__call__(model, batch)
 
-    run = tk.Run(models.llama(dropout=0.2), TRAIN, Troubled(), settings(folder, **changes), valid=VALID)
+    run = tk.Run(models.shallow(dropout=0.2), TRAIN, Troubled(), settings(folder, **changes), valid=VALID)
     return run.fit()
 
 
@@ -82,7 +83,7 @@ def test_a_second_ctrl_c_stops_at_once_unless_it_is_the_launchers_echo(pause, sa
 
 def test_a_second_ctrl_c_never_leaves_half_an_update_for_the_loop_to_go_on_from(tmp_path, monkeypatch):
     monkeypatch.setattr("toolkit.run.signals.ECHO_SECONDS", 0)
-    run = tk.Run(models.llama(dropout=0.2), TRAIN, tk.CausalLM(), settings(tmp_path / "run", steps=5), valid=VALID)
+    run = tk.Run(models.shallow(dropout=0.2), TRAIN, tk.CausalLM(), settings(tmp_path / "run", steps=5), valid=VALID)
     run.optimizer.register_step_post_hook(lambda *_: interrupt_twice(run, 0.01) if run.steps_done == 2 else None)
     with pytest.raises(KeyboardInterrupt):
         run.fit()
@@ -94,7 +95,7 @@ def test_a_second_ctrl_c_never_leaves_half_an_update_for_the_loop_to_go_on_from(
 
 def test_the_users_handlers_and_the_folder_are_given_back_however_the_loop_ends(tmp_path):
     before = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)]
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=2))
     for batch in run:
         run.step(batch)
         assert signal.getsignal(signal.SIGTERM) != before[0]
@@ -190,7 +191,7 @@ def test_a_full_disk_is_named_and_the_earlier_checkpoints_stay(room, what, tmp_p
 
 
 def export_on_a_full_disk(folder):
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(folder, steps=1))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(folder, steps=1))
     run.fit()
     fill_disk(run, 5000)
     try:
@@ -228,7 +229,7 @@ def test_an_error_on_one_rank_ends_all_of_them(tmp_path):
 
 
 def save_and_break_on_a_full_disk(folder):
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(folder))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(folder))
     for batch in run:
         run.step(batch)
         fill_disk(run, 20_000)
@@ -243,18 +244,14 @@ def test_a_save_that_fails_behind_a_break_is_raised_by_the_next_call(tmp_path):
     assert (failure.kind, "step-1" in failure.message) == ("ToolkitError", True)
 
 
-class Ready(list):
-    def __getitem__(self, index):
-        return os.getpid()
-
-
 def end_a_worker(method):
     """Whether it lives after a stranger's SIGTERM, and after its parent's."""
     options = {"num_workers": 1, "worker_init_fn": ignore_signals, "multiprocessing_context": method}
-    batches = iter(torch.utils.data.DataLoader(Ready(range(9)), **options))
-    pid = int(next(batches))
-    (worker,) = (child for child in multiprocessing.active_children() if child.pid == pid)
-    subprocess.run([sys.executable, "-c", f"import os; os.kill({pid}, {int(signal.SIGTERM)})"], check=True)
+    multiprocessing.set_forkserver_preload([])  # The loader's server needs none of the tests' imports.
+    batches = iter(torch.utils.data.DataLoader(range(9), **options))
+    next(batches)
+    (worker,) = multiprocessing.active_children()
+    subprocess.run([sys.executable, "-c", f"import os; os.kill({worker.pid}, {int(signal.SIGTERM)})"], check=True)
     worker.join(1)
     survived = worker.is_alive()
     worker.terminate()

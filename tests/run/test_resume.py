@@ -13,16 +13,18 @@ from torch.optim import lr_scheduler
 import toolkit as tk
 from tests.support import models, plain
 from tests.support.processes import launch
-from tests.support.runs import TRAIN, VALID, NumberedLM, checkpoints, settings, train
+from tests.support.runs import TRAIN, VALID, NumberedLM, checkpoints, settings
+from tests.support.runs import train_shallow as train
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
+def test_a_refused_resume_names_the_setting_and_the_way_out_and_touches_nothing(tmp_path):
+    train(tmp_path, stop_after=2)
+    before = contents(tmp_path)
+    for changes, message in [
         ({"seed": 1}, "--seed was 0 and is now 1.*--overwrite"),
         ({"batch_size": 8, "allow_change": True}, "--batch-size was 7 and is now 8"),
         ({"optimizer": "muon"}, "--optimizer was adamw and is now muon"),
@@ -30,20 +32,16 @@ def contents(folder):
         ({"steps": 30}, "--steps was 20 and is now 30.*--allow-change"),
         ({"learning_rate": 1e-3}, "--learning-rate was 0.003 and is now 0.001.*--allow-change"),
         ({"steps": 1, "allow_change": True}, "at step 2, and the run would end at step 1"),
-    ],
-)
-def test_a_refused_resume_names_the_setting_and_the_way_out_and_touches_nothing(tmp_path, changes, message):
-    train(tmp_path, stop_after=2)
-    before = contents(tmp_path)
-    with pytest.raises(tk.ToolkitError, match=message):
-        train(tmp_path, **changes)
-    assert contents(tmp_path) == before
+    ]:
+        with pytest.raises(tk.ToolkitError, match=message):
+            train(tmp_path, **changes)
+        assert contents(tmp_path) == before, changes
 
 
 @pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
 def test_data_is_known_by_its_content(tmp_path, container):
     def start(rows):
-        return tk.Run(models.llama(), container(rows), tk.CausalLM(), settings(tmp_path, stop_after=1))
+        return tk.Run(models.shallow(), container(rows), tk.CausalLM(), settings(tmp_path, stop_after=1))
 
     start(TRAIN).fit()
     rows = copy.deepcopy(TRAIN)
@@ -62,13 +60,13 @@ def test_an_allowed_change_takes_effect(tmp_path):
 
 def test_a_free_setting_takes_effect_and_is_told(tmp_path, capsys):
     train(tmp_path, stop_after=2)
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, weight_decay=0.5))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, weight_decay=0.5))
     assert [group["weight_decay"] for group in run.optimizer.param_groups] == [0.5, 0.0]
     assert "--weight-decay was 0.1 and is now 0.5" in capsys.readouterr().err
 
 
 def micro_batch_size(folder):
-    run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(folder, micro_batch_size=None, stop_after=1))
+    run = tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(folder, micro_batch_size=None, stop_after=1))
     run.fit()
     return run.settings.micro_batch_size
 
@@ -108,7 +106,7 @@ def test_a_branch_needs_a_checkpoint_of_the_same_model(tmp_path):
 
 
 def test_overwrite_starts_again_and_removes_only_what_the_toolkit_wrote(tmp_path):
-    tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=8)).fit()
+    tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=8)).fit()
     mine = [tmp_path / "notes.txt", tmp_path / "model/README.md", tmp_path / "checkpoints/keep.txt"]
     for path in mine:
         path.write_text("mine")
@@ -122,7 +120,7 @@ def test_overwrite_starts_again_and_removes_only_what_the_toolkit_wrote(tmp_path
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_someone_elses_folder_is_refused(tmp_path, overwrite):
-    models.llama().save_pretrained(tmp_path)
+    models.shallow().save_pretrained(tmp_path)
     before = contents(tmp_path)
     with pytest.raises(tk.ToolkitError, match=r"config\.json that no Run wrote"):
         train(tmp_path, overwrite=overwrite)
@@ -130,7 +128,7 @@ def test_someone_elses_folder_is_refused(tmp_path, overwrite):
 
 
 def test_a_trained_model_without_checkpoints_is_not_trained_over(tmp_path):
-    tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=1)).fit()
+    tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=1)).fit()
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(tk.ToolkitError, match="no checkpoint to resume from"):
         train(tmp_path)
@@ -139,7 +137,7 @@ def test_a_trained_model_without_checkpoints_is_not_trained_over(tmp_path):
 def test_scoring_never_writes_over_a_runs_results(tmp_path):
     train(tmp_path, steps=1)
     before = contents(tmp_path)
-    scores = tk.score_model(models.llama(), VALID, tk.CausalLM(), settings(tmp_path, overwrite=True))
+    scores = tk.score_model(models.shallow(), VALID, tk.CausalLM(), settings(tmp_path, overwrite=True))
     assert json.loads((tmp_path / "eval/results.json").read_text())["eval_loss"] == scores["eval_loss"]
     assert before.items() <= contents(tmp_path).items()
 
@@ -153,9 +151,9 @@ def test_the_advice_after_a_stop_does_not_lead_to_overwriting_the_work(tmp_path,
 def test_overwrite_never_deletes_what_the_run_starts_from(tmp_path, source):
     def start(**changes):
         paths = {name: tmp_path / place for name, place in source.items()}
-        tk.Run(models.llama(), TRAIN, tk.CausalLM(), tk.RecipeSettings(output_dir=tmp_path, **paths | changes))
+        tk.Run(models.shallow(), TRAIN, tk.CausalLM(), tk.RecipeSettings(output_dir=tmp_path, **paths | changes))
 
-    tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=1)).fit()
+    tk.Run(models.shallow(), TRAIN, tk.CausalLM(), settings(tmp_path, steps=1)).fit()
     before = contents(tmp_path)
     with pytest.raises(tk.ToolkitError, match=f"would delete .* which --{next(iter(source))} needs"):
         start(overwrite=True)
@@ -177,7 +175,7 @@ def test_a_branch_sees_all_of_new_data_once_per_epoch_across_a_resume(tmp_path, 
     seen, branch = [], {"from_checkpoint": tmp_path / "a/checkpoints/step-2", "batch_size": batch_size}
     for stop_after in (3, None):
         chosen = settings(tmp_path / "b", steps=None, epochs=1, stop_after=stop_after, **branch)
-        run = tk.Run(models.llama(), rows, NumberedLM(), chosen)
+        run = tk.Run(models.shallow(), rows, NumberedLM(), chosen)
         for window in run:
             run.step(window)
             seen += [i for batch in window for i in batch["ids"]]
@@ -192,7 +190,7 @@ SCHEDULERS = {
 
 
 def with_own_optimizer(folder, scheduler=None, decay=0.0, steps=4, **changes):
-    model = models.llama()
+    model = models.shallow()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=decay)
     own = {"optimizer": optimizer, "scheduler": scheduler and SCHEDULERS[scheduler](optimizer, steps)}
     return tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=steps, **changes), **own).fit()
@@ -213,7 +211,7 @@ def test_a_scheduler_without_a_length_lets_the_run_grow(tmp_path):
 
 def test_a_resume_takes_the_options_that_the_user_changed_and_keeps_those_that_the_loop_did(tmp_path):
     def start(decay):
-        model = models.llama()
+        model = models.shallow()
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=decay)
         return tk.Run(model, TRAIN, tk.CausalLM(), settings(tmp_path, stop_after=1), optimizer=optimizer)
 
@@ -227,7 +225,7 @@ def test_a_resume_takes_the_options_that_the_user_changed_and_keeps_those_that_t
 
 def test_a_resume_refuses_other_options_for_a_scheduler(tmp_path):
     with_own_optimizer(tmp_path, "stairs", stop_after=1)
-    model = models.llama()
+    model = models.shallow()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     with pytest.raises(tk.ToolkitError, match="saved step_size"):
         tk.Run(
@@ -247,7 +245,7 @@ def test_a_recipes_own_flag_is_noted_when_it_changes_and_a_finished_run_keeps_it
 
     def fit(**changes):
         chosen = Settings(output_dir=tmp_path, steps=2, batch_size=4, **changes)
-        tk.Run(models.llama(), models.rows(8), tk.CausalLM(), chosen).fit()
+        tk.Run(models.shallow(), models.rows(8), tk.CausalLM(), chosen).fit()
         return "".join(capsys.readouterr())
 
     fit(stop_after=1)

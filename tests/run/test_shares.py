@@ -46,7 +46,7 @@ def characters_tokenised(folder):
     counts, encode = [], Splitter._encode
     Splitter._encode = lambda splitter, texts: counts.append(sum(map(len, texts))) or encode(splitter, texts)
     settings = tk.Settings(output_dir=folder, steps=40, batch_size=6, micro_batch_size=2, precision="fp32")
-    run = tk.Run(tasks.decoder(), stream, tk.CausalLM(), settings)
+    run = tk.Run(tasks.decoder(num_hidden_layers=1), stream, tk.CausalLM(), settings)
     return [run.step(batch).loss for batch in run], sum(counts)
 
 
@@ -92,7 +92,9 @@ def prefetched_losses(folder, is_ahead):
     stream = tk.Stream(corpus(streaming=True), tasks.chat_tokenizer(), lambda ids: tk.CausalRows(ids, 16), buffer=800)
     objective = tk.CausalLM()
     objective.seen = []
-    run = tk.Run(tasks.decoder(), stream, objective, tk.Settings(output_dir=folder, steps=12, batch_size=6))
+    run = tk.Run(
+        tasks.decoder(num_hidden_layers=1), stream, objective, tk.Settings(output_dir=folder, steps=12, batch_size=6)
+    )
     run._prefetcher.is_on = is_ahead  # as on a GPU
     losses = []
     for batch in run:
@@ -102,7 +104,10 @@ def prefetched_losses(folder, is_ahead):
     return losses
 
 
+def with_and_without_prefetching(folder):
+    return prefetched_losses(folder / "ahead", True), prefetched_losses(folder / "not", False)
+
+
 def test_one_process_may_change_its_objective_while_a_streams_next_batch_is_ready(tmp_path):
-    assert launch(2, prefetched_losses, tmp_path / "ahead", True) == launch(
-        2, prefetched_losses, tmp_path / "not", False
-    )
+    for found, expected in launch(2, with_and_without_prefetching, tmp_path):
+        assert found == expected

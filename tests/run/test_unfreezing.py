@@ -45,6 +45,12 @@ def train(folder, kind, **changes):
     return plain.weights(model)
 
 
+def unbroken_and_resumed(folder, kind, **changes):
+    for stop_after in (2, 5, None):
+        resumed = train(folder / "resumed", kind, stop_after=stop_after, **changes)
+    return train(folder / "unbroken", kind, **changes), resumed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "processes", "changes"),
@@ -58,9 +64,7 @@ def train(folder, kind, **changes):
     ],
 )
 def test_an_unfrozen_layer_trains_and_a_resume_is_exact(tmp_path, kind, processes, changes):
-    unbroken, *_ = launch(processes, train, tmp_path / "unbroken", kind, **changes)
-    for stop_after in (2, 5, None):
-        resumed, *_ = launch(processes, train, tmp_path / "resumed", kind, stop_after=stop_after, **changes)
+    (unbroken, resumed), *_ = launch(processes, unbroken_and_resumed, tmp_path, kind, **changes)
     plain.assert_identical(resumed, unbroken)
 
     model, first, second = partly_frozen(kind)

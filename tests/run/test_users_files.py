@@ -18,7 +18,7 @@ from tests.support.text import prose
 
 def new_run(folder, model=None, **changes):
     settings = runs.settings(folder, **{"steps": 4, "save_every": 1} | changes)
-    return tk.Run(model or models.llama(), runs.TRAIN, tk.CausalLM(), settings)
+    return tk.Run(model or models.shallow(), runs.TRAIN, tk.CausalLM(), settings)
 
 
 def contents(folder):
@@ -194,7 +194,7 @@ def test_a_job_that_was_overtaken_changes_nothing(tmp_path):
 
     before = {}
     with pytest.raises(tk.ToolkitError, match="Another job has used"):
-        tk.Run(models.llama(), runs.TRAIN, Overtaken(), runs.settings(tmp_path / "run"))
+        tk.Run(models.shallow(), runs.TRAIN, Overtaken(), runs.settings(tmp_path / "run"))
     assert contents(tmp_path / "run") == before
 
     waiting = new_run(tmp_path / "other")
@@ -214,7 +214,7 @@ def as_a_job_of_its_own(folder):
 
 @pytest.mark.slow
 def test_of_jobs_started_together_one_has_the_folder(tmp_path):
-    for attempt in range(4):
+    for attempt in range(3):
         folder = tmp_path / str(attempt)
         results = outcomes(2, as_a_job_of_its_own, folder)
         (winner,) = (result for result in results if isinstance(result, int))

@@ -1,6 +1,5 @@
 """Lets the toolkit's own `Group` take its processes from the tests' server, and so skip the imports."""
 
-import gc
 import multiprocessing
 import os
 import runpy
@@ -30,7 +29,6 @@ class Forked:
 
 
 def _python(arguments, environment, log):
-    gc.freeze()
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)

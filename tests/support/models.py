@@ -22,6 +22,11 @@ def llama(dropout=0.0, seed=0, **options):
     return build(LlamaForCausalLM, config, seed)
 
 
+def shallow(dropout=0.0):
+    """A Llama with one block, for tests of the run's folder, where saving takes time for each tensor."""
+    return llama(dropout, num_hidden_layers=1)
+
+
 def gpt2(dropout=0.0, seed=0, **options):
     """Its embeddings are tied to its head."""
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)

@@ -6,7 +6,6 @@ a launch from the command line costs ten. `accelerate_launch` is for tests of th
 
 import contextlib
 import faulthandler
-import gc
 import multiprocessing.forkserver
 import os
 import pickle
@@ -26,11 +25,7 @@ from toolkit.distributed.processes import free_port
 ROOT = Path(__file__).parents[2]
 PATIENCE = float(os.environ.get("TOOLKIT_TEST_PATIENCE", 90))  # seconds, before a process counts as hung
 CONTEXT = multiprocessing.get_context("forkserver")
-LOADED = ["tests.support.models", "tests.support.tasks", "toolkit.run.run", "toolkit.resumption", "pytest"]
-LOADED += ["toolkit.models.pretrained", "evaluate", "transformers.models.qwen3.modeling_qwen3"]
-LOADED += ["datasets", "peft", "rouge_score.rouge_scorer", "sacrebleu", "seqeval.metrics", "torch.distributed.fsdp"]
-LOADED += ["torch.distributed.algorithms.ddp_comm_hooks", "toolkit.data.examples", "tests.support.runs"]
-CONTEXT.set_forkserver_preload(LOADED)
+CONTEXT.set_forkserver_preload(["tests.support.preload", __name__])
 
 
 @dataclass
@@ -100,7 +95,6 @@ def launch_command(*arguments, processes=1, flags=()):
 
 
 def _work(environment, call, file):
-    gc.freeze()  # or the first full collection walks, and so copies, all that the server imported
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.dump_traceback_later(

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import toolkit as tk
 from tests.support import models, plain
@@ -41,6 +42,9 @@ def train(folder, build=models.llama, dropout=0.0, kill_at=None, **changes):
         if run.every(run.settings.save_every):
             run.save()
     return ids, plain.weights(model), run.results
+
+
+train_shallow = partial(train, build=models.shallow)
 
 
 def global_batches(ranks):

@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import evaluation, losses, modul
 
 import toolkit as tk
 from tests.support import tasks
+from tests.support.embedding import first_step
 from tests.support.processes import launch
 from tests.support.text import prose
 from toolkit.checkpoint.migrate import IMPLIED
@@ -35,20 +36,6 @@ def examples_of(data, **changes):
     return list(tk.load_examples(encoder)[0])
 
 
-def first_step(folder, size):
-    values = {"model": folder / "embedder", "data": TRIPLETS, "eval_data": TRIPLETS, "output_dir": folder / "run"}
-    settings = tk.EmbedSettings(**values, batch_size=len(TRIPLETS), micro_batch_size=size, precision="fp32")
-    settings.allow_overlap = True
-    accelerator = tk.create_accelerator("fp32")
-    with tk.main_first(accelerator):
-        embedder = tk.Embedder.load(settings)
-        base = tk.Pretrained(settings, "encoder")
-        train, _ = tk.load_examples(tk.EmbeddingEncoder(base.tokenizer, base.settings, embedder))
-    model = base.load(accelerator)
-    run = tk.Run(model, train, tk.InBatchNegatives(base.tokenizer, embedder), base.settings, accelerator=accelerator)
-    return run.backward(next(iter(run))).loss, {name: weight.grad for name, weight in model.named_parameters()}
-
-
 @pytest.mark.parametrize(
     ("pooling", "include_prompt", "processes", "size"),
     [
@@ -65,7 +52,7 @@ def test_loss_and_gradient_equal_the_librarys_on_one_whole_batch(tmp_path, pooli
     expected = losses.MultipleNegativesRankingLoss(model)(columns, None)
     expected.backward()
     gradients = {name: weight.grad for name, weight in model[0].auto_model.named_parameters()}
-    for loss, found in launch(processes, first_step, tmp_path, size):
+    for loss, found in launch(processes, first_step, tmp_path, TRIPLETS, size):
         assert loss == pytest.approx(expected.item(), abs=1e-5)
         torch.testing.assert_close(found, gradients, rtol=0, atol=1e-5)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -169,10 +169,14 @@ def _code_print(cls: type) -> Any:
     """Return a value that changes with the code. It is random for a class with no source file, as in a notebook."""
     try:
         files = {Path(inspect.getfile(base)) for base in cls.__mro__[:-1]}
-        files |= {*Path(__file__).parents[1].rglob("*.py")}
-        return cls.__name__, sorted(map(file_fingerprint, files))
+        return cls.__name__, sorted(map(file_fingerprint, files)), _toolkit_print()
     except (OSError, TypeError):
         return uuid.uuid4().hex
+
+
+@cache
+def _toolkit_print() -> list[str]:
+    return sorted(map(file_fingerprint, Path(__file__).parents[1].rglob("*.py")))
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:

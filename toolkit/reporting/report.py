@@ -9,7 +9,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -219,11 +219,15 @@ def keep_if_edited(path: Path) -> None:
         note(f"{path} had been edited. Your version is now {atomic.set_aside(path, 'edited-').name}.")
 
 
-def _render(runs: Sequence[SavedRun], by: str | None) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+
+
+def _render(runs: Sequence[SavedRun], by: str | None) -> str:
     head, *rows = ranking(runs, by)
-    return template.render(
+    return _template().render(
         names=_names(runs),
         colours=list(islice(cycle(COLOURS), len(runs))),
         ranking={"head": head, "rows": rows},

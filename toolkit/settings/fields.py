@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Container, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
+from functools import cache
 from typing import Any, Literal
 
 from toolkit.base.errors import ToolkitError
@@ -63,6 +64,11 @@ class InMemory(str):
 
 def describe(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
     """Return each field's type, with the options that `setting` gave it in this class or in a base class."""
+    return dict(_describe(cls))
+
+
+@cache
+def _describe(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
     hints = typing.get_type_hints(cls)
     # A recipe that declares `eval_every: int = 100` still accepts "epoch".
     hints |= {name: Interval for name in ("eval_every", "save_every") if hints.get(name) is int}

@@ -1,5 +1,6 @@
 """CUDA kernels for ATen's operators: each runs the CPU's kernel on the same memory, under CUDA's rules."""
 
+import sys
 import traceback
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -38,9 +39,10 @@ def install():
 
 
 def record_wait(name):
-    frames = (frame for frame in reversed(traceback.extract_stack()) if "/torch/" not in frame.filename)
-    caller = next((frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent), None)
-    waits.append(f"{name} at {Path(caller.filename).name}:{caller.lineno}" if caller else name)
+    stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    callers = ((Path(file), line) for file, line in stack if "/torch/" not in file)
+    places = (f"{name} at {file.name}:{line}" for file, line in callers if file.parent != Path(__file__).parent)
+    waits.append(next(places, name))
     if sync_debug["mode"] == "warn":
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
 

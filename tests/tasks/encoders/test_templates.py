@@ -16,6 +16,10 @@ FAMILIES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.
 MARKER = re.compile(r"<[|\uff5c][^<>\s'\"]*>|<\w+\|>|</?(?:think|assistant|user)>|<\w+_of_\w+>|\[/?[A-Z_]+\]")
 TEXTS = ["Which port?", "Oban is fine.", "And after?", "Then Wick."]
 CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, TEXTS, strict=True)]
+COMMON = {"deepseekv3", "gemma3", "glm4moe", "gptoss", "llama3_1", "mistral", "phi4", "qwen2_5", "qwen3", "smollm2"}
+every_family = pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=[] if family in COMMON else [pytest.mark.slow]) for family in FAMILIES]
+)
 
 
 def published(family):
@@ -57,7 +61,7 @@ def without_dates(text):
     return re.sub(r"\d{4}-\d\d-\d\d|\d+ \w+ \d{4}|\w+ \d+, \d{4}", "", text)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@every_family
 def test_each_reply_follows_its_generation_prompt_and_ends_with_a_stop_token(family):
     """The same holds where the data has the prompt already rendered."""
     tokenizer = text_only(family)
@@ -79,8 +83,7 @@ def test_each_reply_follows_its_generation_prompt_and_ends_with_a_stop_token(fam
         assert ids[-1] in encoder.stop_ids
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@every_family
 def test_a_call_and_the_reply_after_its_result_are_trained_and_end_with_a_stop_token(family):
     tokenizer = text_only(family)
     encoder, found = replies(tokenizer, tasks.read_jsonl(INPUTS / "tool-round-trip.jsonl")[:1])
