@@ -5,11 +5,12 @@ need it import it.
 """
 
 import copy
+import math
 import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,13 @@ from toolkit.base.errors import ToolkitError, first_line, require_extra
 from toolkit.base.private import HAS_ADAPTER
 from toolkit.base.seeds import seeded
 from toolkit.distributed.launcher import usable_memory
-from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits
+from toolkit.models.blocks import base_of, has_own_head, layers_in_4_bits, output_layer
 from toolkit.precision import DTYPES, precision_of
 from toolkit.settings.recipe import FinetuneSettings
 
+ALL_LINEAR = "all-linear"
+LARGE_SHARE = 0.05  # The user is told of a part that is not adapted if it has this share of the weights.
+WRAPPERS = re.compile(r"\.(base_layer|token_adapter|weight$)")  # what follows a layer's name in that of its weight
 CONFIG_FOLDER = "config"  # a config.json beside an adapter would make transformers look for whole weights there
 PLAIN_INITS = (True, False, "gaussian")  # other values of peft's init_lora_weights may change the base
 PREFIX = "base_model.model."  # peft puts this before each name in an adapter's file
@@ -45,7 +49,6 @@ def adapt(
     """Return the model with a new adapter. `new_modules` and the embeddings of `new_tokens` train in full."""
     import peft
 
-    targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets
     # peft saves a module named "classifier" whole by itself, and cannot load one whose parts are listed too.
     in_full = sorted({"classifier" if name.startswith("classifier.") else name for name in new_modules})
     rows = dict.fromkeys(_embeddings_without_adapter(model, settings), new_tokens) if new_tokens else {}
@@ -54,30 +57,156 @@ def adapt(
         r=settings.lora_rank or 0,
         lora_alpha=settings.lora_alpha or 2 * (settings.lora_rank or 0),  # type: ignore[arg-type]
         lora_dropout=settings.lora_dropout or 0.0,
-        target_modules=targets or "all-linear",
         exclude_modules=list(new_modules) or None,
         modules_to_save=in_full or None,
         trainable_token_indices=rows or None,
     )
-    for target in targets:
-        if not _layers_named(model, target):
-            linear = [name for name, layer in model.named_modules() if re.search("Linear|Conv1D", type(layer).__name__)]
-            kinds = {name.rpartition(".")[2] for name in linear}
-            raise ToolkitError(f"--lora-targets: the model has no layer {target!r}. It has {', '.join(sorted(kinds))}.")
     if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any folder
         model.name_or_path = str(Path(model.name_or_path).resolve())
     try:
+        layers = _set_targets(config, model, settings)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # GPT-2's transposed layers, which peft handles
-            return peft.get_peft_model(model, config, revision=revision)
+            adapted: Any = peft.get_peft_model(model, config, revision=revision)
     except (ValueError, TypeError) as error:
         raise ToolkitError(f"LoRA does not fit this model: {first_line(error)[:300]} See --lora-targets.") from error
+    if _experts(model):  # peft shortens the names to endings such as down_proj, which on loading also match experts
+        adapted.active_peft_config.target_modules = layers
+    _print_coverage(adapted)
+    return adapted
 
 
-def _layers_named(model: nn.Module, *targets: str) -> list[nn.Module]:
-    """Return the layers whose dotted names end with one of `targets`, which is how peft matches them."""
-    endings = tuple(f".{target}" for target in targets)
-    return [layer for name, layer in model.named_modules() if f".{name}".endswith(endings)]
+def _set_targets(config: Any, model: Any, settings: FinetuneSettings) -> set[str]:
+    """Put the full names of what `--lora-targets` selects in peft's config, and return those that are layers."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    # Where experts and routers used to be linear layers, as in Qwen3-MoE, peft still selects them as such.
+    targets = _targets(settings)
+    config.target_modules = ALL_LINEAR if ALL_LINEAR in targets else set(targets)
+    convert_peft_config_for_transformers(config, model, None)
+    selected = _select(model, settings, config.target_parameters or ())
+    config.target_modules = selected & dict(model.named_modules()).keys()
+    config.target_parameters = sorted(selected - config.target_modules) or None
+    if not _named(selected, "gate_up_proj"):  # peft doubles the rank and alpha of these fused matrices
+        config.rank_pattern, config.alpha_pattern = {}, {}
+    if config.target_parameters and config.lora_dropout:
+        raise ToolkitError(
+            f"peft has no dropout for experts and routers, such as {config.target_parameters[0]}. Leave out "
+            "--lora-dropout, or exclude them, as in --lora-targets '!experts' '!gate'."
+        )
+    return config.target_modules
+
+
+def _targets(settings: FinetuneSettings) -> list[str]:
+    return [target for target in settings.lora_targets if not target.startswith("!")] or [ALL_LINEAR]
+
+
+def _exclusions(settings: FinetuneSettings) -> list[str]:
+    return [target[1:] for target in settings.lora_targets if target.startswith("!")]
+
+
+def _select(model: Any, settings: FinetuneSettings, implied: Iterable[str] = ()) -> set[str]:
+    """Return the names of the layers and weights that `--lora-targets` selects. `implied` names further weights."""
+    from transformers.pytorch_utils import Conv1D
+
+    layers = dict(model.named_modules())
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    head = output_layer(model)
+    linear = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer is not head}
+    experts = _experts(model)
+    scope = "" if settings.adapts_towers else _language_model(model)
+    selected = _named(weights, *implied)
+    for target in _targets(settings):
+        if target == ALL_LINEAR:
+            selected |= {name for name in linear if name.startswith(scope)}
+            continue
+        inside = _named([*linear, *experts], f"{target}.*")
+        whole = {name for name in _named(layers, target) if not _named(inside, f"{name}.*")}
+        found = inside | whole or _named(experts, target)
+        if not found:
+            kinds = ", ".join(sorted({name.rpartition(".")[2] for name in linear} | set(map(_kind, experts))))
+            raise ToolkitError(f"--lora-targets: the model has no layer {target!r}. It has {kinds}.")
+        selected |= found
+    for pattern in _exclusions(settings):
+        if not _containing(weights, pattern):
+            raise ToolkitError(f"--lora-targets '!{pattern}' matches no weight. One is named {next(iter(weights))}.")
+        selected -= _containing(selected, pattern)
+    if not selected:
+        raise ToolkitError("--lora-targets leaves nothing to adapt. Name more layers, or exclude fewer.")
+    return selected
+
+
+def _named(names: Iterable[str], *patterns: str) -> set[str]:
+    """Return the dotted names whose last parts match one of the patterns, which may have shell wildcards."""
+    return {name for name in names for pattern in patterns if fnmatchcase(f".{name}", f"*.{pattern}")}
+
+
+def _containing(names: Iterable[str], pattern: str) -> set[str]:
+    """Return the dotted names of which the pattern matches whole parts: `layer.1` does not match `layer.10`."""
+    return _named(names, pattern.strip("."), f"{pattern.strip('.')}.*")
+
+
+def _experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the experts' weights by name. Each stacks one matrix of every expert, and is not in a linear layer."""
+    return {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name}
+
+
+def _language_model(model: Any) -> str:
+    """Return the prefix of the names in a multimodal model's language model, or "" for any other model."""
+    is_multimodal = hasattr(model.config, "text_config") and not model.config.is_encoder_decoder
+    part = model.get_decoder() if is_multimodal else None
+    return next((f"{name}." for name, layer in model.named_modules() if name and layer is part), "")
+
+
+def _kind(name: str, scope: str = "") -> str:
+    """Return the part that a layer belongs to: the experts, a tower outside `scope`, or a block's `mlp`, say."""
+    if "experts" in name.split("."):
+        return "experts"
+    if not name.startswith(scope):
+        return name.removeprefix("model.").partition(".")[0]
+    in_block = re.match(r".*\.\d+\.(\w+)", name)
+    return in_block[1] if in_block else name.rpartition(".")[2]
+
+
+def _adapted_names(model: Any) -> set[str]:
+    """Return the names that the adapted layers and experts' weights had before peft wrapped them."""
+    names = set()
+    for name, layer in base_of(model).named_modules():
+        if hasattr(layer, "lora_A"):
+            names.add(WRAPPERS.sub("", f"{name}.{getattr(layer, 'parameter_name', 'weight')}"))
+    return names
+
+
+def _print_coverage(model: Any) -> None:
+    """Print the share of the base's weights that is adapted in each part, and the large parts that are not."""
+    base = base_of(model)
+    everything = dict(base.named_parameters(remove_duplicate=False))
+    own = {name: weight for name, weight in everything.items() if model.peft_config.keys().isdisjoint(name.split("."))}
+    weights = {WRAPPERS.sub("", name): weight for name, weight in own.items()}
+    adapted = _adapted_names(model)
+    if not adapted or adapted - weights.keys():  # It is not LoRA, or its base is packed in a form that has no count.
+        return
+    names = {weight: name for name, weight in reversed(weights.items())}
+    names |= {weights[name]: name for name in sorted(adapted)}  # a tied weight counts once
+    sizes = {name: math.prod((getattr(weight, "quant_state", None) or weight).shape) for weight, name in names.items()}
+    total = sum(sizes.values())
+    scope = _language_model(base)
+    covered = Counter[str]()
+    left_out = Counter[str]()
+    layers = defaultdict[str, set[str]](set)
+    for name, size in sizes.items():
+        if name in adapted:
+            covered[_kind(name, scope)] += size
+            layers[_kind(name, scope)].add(name.rpartition(".")[2])
+        elif "original_module" not in name:  # peft trains a whole copy of such a layer
+            left_out[_kind(name, scope)] += size
+    say(f"LoRA    adapts {covered.total() / total:.2%} of the model's {total:,} weights")
+    for kind, size in covered.most_common():
+        say(f"{size / total:14.2%} in {kind}: {', '.join(sorted(layers[kind]))}")
+    large = {kind: size / total for kind, size in left_out.most_common() if size / total >= LARGE_SHARE}
+    if large:
+        say(f"        Not adapted: {', '.join(f'{kind} ({share:.2%})' for kind, share in large.items())}")
+        say(f"        To adapt a part, name it, as in --lora-targets {ALL_LINEAR} {next(iter(large))}")
 
 
 def _embeddings_without_adapter(model: Any, settings: FinetuneSettings) -> dict[str, Any]:
@@ -88,7 +217,8 @@ def _embeddings_without_adapter(model: Any, settings: FinetuneSettings) -> dict[
     tables = [model.get_input_embeddings()]
     if has_own_head(model):
         tables.append(model.get_output_embeddings())
-    adapted = {getattr(layer, "weight", None) for layer in _layers_named(model, *settings.lora_targets)}
+    selected = _select(model, settings)
+    adapted = {getattr(layer, "weight", None) for name, layer in model.named_modules() if name in selected}
     return {name: layer for name, layer in model.named_modules() if layer in tables and layer.weight not in adapted}
 
 
@@ -120,10 +250,13 @@ def check_existing(model: Any, settings: FinetuneSettings) -> None:
         raise ToolkitError("Prompt and prefix tuning move the tokens' positions, which is not supported. Use LoRA.")
     wanted = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "lora_dropout": settings.lora_dropout}
     differs = any(value not in (None, getattr(config, name, None)) for name, value in wanted.items())
-    for target in set(settings.lora_targets) - {"all-linear"}:
-        differs |= not any(hasattr(layer, "base_layer") for layer in _layers_named(model, target))
+    adapted = _adapted_names(model)
+    differs |= not all(_containing(adapted, target) for target in _targets(settings) if target != ALL_LINEAR)
+    differs |= any(_containing(adapted, pattern) for pattern in _exclusions(settings))
     if differs:
         raise ToolkitError("The model has an adapter already. Give the --lora flags the values in its config.")
+    if not settings.eval_only:
+        _print_coverage(model)
 
 
 def require_exportable(model: Any, settings: FinetuneSettings) -> None:
@@ -141,13 +274,10 @@ def require_exportable(model: Any, settings: FinetuneSettings) -> None:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Freeze the weights that match the patterns.
-
-    A pattern has shell wildcards, and matches whole parts of a dotted name: `layer.1` does not match `layer.10`.
-    """
+    """Freeze the weights that match the patterns."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        matched = {weight for name, weight in weights.items() if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        matched = {weights[name] for name in _containing(weights, pattern)}
         if not matched:
             raise ToolkitError(f"--freeze {pattern} matches no weight. The first one is {next(iter(weights))}.")
         for weight in matched:
@@ -178,8 +308,7 @@ def nf4_options(accelerator: Accelerator) -> dict[str, Any]:
 
 def require_room_for_experts(outline: nn.Module, dtype: torch.dtype, accelerator: Accelerator) -> None:
     """Refuse to quantise a mixture of experts whose experts would not fit. bitsandbytes leaves them as they are."""
-    experts = (weight for name, weight in outline.named_parameters() if weight.ndim == 3 and "experts" in name)
-    size = sum(weight.numel() for weight in experts) * dtype.itemsize
+    size = sum(weight.numel() for weight in _experts(outline).values()) * dtype.itemsize
     capacity = usable_memory(accelerator.device, accelerator.num_processes)
     if size > capacity:
         raise ToolkitError(
