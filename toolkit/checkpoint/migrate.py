@@ -52,6 +52,8 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     is_pretraining = "shuffle_buffer" in saved
     if is_pretraining:
         saved = {"init": "stock"} | saved
+    if saved.get("lora_rank"):
+        saved = {"adapts_towers": True} | saved
     if "held_out_by" in saved:
         return saved
     rules = command.get("rules", 1)

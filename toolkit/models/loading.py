@@ -27,7 +27,7 @@ from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.tokens import splitting_rules
 from toolkit.models.blocks import has_own_head
-from toolkit.models.lora import CONFIG_FOLDER, RENAMED, merge_adapter
+from toolkit.models.merging import CONFIG_FOLDER, RENAMED, merge_adapter
 from toolkit.models.presets import ZERO_INIT_FAMILIES, init_at_zero, preset_config
 from toolkit.settings.fields import flag
 from toolkit.settings.recipe import RecipeSettings, find_preset

@@ -19,7 +19,7 @@ from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export, read_export
 from toolkit.data.files import read_lines
 from toolkit.distributed.ranks import main_first
-from toolkit.models import heads, lora
+from toolkit.models import heads, lora, merging
 from toolkit.models.blocks import has_own_head
 from toolkit.models.loading import (
     CLASS_SUFFIXES,
@@ -137,7 +137,7 @@ class Pretrained:
         if settings.dropout == 0 and not settings.lora_dropout:
             _switch_off_dropout(model)  # a given model or a saved adapter was not built from the settings
         if not settings.eval_only:
-            lora.require_exportable(model, settings)
+            merging.require_exportable(model, settings)
             lora.freeze(model, settings.freeze)
         lora.keep_trainable_layout(model)
         return model

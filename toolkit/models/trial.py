@@ -92,7 +92,15 @@ class _Upcasting(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         tensor = super().__getitem__(name)
         is_half = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in HALF  # neither sharded nor quantised
-        return nn.Parameter(tensor.float(), requires_grad=False) if is_half else tensor
+        if not is_half:
+            return tensor
+        copy = nn.Parameter(tensor.float(), requires_grad=False)
+        vars(copy)["upcast_from"] = tensor
+        return copy
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        """Store the original in place of a copy. peft takes an adapted expert's weight out, and puts it back."""
+        super().__setitem__(name, getattr(tensor, "upcast_from", tensor))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from toolkit.base.console import say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_folder import CARD, sealed
 from toolkit.distributed.ranks import on_main
-from toolkit.models import lora
+from toolkit.models import merging
 from toolkit.models.blocks import base_of, uncompiled
 from toolkit.models.fsdp import whole_on_main
 from toolkit.precision import DTYPES
@@ -52,7 +52,7 @@ def export(
     model = prepared.model
     with uncompiled(model) as plain:
         has_adapter = _has_adapter(plain)
-        trained = lora.trained_base(plain, unfrozen) if has_adapter else []
+        trained = merging.trained_base(plain, unfrozen) if has_adapter else []
     whole = whole_on_main(folder.accelerator, model)
     output = Output(folder.path, "model")
     adapter = Output(folder.path, "adapter")
@@ -61,7 +61,7 @@ def export(
     def write(plain: Any, merged: bool, draft: Path) -> None:
         if merged:
             dtype = DTYPES.get(getattr(settings, "merge_dtype", "fp32"), torch.float32)
-            plain = lora.merged_copy(plain, dtype)
+            plain = merging.merged_copy(plain, dtype)
         _save(plain, draft, trained if has_adapter and not merged else None)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -115,13 +115,13 @@ def check_export(model: Any, settings: Settings) -> None:
 
 
 def _reason_to_merge(model: Any, settings: Settings, trained: list[str]) -> str | None:
-    may_merge = _has_adapter(model) and lora.can_merge(model) and not getattr(settings, "adapter_only", False)
-    return lora.reason_to_merge(model, trained) if may_merge else None
+    may_merge = _has_adapter(model) and merging.can_merge(model) and not getattr(settings, "adapter_only", False)
+    return merging.reason_to_merge(model, trained) if may_merge else None
 
 
 def _has_adapter(model: Any) -> bool:
     """Return whether the model has an adapter that can be exported alone. One in a plain module cannot."""
-    is_adapted = hasattr(model, "save_pretrained") and bool(lora.active_adapters(model))
+    is_adapted = hasattr(model, "save_pretrained") and bool(merging.active_adapters(model))
     if is_adapted and not hasattr(model, "peft_config") and type(model).__module__.startswith("transformers."):
         raise ToolkitError("A part of the model has an adapter, which no export could load. Adapt the whole model.")
     return is_adapted and hasattr(model, "peft_config")
@@ -130,7 +130,7 @@ def _has_adapter(model: Any) -> bool:
 def _save(model: Any, folder: Path, trained: list[str] | None) -> None:
     """Write the whole model or, given the names of the base's `trained` weights, those and the adapter."""
     if not hasattr(model, "save_pretrained"):
-        lora.save_tensors(model.state_dict(), folder / "model.safetensors")
+        merging.save_tensors(model.state_dict(), folder / "model.safetensors")
         return
     from toolkit.models.loading import quiet_transformers  # A plain module's run needs no transformers.
 
@@ -145,7 +145,7 @@ def _save(model: Any, folder: Path, trained: list[str] | None) -> None:
         if trained is None:
             model.save_pretrained(folder)
         else:
-            lora.export_adapter(model, folder, trained)
+            merging.export_adapter(model, folder, trained)
 
 
 def _copy_processor(base: Any, settings: Settings, folder: Path) -> None:

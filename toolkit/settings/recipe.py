@@ -104,7 +104,10 @@ class FinetuneSettings(RecipeSettings):
     learning_rate: float = setting(None, "Peak learning rate. Default: set by the recipe, and higher with LoRA.")
     lora_rank: int | None = setting(None, "Train a LoRA adapter of this rank.", kind="identity", at_least=1)
     lora_alpha: float | None = setting(None, "LoRA's alpha. Default: twice the rank.", kind="identity", above=0)
-    lora_targets: list[str] = setting([], "Layers to adapt. Default: all linear layers.", kind="identity")
+    lora_targets: list[str] = setting(
+        [], "Parts to adapt, such as q_proj or experts. '!NAME' excludes a part. Default: all-linear.", kind="identity"
+    )
+    adapts_towers: bool = setting(False, "Let all-linear reach vision towers.", kind="identity", has_flag=False)
     lora_dropout: float | None = setting(
         None, "Dropout rate of the adapter's input. Default: 0.", kind="identity", at_least=0, below=1
     )

@@ -73,8 +73,10 @@ class PretrainedVision(Pretrained):
             return model
         layers = {name: part for name, part in model.named_modules() if name not in in_full}
         targets = self.settings.lora_targets
-        if not targets and not any(isinstance(part, nn.Linear) for part in layers.values()):
-            targets = [name for name, part in layers.items() if isinstance(part, nn.Conv2d) and part.groups == 1]
+        only_excludes = all(target.startswith("!") for target in targets)
+        if only_excludes and not any(isinstance(part, nn.Linear) for part in layers.values()):
+            convolutions = [name for name, part in layers.items() if isinstance(part, nn.Conv2d) and part.groups == 1]
+            targets = [*convolutions, *targets]
         return lora.adapt(model, replace(self.settings, lora_targets=targets), None, in_full, [], self._revision)
 
 
