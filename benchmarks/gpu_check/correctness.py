@@ -35,6 +35,16 @@ def decoder(dropout: float = 0.0) -> Any:
     return transformers.Qwen3ForCausalLM(config)
 
 
+def mixture() -> Any:
+    """Every token goes to both experts, so that rounding cannot change a route."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "initializer_range": 0.1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+    config = transformers.MixtralConfig(vocab_size=VOCABULARY, **shape, **heads, **experts)
+    return transformers.MixtralForCausalLM(config)
+
+
 def classifier() -> Any:
     torch.manual_seed(0)
     shape = {"dim": 64, "hidden_dim": 128, "n_layers": 2, "n_heads": 2, "initializer_range": 0.1}
@@ -124,14 +134,18 @@ def same_bits(folder: Path, precision: str, steps: int, gpus: list[str]) -> dict
     """With `deterministic`, two processes, and then two with shards, end on the weights and losses of one."""
     if len(gpus) == 1:
         return {"status": "skipped", "error": "It takes two GPUs."}
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)  # the other parts see one
-    tk.launch(_deterministic_run, folder / "one", precision, steps, processes=1)
-    tk.launch(_deterministic_run, folder / "two", precision, steps, processes=2, stop_after=steps // 2)
-    tk.launch(_deterministic_run, folder / "two", precision, steps, processes=2, shard=True)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)  # The other checks see one.
+    tk.launch(_whole_and_then_sharded, folder / "two", precision, steps, processes=2)
+    _deterministic_run(folder / "one", precision, steps)
     comparison = compare_runs(folder / "one", folder / "two")
     findings = {"loss_gap": comparison.loss_gap, "weight_gap": comparison.weight_gap}
     require(comparison.agrees and comparison.weight_gap == 0, f"The process count changes the bits: {findings}")
     return findings
+
+
+def _whole_and_then_sharded(folder: Path, precision: str, steps: int) -> None:
+    _deterministic_run(folder, precision, steps, stop_after=steps // 2)
+    _deterministic_run(folder, precision, steps, shard=True)
 
 
 def _deterministic_run(folder: Path, precision: Any, steps: int, **options: Any) -> None:
@@ -145,10 +159,13 @@ def fast_paths(folder: Path, precision: str, compile: bool = False) -> dict[str,
     examples = documents(8)
     findings = {}
     labelling = tk.Classification(SimpleNamespace(pad_token_id=0), ["even", "odd"], "single_label")
-    cases = {"packed": (decoder, packed(examples), tk.CausalLM()), "ragged": (decoder, examples, tk.CausalLM())}
-    for name, (build, rows, objective) in (
-        cases | ({} if compile else {"encoder": (classifier, examples, labelling)})
-    ).items():
+    cases: dict[str, Any] = {
+        "packed": (decoder, packed(examples), tk.CausalLM()),
+        "ragged": (decoder, examples, tk.CausalLM()),
+    }
+    if not compile:
+        cases |= {"encoder": (classifier, examples, labelling), "experts": (mixture, examples, tk.CausalLM())}
+    for name, (build, rows, objective) in cases.items():
         accelerator = tk.create_accelerator(precision)
         model = build()
         if accelerator.scaler is not None:
@@ -162,7 +179,7 @@ def fast_paths(folder: Path, precision: str, compile: bool = False) -> dict[str,
             for batch in run:
                 with counting_compiled_calls(calls) if compile else nullcontext():
                     run.step(batch)
-        require(not compile or calls[-1] >= 4, f"Of two blocks and the loss's two passes, {calls[-1]} ran compiled.")
+        require(not compile or calls[-1] >= 3, f"Of two blocks and the loss, {calls[-1]} ran compiled.")
         lost = [line for line in notes.getvalue().splitlines() if line.startswith("Note:") and "emulated" not in line]
         require(not lost, f"A fast path was not taken. {' '.join(lost)}")
 
@@ -170,7 +187,7 @@ def fast_paths(folder: Path, precision: str, compile: bool = False) -> dict[str,
         found = weights_of(build()) - weights_of(model)
         errors = [float((gradient - exact).norm() / exact.norm()) for gradient in (found, usual)]
         findings[name] = {"gradient_error": errors[0], "plain_gradient_error": errors[1]}
-        require(errors[0] < 2 * errors[1] + 1e-5, f"The gradient on {name} rows is off: {findings[name]}")
+        require(errors[0] < min(0.1, 2 * errors[1] + 1e-5), f"The {name} gradient is off: {findings[name]}")
     return findings
 
 

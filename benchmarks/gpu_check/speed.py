@@ -1,36 +1,34 @@
 """One contender's speed and memory on one piece of work. Weights and tokens are random, which changes neither."""
 
-import gc
 import random
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+import resource
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import torch
 import transformers
-from accelerate.state import AcceleratorState
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import toolkit as tk
 from benchmarks.gpu_check.correctness import counting_compiled_calls
-from benchmarks.speed import peers
-from benchmarks.speed.command import DEVICE
-from benchmarks.speed.trial import peak_bytes
-from benchmarks.speed.work import Examples
+from toolkit.data.order import step_examples
 from toolkit.data.padding import IGNORED, pad
-from toolkit.models.blocks import blocks_of
+from toolkit.models.blocks import base_of, blocks_of
 from toolkit.models.flops import Flops, synchronised_time
-from toolkit.models.lora import keep_trainable_layout, nf4_options
 from toolkit.run.sizing import GPU_TOKENS_PER_PASS
 
 PRETRAINING_TOKENS = 4 * GPU_TOKENS_PER_PASS  # in a step
 PLANNED_STEPS = 100_000  # of the toolkit's run, which is left after the timed ones
 TRAINERS_OWN_BATCH = 8
-BATCHES = 200  # of so many, Trainer's sampler groups 50 at a time, as `peers.arranged` expects
-SMALL_VOCABULARY = 32_768
+BATCHES = 200
+SORTED_BATCHES = 50  # Trainer's sampler sorts this many batches at a time by length.
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Examples = list[dict[str, Any]]
+AfterStep = Callable[[int, float], None]  # It takes the step's real tokens and its targets.
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,6 @@ class Work:
     batch_size: int
     uneven: bool = False
     lora_rank: int = 0
-    quantized: bool = False
     steps: int = 6  # to warm up, and as many again that are timed
 
     @staticmethod
@@ -58,8 +55,8 @@ class Work:
             shape = preset.layers, preset.width, heads, heads, preset.head_size, preset.vocab_size
             work = Work(*shape, preset.max_length, PRETRAINING_TOKENS // preset.max_length)
         else:  # the shape of Qwen3-0.6B
-            work = Work(28, 1024, 16, 8, 128, 151_936, 1024, 32, True, 16 * ("lora" in name), name == "qlora")
-        return Work(2, 64, 2, 1, 32, 256, 32, 4, work.uneven, work.lora_rank, work.quantized, 2) if toy else work
+            work = Work(28, 1024, 16, 8, 128, 151_936, 1024, 32, True, 16 * (name == "lora"))
+        return Work(2, 64, 2, 1, 32, 256, 32, 4, work.uneven, work.lora_rank, 2) if toy else work
 
     @property
     def micro_batch_size(self) -> int:
@@ -74,12 +71,6 @@ class Work:
         )
         with DEVICE:
             model = transformers.Qwen3ForCausalLM(config)
-        if self.quantized:
-            with tempfile.TemporaryDirectory() as folder:
-                model.save_pretrained(folder)
-                del model
-                model = transformers.Qwen3ForCausalLM.from_pretrained(folder, **nf4_options(tk.create_accelerator()))
-            keep_trainable_layout(model)
         if not self.lora_rank:
             return model
         import peft
@@ -104,38 +95,32 @@ class Work:
         return examples
 
 
-def measure(folder: Path, work: str, contender: str, precision: str, toy: bool, compile: bool) -> Iterator[Any]:
-    """Blocks share their kernels, so a model of two layers compiles them while the other parts run."""
+def peak_bytes() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def measure(folder: Path, work: str, contender: str, precision: str, toy: bool, compile: bool) -> dict[str, Any]:
+    """At toy size no kernel is compiled, since that takes most of the time, and `fast_paths` checks it."""
     chosen = Work.named(work, toy)
     examples = chosen.examples()
-    train = _with_toolkit if contender == "toolkit" else _with_trainer
-    options: dict[str, Any] = {"precision": precision, "compile": compile} | (
-        {} if contender == "toolkit" else {"tuned": contender == "tuned"}
-    )
-    if compile and contender != "trainer":
-        with suppress(torch.OutOfMemoryError, tk.ToolkitError):  # the others may have taken the memory
-            small = replace(chosen, layers=2, vocabulary=min(chosen.vocabulary, SMALL_VOCABULARY), steps=1)
-            train(folder / "warm-up", small, small.model(), small.examples(), lambda *_: None, **options)
-        AcceleratorState._reset_state(reset_partial_state=True)
-        gc.collect()
-        if DEVICE.type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-    yield None
-
     model = chosen.model()
-    if DEVICE.type == "cuda":  # a quantised model was whole at first
-        torch.cuda.reset_peak_memory_stats()
     steps = []
     flops = Flops.of(model, mean(len(example["input_ids"]) for example in examples))
 
     def after_step(tokens: int, targets: float) -> None:
         steps.append((synchronised_time(DEVICE), tokens, targets))
 
-    about = train(folder / "timed", chosen, model, examples, after_step, **options)
+    if contender == "toolkit":
+        about = _with_toolkit(folder, chosen, model, examples, after_step, precision, compile and not toy)
+    else:
+        if contender == "tuned" and compile:
+            _compile_blocks_and_loss(model, dynamic=chosen.uneven, backend="eager" if toy else "inductor")
+        about = _with_trainer(folder, chosen, model, examples, after_step, precision, tuned=contender == "tuned")
     times, tokens, targets = zip(*steps[chosen.steps - 1 :], strict=True)
     seconds = times[-1] - times[0]
-    yield about | {
+    return about | {
         "tokens_per_second": sum(tokens[1:]) / seconds,
         "flops_per_second": flops(sum(tokens[1:]), sum(targets[1:])) / seconds,
         "peak_mib": peak_bytes() / 2**20,
@@ -143,11 +128,12 @@ def measure(folder: Path, work: str, contender: str, precision: str, toy: bool, 
 
 
 def _with_toolkit(
-    folder: Path, work: Work, model: Any, examples: Examples, after_step: Callable[[int, float], None], **options: Any
+    folder: Path, work: Work, model: Any, examples: Examples, after_step: AfterStep, precision: Any, compile: bool
 ) -> dict[str, Any]:
     if not work.uneven:  # as --packing apart gives them. Each is one document, since Trainer keeps none apart
         examples = [example | {"position_ids": torch.arange(work.length)} for example in examples]
-    settings = tk.Settings(output_dir=str(folder), batch_size=work.batch_size, steps=PLANNED_STEPS, **options)
+    settings = tk.Settings(output_dir=str(folder / "run"), steps=PLANNED_STEPS, precision=precision, compile=compile)
+    settings.batch_size = work.batch_size
     settings.micro_batch_size = work.micro_batch_size
     run = tk.Run(model, examples, tk.CausalLM(), settings)
     compiled_calls = [0]
@@ -160,29 +146,35 @@ def _with_toolkit(
     return {"micro_batch_size": run.settings.micro_batch_size, "compiled_calls_in_a_step": compiled_calls[-1]}
 
 
+def _compile_blocks_and_loss(model: Any, **options: Any) -> None:
+    for block in blocks_of(model):
+        block.compile(**options)
+    base_of(model).loss_function = torch.compile(base_of(model).loss_function, **options)
+
+
+def _batches(examples: Examples, work: Work, grouped: bool) -> list[Examples]:
+    """Return the toolkit's first batches or, if `grouped`, ones of every length from `group_by_length`'s sampler."""
+    size = work.batch_size
+    if grouped:
+        lengths = [len(example["input_ids"]) for example in examples]
+        order = get_length_grouped_indices(lengths, size, SORTED_BATCHES, torch.manual_seed(0))
+        numbers = [int(SORTED_BATCHES * (1 + (step + 0.5) / work.steps)) for step in range(work.steps)]
+        batches = [order[number * size : (number + 1) * size] for number in numbers]
+    else:
+        batches = [step_examples(step + 1, len(examples), size, 0) for step in range(work.steps)]
+    return [[examples[place] for place in batch] for batch in batches]
+
+
 def _with_trainer(
-    folder: Path,
-    work: Work,
-    model: Any,
-    examples: Examples,
-    after_step: Callable[[int, float], None],
-    *,
-    precision: str,
-    compile: bool,
-    tuned: bool,
+    folder: Path, work: Work, model: Any, examples: Examples, after_step: AfterStep, precision: str, *, tuned: bool
 ) -> dict[str, Any]:
-    """Tuned, it has the toolkit's micro-batch size, compiled blocks and loss, and batches grouped by length.
+    """Tuned, it has the toolkit's micro-batch size, fused AdamW, and batches grouped by length.
 
     The timed batches are those that warm it up, so that none brings a new shape to plan or compile for.
     """
     micro_batch_size = work.micro_batch_size if tuned else min(work.batch_size, TRAINERS_OWN_BATCH)
-    if tuned and compile:
-        for block in blocks_of(model):
-            block.compile(dynamic=work.uneven)
-        inner = model.get_base_model() if work.lora_rank else model
-        inner.loss_function = torch.compile(inner.loss_function, dynamic=work.uneven)
     arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
+        output_dir=str(folder / "run"),
         max_steps=2 * work.steps,
         per_device_train_batch_size=micro_batch_size,
         gradient_accumulation_steps=work.batch_size // micro_batch_size,
@@ -201,10 +193,14 @@ def _with_trainer(
         masks = (torch.ones_like(row["input_ids"]) for row in rows)
         return batch | ({"attention_mask": pad(masks, 0)} if work.uneven else {})
 
-    ordered = 2 * peers.arranged(
-        examples, work.batch_size, [work.steps], {"grouped"} if tuned and work.uneven else set()
-    )
-    trainer = transformers.Trainer(model, arguments, collate, ordered)
-    peers.count_steps(trainer, after_step)
-    trainer.train()
+    batches = 2 * _batches(examples, work, grouped=tuned and work.uneven)
+    tokens = [sum(len(row["input_ids"]) for row in batch) for batch in batches]
+    targets = [sum(int((row["labels"][1:] != IGNORED).sum()) for row in batch) for batch in batches]
+
+    class Counter(transformers.TrainerCallback):
+        def on_step_end(self, _arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+            after_step(tokens[state.global_step - 1], targets[state.global_step - 1])
+
+    rows = [row for batch in batches for row in batch]
+    transformers.Trainer(model, arguments, collate, rows, callbacks=[Counter()]).train()
     return {"micro_batch_size": micro_batch_size}

@@ -1,5 +1,6 @@
 """What a `Run` does only on a GPU, on the emulated one."""
 
+import weakref
 from contextlib import redirect_stderr
 from io import StringIO
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import toolkit as tk
 from tests.support import cuda, models, plain, tasks
@@ -309,3 +311,62 @@ def heads_given_to_sdpa(folder):
 
 def test_without_the_flash_kernel_grouped_keys_are_repeated_for_the_memory_efficient_one(tmp_path):
     assert cuda.launch(1, heads_given_to_sdpa, tmp_path) == [{(True, None)}]
+
+
+def heads_outside_training(folder, capability):
+    """Whether sdpa got grouped keys, in an evaluation and a generation."""
+    torch.backends.cuda.is_flash_attention_available = lambda: True
+    torch.cuda.get_device_capability = lambda *_: capability
+    sdpa, grouped = F.scaled_dot_product_attention, []
+    model = DECODERS["grouped heads"]()
+    run = tk.Run(model, RAGGED, tk.CausalLM(), settings(folder, steps=1, precision="fp16"), valid=RAGGED)
+    F.scaled_dot_product_attention = lambda query, key, *args, **options: (
+        grouped.append(query.shape[1] != key.shape[1]) or sdpa(query, key, *args, **options)
+    )
+    loss = run.evaluate()["eval_loss"]
+    model.generate(torch.tensor([[5, 6, 7]]).cuda(), max_new_tokens=2)
+    return set(grouped), loss
+
+
+def test_evaluation_and_generation_repeat_grouped_keys_only_where_there_is_no_flash_kernel(tmp_path):
+    expected = pytest.approx(plain.mean_loss(DECODERS["grouped heads"](), RAGGED).item(), rel=2**-11)
+    assert cuda.launch(1, heads_outside_training, tmp_path / "t4", (7, 5)) == [({False}, expected)]
+    assert cuda.launch(1, heads_outside_training, tmp_path / "a10", (8, 6)) == [({True}, expected)]
+
+
+def products_of_experts(folder, precision):
+    """The dtypes of their products, and the most casts of experts that were alive at one time."""
+    multiply, dtypes, casts, most = F.grouped_mm, set(), weakref.WeakSet(), 0
+
+    def watched(tokens, weight, **options):
+        nonlocal most
+        dtypes.add(str(weight.dtype))
+        casts.add(weight.untyped_storage())
+        most = max(most, len(casts))
+        return multiply(tokens, weight, **options)
+
+    run = tk.Run(models.mixtral(), TRAIN, tk.CausalLM(), settings(folder, steps=2, precision=precision))
+    F.grouped_mm = watched
+    run.step(next(iter(run)))
+    return dtypes, most
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", "torch.bfloat16"), ("fp16", "torch.float16")])
+def test_fp32_experts_compute_in_the_runs_precision_and_no_cast_of_them_is_kept(tmp_path, precision, dtype):
+    assert cuda.launch(1, products_of_experts, tmp_path, precision) == [({dtype}, 1)]
+
+
+def waits_with_an_average(folder):
+    model = models.llama()
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    run = tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=3, precision="bf16"), average=average)
+    for batch in run:
+        cuda.waits.clear()
+        run.step(batch)
+        waits = list(cuda.waits)
+    return waits
+
+
+def test_a_weight_average_adds_no_wait_to_the_two_of_a_step(tmp_path):
+    (waits,) = cuda.launch(1, waits_with_an_average, tmp_path)
+    assert len(waits) == 2, waits

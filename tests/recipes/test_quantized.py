@@ -11,6 +11,7 @@ import transformers
 import toolkit as tk
 from tests.support import models, tasks
 from toolkit.checkpoint.state import describe_tensors
+from toolkit.run import export
 
 WIDE = {"llama": lambda: tasks.decoder(hidden_size=64, intermediate_size=128)}
 WIDE["gpt2"] = lambda: models.gpt2(n_embd=64, n_positions=256, **tasks.IDS)
@@ -86,3 +87,19 @@ def test_experts_that_do_not_fit_are_refused_before_any_weight_is_read(tmp_path)
     base = tk.Pretrained(tasks.finetune.Settings(**values), "causal")
     with pytest.raises(tk.ToolkitError, match=f"take {4 * 3 * 8192 * 32768 * 64 * 16 / 2**30:,.1f} GiB"):
         base.load(tk.create_accelerator("fp32"))
+
+
+def test_a_host_that_cannot_merge_exports_the_adapter_unless_a_merge_is_needed_or_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "usable_memory", lambda *_: 10**5)
+    values = workplace(tmp_path) | {"add_tokens": [], "steps": 1}
+    base = tasks.decoder(
+        hidden_size=64, intermediate_size=128, eos_token_id=[257, 261]
+    )  # It stops as a chat model does.
+    tasks.save_model("finetune", tmp_path / "base", base)
+    for changes in ({"merge_adapter": True}, {"add_tokens": ["ka"]}):
+        with pytest.raises(tk.ToolkitError, match="Pass --adapter-only"):
+            tasks.run("finetune", values | changes)
+    trained = tasks.run("finetune", values)["eval_loss"]
+    assert (tmp_path / "run/model/adapter_config.json").exists()
+    given = {"model": tmp_path / "run/model", "eval_data": values["eval_data"], "output_dir": tmp_path / "scored"}
+    assert tasks.run("finetune", given, eval_only=True)["eval_loss"] == pytest.approx(trained, abs=1e-5)

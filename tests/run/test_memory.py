@@ -146,3 +146,30 @@ def test_gradient_checkpointing_is_on_from_the_start_if_no_example_would_fit(tmp
     (tmp_path / "memory.max").write_text(str(memory))
     run = tk.Run(models.llama(), TRAIN, tk.CausalLM(), settings(tmp_path / "run", micro_batch_size=None))
     assert run.model.model.layers[0].gradient_checkpointing == run.settings.gradient_checkpointing == expected
+
+
+@pytest.mark.parametrize(("fits", "expected"), [(2, (1, False)), (0, (1, True))])
+def test_a_trial_that_runs_out_measures_one_example_and_then_turns_on_checkpointing(tmp_path, fits, expected):
+    class Hungry(tk.CausalLM):
+        def __call__(self, model, batch):
+            if len(batch["input_ids"]) > max(fits, model.model.layers[0].gradient_checkpointing):
+                exhaust()
+            return super().__call__(model, batch)
+
+    options = settings(tmp_path, micro_batch_size=None, fast_paths=False)
+    chosen = tk.Run(models.llama(), TRAIN, Hungry(), options).settings
+    assert (chosen.micro_batch_size, chosen.gradient_checkpointing) == expected
+
+
+def test_what_a_pass_keeps_whatever_its_size_counts_once(tmp_path, monkeypatch):
+    """An adapter on experts keeps a sum of their size: here 8 MB, beside 8 MB of weights and 1 MB an example."""
+    monkeypatch.setattr(launcher, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text(str(int(25e6 / 0.85)))
+    model = torch.nn.Linear(1, 1)
+    model.experts = torch.nn.Parameter(torch.ones(2, 1000, 1000), requires_grad=False)
+
+    def loss_fn(model, x):
+        return model(x).mean((1, 2)) + (model.experts + model.bias).square().mean()
+
+    options = settings(tmp_path / "run", batch_size=16, micro_batch_size=None)
+    assert tk.Run(model, [torch.ones(250_000, 1)] * 16, loss_fn, options).settings.micro_batch_size == 4

@@ -1,12 +1,15 @@
 """Where generation stops, and how its answers are compared."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
 
 import toolkit as tk
-from tests.support import tasks
+from tests.support import plain, tasks
 from tests.support.text import EOS
+from toolkit.run import sizing
 from toolkit.tasks.generation import is_exact
 
 OLD_BOXED = r"boxed\{(.*?)\}"
@@ -122,3 +125,46 @@ def test_a_metric_that_exits_is_an_error(code, tmp_path):
     (tmp_path / "mine.py").write_text(code)
     with pytest.raises(tk.ToolkitError, match=r"--metric.* raised SystemExit"):
         tasks.run("finetune", tasks.workplace("finetune", tmp_path), metric=f"{tmp_path}/mine.py:score")
+
+
+@pytest.mark.parametrize("name", ["finetune", "grpo"])
+def test_generation_takes_as_many_rows_as_their_cache_allows_and_gives_the_same_replies(name, tmp_path, monkeypatch):
+    sizes, generate = [], transformers.LlamaForCausalLM.generate
+
+    def watched(model, **inputs):
+        sizes.append(len(inputs["input_ids"]))
+        return generate(model, **inputs)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", watched)
+    monkeypatch.setattr(sizing, "_fast_size", lambda *_: 1)  # as if training had room for only one example
+    rows = [{"prompt": "k" * count, "completion": "x"} for count in range(1, 7)]
+    values = tasks.workplace(name, tmp_path) | {"eval_data": rows, "max_new_tokens": 6, "samples": 0, "as_chat": False}
+    values |= {"steps": 1, "batch_size": 6, "micro_batch_size": None, "gradient_checkpointing": True}
+    values |= {"metric": "exact_match"} if name == "finetune" else {}
+
+    def replies_within(memory):
+        monkeypatch.setattr(sizing, "usable_memory", lambda *_: memory)
+        folder, largest = tmp_path / str(memory), []
+        for changes in ({}, {"predict": [{"prompt": row["prompt"]} for row in rows], "eval_data": []}):
+            sizes.clear()
+            tasks.run(name, values | changes, output_dir=folder / str(len(largest)))
+            largest.append(max(sizes))
+        scored, predicted = (tasks.read_jsonl(folder / part / "predictions.jsonl") for part in "01")
+        texts = [line["generated_reply"] for line in scored] + [line["prediction"] for line in predicted]
+        return largest, texts, plain.logged(folder / "0")
+
+    roomy, texts, losses = replies_within(10**10)
+    assert roomy == [6, 6]
+    assert replies_within(10**4) == ([1, 1], texts, pytest.approx(losses, abs=1e-6))
+
+
+def test_the_generation_size_follows_the_cache_of_an_8b_model(monkeypatch):
+    shape = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+    weights = 2 * model.num_parameters()
+    row = 1000 * (2 * 32 * 8 * 128 + sizing.BLOCK_ACTIVATIONS * 4096) * 2
+    memory = (weights + 10.5 * row / sizing.GENERATION_SHARE) / sizing.USABLE_SHARE
+    monkeypatch.setattr(sizing, "usable_memory", lambda *_: memory)
+    size = partial(sizing.generation_size, tk.create_accelerator("fp32"), model)
+    assert [size(1000, training=False), size(2000, training=False), size(1000, training=True)] == [10, 5, 1]

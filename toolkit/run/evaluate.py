@@ -28,7 +28,7 @@ from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
 from toolkit.run.prepare import Prepared, accelerator_for, deterministic_kernels, prepare
 from toolkit.run.resume import data_fingerprint
-from toolkit.run.sizing import create_batcher
+from toolkit.run.sizing import create_batcher, generation_size
 from toolkit.run.whole_batch import WholeBatch
 from toolkit.settings.run import Settings
 from toolkit.window import Window
@@ -122,8 +122,9 @@ def score_sets(
     named = {}
     with deterministic_kernels(settings.deterministic):
         for name, data in sets.items():
+            sized = _sized_for_generation(prepared, batcher, data, limit)
             totals, predictions[name] = score_set(
-                accelerator, prepared.wrapped, batcher, data, limit, settings.batch_size
+                accelerator, prepared.wrapped, sized, data, limit, settings.batch_size
             )
             pooled.merge(totals.pairs)
             if name:
@@ -138,6 +139,18 @@ def score_sets(
 
         # One process computes the metrics, so that all agree even where a metric draws at random.
         return on_main(accelerator, measure), predictions
+
+
+def _sized_for_generation(prepared: Prepared, batcher: Batcher, data: Any, limit: int | None) -> Batcher:
+    """If the objective generates, return a batcher that goes by its cache, and not by the memory of training."""
+    objective: Any = prepared.objective
+    if not getattr(objective, "generates_in_evaluation", False):
+        return batcher
+    longest = max(objective.length(data[index]) for index in chain(*_chunks(data, objective, limit)))
+    tokens = longest + objective.max_new_tokens
+    fit = generation_size(prepared.accelerator, prepared.model, tokens, training=prepared.training)
+    size = min(fit, max(batcher.micro_batch_size, prepared.generated_at_once))
+    return replace(batcher, micro_batch_size=size, pass_cost=None)
 
 
 def score_set(

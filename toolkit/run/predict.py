@@ -27,6 +27,7 @@ from toolkit.run.folder import Output, RunFolder
 from toolkit.run.objective import Objective
 from toolkit.run.prepare import accelerator_for, deterministic_kernels, place
 from toolkit.run.probes import check_predictions
+from toolkit.run.sizing import generation_size
 from toolkit.settings.recipe import FinetuneSettings
 
 LINES = "predictions.jsonl"
@@ -97,12 +98,16 @@ def predict(
 
 
 def _predict_chunk(
-    accelerator: Accelerator, model: nn.Module, objective: Objective, inputs: list[Any], size: int
+    accelerator: Accelerator, model: nn.Module, objective: Any, inputs: list[Any], size: int
 ) -> list[dict[str, Any]]:
     """Return a prediction for each input. The processes take turns at batches that do not depend on their number."""
     usable = [at for at, given in enumerate(inputs) if given is not None]
     examples = [inputs[at] for at in usable]
-    batches = cut_examples(objective, examples, list(map(objective.length, examples)), size)
+    lengths = list(map(objective.length, examples))
+    if hasattr(objective, "generates_in_evaluation"):  # Such an objective always generates in order to predict.
+        tokens = max(lengths, default=0) + objective.max_new_tokens
+        size = min(size, generation_size(accelerator, model, tokens, training=False))
+    batches = cut_examples(objective, examples, lengths, size)
 
     def own_share() -> dict[int, dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}

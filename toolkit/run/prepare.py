@@ -3,17 +3,19 @@
 import ctypes
 import os
 import platform
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import deterministic
+from torch.utils.checkpoint import checkpoint
 
 from toolkit.accelerator import create_accelerator, make_current
 from toolkit.base import private
@@ -67,6 +69,8 @@ class Prepared:
     loss_module: LossModule
     wrapped: nn.Module
     state: Collection[Any] = ()
+    training: bool = True
+    generated_at_once: int = 1  # An evaluation that generates may take this many examples, if that is more than a pass.
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -119,9 +123,9 @@ def prepare(
     with accelerator.autocast(), loss_module.attach():
         objective.check(model, data)
 
-    if settings.gradient_checkpointing:
-        enable_gradient_checkpointing(model)
-    prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state)
+    if settings.gradient_checkpointing and not enable_gradient_checkpointing(model):
+        raise ToolkitError(f"{type(model).__name__} does not offer --gradient-checkpointing.")
+    prepared = Prepared(accelerator, settings, model, objective, fast_paths, loss_module, loss_module, state, training)
     prepared.wrapped = _wrap(prepared, data)
     if training:
         loss_module.ensure_training(all_modules(loss_module))
@@ -142,6 +146,29 @@ def place(
     elif not is_sharded and not getattr(model, "is_quantized", False):  # Some quantised weights cannot be moved.
         model.to(accelerator.device)
     choose_kernels(model, wanted=settings.hub_kernels)
+    if accelerator.device.type == "cuda" and hasattr(model, "save_pretrained"):
+        _avoid_slow_kernels(accelerator.device)
+
+
+def _avoid_slow_kernels(device: torch.device) -> None:
+    """Change two choices of kernel in transformers, for the rest of the process."""
+    from transformers.integrations import moe, sdpa_attention
+
+    # Only the flash kernel and the quadratic one take grouped keys. Repeated keys suit the memory-efficient one.
+    if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability(device) < (8, 0):
+        sdpa_attention.use_gqa_in_sdpa = lambda *_: False
+    multiply = getattr(moe, private.EXPERTS_PRODUCT)
+    if not isinstance(multiply, partial):
+        setattr(moe, private.EXPERTS_PRODUCT, partial(_autocast_experts, multiply))
+
+
+def _autocast_experts(multiply: Callable[..., Tensor], tokens: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    """Multiply by fp32 experts in autocast's dtype. The backward pass casts them again, so no copy is kept."""
+    is_aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0  # The kernel takes rows of a multiple of 16 bytes.
+    if not (weight.is_cuda and torch.is_autocast_enabled("cuda") and weight.dtype == torch.float32 and is_aligned):
+        return multiply(tokens, weight, offs)
+    tokens = tokens.to(torch.get_autocast_dtype("cuda"))
+    return checkpoint(lambda rows, own: multiply(rows, own.to(rows.dtype), offs), tokens, weight, use_reentrant=False)
 
 
 def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: Objective, settings: Settings) -> None:
@@ -154,12 +181,14 @@ def _place_held_modules(accelerator: Accelerator, model: nn.Module, objective: O
         choose_kernels(module, wanted=settings.hub_kernels)
 
 
-def enable_gradient_checkpointing(model: Any) -> None:
+def enable_gradient_checkpointing(model: Any) -> bool:
+    """Turn on gradient checkpointing. Return False if the model does not offer it."""
     if not getattr(model, "supports_gradient_checkpointing", False):
-        raise ToolkitError(f"{type(model).__name__} does not offer --gradient-checkpointing.")
+        return False
     # Newer versions of transformers have renamed the method, and warn about the old name.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+    return True
 
 
 def _wrap(prepared: Prepared, data: Any) -> nn.Module:

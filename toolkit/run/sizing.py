@@ -1,4 +1,4 @@
-"""Choosing a micro-batch size that is fast and fits in memory, and the rest of how a run's batches are cut."""
+"""Choosing sizes of micro-batch that are fast and fit in memory, and the rest of how a run's batches are cut."""
 
 import gc
 import math
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError, is_out_of_memory
-from toolkit.base.tensors import local
+from toolkit.base.tensors import is_sharded, local
 from toolkit.base.wrappers import find_ddp, shards_of
 from toolkit.checkpoint.folder import Checkpoint
 from toolkit.data.order import evenly_spaced
@@ -22,6 +22,7 @@ from toolkit.models.blocks import output_layer
 from toolkit.models.flops import Flops
 from toolkit.models.placement import processes_planned_for
 from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examples, typical_length
+from toolkit.run.held import modules_for_the_device
 from toolkit.run.prepare import Prepared, enable_gradient_checkpointing
 from toolkit.run.probes import check_independence, evaluation_needs_augment
 from toolkit.window import fetch
@@ -35,6 +36,8 @@ CPU_PASS_COST = 48, 1e9
 GPU_PASS_COST = 512, 6e12
 USABLE_SHARE = 0.85  # The rest of the memory is for libraries, and for fragmentation.
 PEAK_OVER_SAVED = 2  # The backward pass needs gradients of the saved activations, above all of the logits.
+BLOCK_ACTIVATIONS = 32  # Without gradients, one block holds about this many times the model's width for each token.
+GENERATION_SHARE = 0.5  # A growing cache fragments the memory, and a reference model may be there too.
 
 
 def create_batcher(prepared: Prepared, data: Any, *, training: bool, newest: Checkpoint | None = None) -> Batcher:
@@ -44,6 +47,10 @@ def create_batcher(prepared: Prepared, data: Any, *, training: bool, newest: Che
     check_independence(prepared, data, training=training)
     if settings.micro_batch_size is None:
         settings.micro_batch_size = _training_size(prepared, data, newest) if training else _fast_size(prepared, data)
+        # Without logits or a teacher, scoring an example takes less memory than generating from it.
+        fused_loss = prepared.fast_paths.fused_loss
+        if fused_loss and fused_loss.applies() and not modules_for_the_device(prepared.objective, prepared.model):
+            prepared.generated_at_once = settings.batch_size
 
     pass_cost = None
     if prepared.objective.pads and settings.fast_paths:
@@ -82,13 +89,25 @@ def use_less_memory(prepared: Prepared, size: int, step: int) -> int:
     raise ToolkitError(f"Out of memory in step {step}, on a single example. {USE_LESS_MEMORY}")
 
 
+def generation_size(accelerator: Accelerator, model: Any, tokens: int, *, training: bool) -> int:
+    """Return how many rows of `tokens`, prompt and reply together, every process has the memory to generate at once."""
+    config = model.config.get_text_config()
+    shape = vars(config)  # A config refuses to give an attribute that differs between its layers.
+    width = key_width = getattr(config, "hidden_size", 1)
+    if isinstance(shape.get("num_key_value_heads"), int):
+        key_width = shape["num_key_value_heads"] * (shape.get("head_dim") or width // config.num_attention_heads)
+    cache = 2 * getattr(config, "num_hidden_layers", 0) * key_width
+    per_row = tokens * (cache + BLOCK_ACTIVATIONS * width) * model.dtype.itemsize
+    gathered = sum(weight.numel() * weight.element_size() for weight in model.parameters() if is_sharded(weight))
+    free = _free_bytes(accelerator, model, training=training) - gathered
+    return max(1, min(on_all(accelerator, lambda: int(GENERATION_SHARE * free / per_row))))
+
+
 def _start_checkpointing(prepared: Prepared) -> bool:
     """Turn on gradient checkpointing. Return False if it is on already, or the model does not offer it."""
-    model: Any = prepared.model
-    if prepared.settings.gradient_checkpointing or not getattr(model, "supports_gradient_checkpointing", False):
+    if prepared.settings.gradient_checkpointing or not enable_gradient_checkpointing(prepared.model):
         return False
     note("the smallest micro-batch does not fit in memory, so gradient checkpointing is on. The result is the same.")
-    enable_gradient_checkpointing(model)
     prepared.settings.gradient_checkpointing = True
     return True
 
@@ -134,30 +153,32 @@ def _fast_size(prepared: Prepared, data: Any, rows_per_example: int = 1, most: f
 
 
 def _examples_that_fit(prepared: Prepared, data: Any) -> int:
-    """Return how many long examples one pass can take on this process.
-
-    It goes by the device's whole memory, and not by what is free just now, so that equal machines choose alike.
-    """
+    """Return how many long examples one pass can take on this process."""
     accelerator = prepared.accelerator
     objective = prepared.objective
-    capacity = usable_memory(accelerator.device, accelerator.num_processes)
-    free = USABLE_SHARE * capacity - _fixed_bytes(accelerator, prepared.wrapped)
     sample = fetch(data, list(evenly_spaced(len(data), 256)))
     longest = max(sample, key=objective.length)
 
-    def saved_by(count: int) -> int:
-        return _saved_bytes(prepared, objective.collate([objective.augment(longest, 0)] * count))
+    def saved_by(count: int) -> float:
+        try:
+            return _saved_bytes(prepared, objective.collate([objective.augment(longest, 0)] * count))
+        except (RuntimeError, MemoryError) as error:
+            if prepared.settings.shard or not is_out_of_memory(error):
+                raise
+            return math.inf
 
-    try:
-        if accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS:
-            per_example = saved_by(1)  # Three such examples are more than any pass would take.
-        else:  # In a difference, the casts of the weights cancel. Batch norm would refuse a single example.
-            per_example = max(0, saved_by(3) - saved_by(2))
-    except (RuntimeError, MemoryError) as error:
-        if prepared.settings.shard or not is_out_of_memory(error):
-            raise
-        return 1
+    # Batch norm would refuse a single example. On a CPU, three long ones are more than any pass would take.
+    is_long = accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS
+    three = None if is_long else saved_by(3)
+    if three is None or three == math.inf:
+        per_example, per_pass = saved_by(1), 0.0
+    else:  # What does not grow with the examples is casts of weights, or experts with an adapter added to them.
+        per_example = max(0, three - saved_by(2))
+        per_pass = three - 3 * per_example
+    free = _free_bytes(accelerator, prepared.wrapped, per_pass=per_pass)
     count = max(0, int(free / (PEAK_OVER_SAVED * per_example or 1)))
+    if three == math.inf:
+        count = min(count, 1)
     if prepared.fast_paths.unpadding is None or not count:
         return count
 
@@ -168,35 +189,40 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
     return max(count, sum(tokens <= count * lengths[0] for tokens in accumulate(batch)))
 
 
-def _fixed_bytes(accelerator: Accelerator, module: nn.Module) -> int:
-    """Return the memory that this process needs whatever the micro-batch size is."""
+def _free_bytes(accelerator: Accelerator, module: nn.Module, *, training: bool = True, per_pass: float = 0) -> float:
+    """Return the memory that this process has for examples, if a pass keeps `per_pass` bytes whatever its size.
+
+    It goes by the device's whole memory, and not by what is free just now, so that equal machines choose alike.
+    """
 
     def unsharded(part: nn.Module) -> int:
         return sum(weight.numel() * weight.element_size() for weight in part.parameters())
 
     copies = 3 if find_ddp(module) is None else 4  # a gradient, two moments, and DDP's bucket
-    total = sum(local(weight).nbytes * (1 + copies * weight.requires_grad) for weight in module.parameters())
-    if accelerator.native_amp:  # Autocast keeps a half-precision copy of each weight.
-        total += sum(2 * weight.numel() for weight in module.parameters() if weight.element_size() == 4)
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    total = sum(local(weight).nbytes for weight in module.parameters())
+    total += sum(copies * local(weight).nbytes for weight in trainable if training)
+    # Autocast caches its casts of the trainable matrices. They are among the `per_pass` bytes unless checkpointed.
+    cached = sum(2 * weight.numel() for weight in trainable if weight.ndim == 2 and accelerator.native_amp)
     shards = shards_of(module)
     if shards is not None:  # The weights that are gathered at one time have gradients too.
         gathered = unsharded(shards)
         if shards.reshards:  # Then only two blocks are gathered at a time.
             gathered -= sum(sorted(map(unsharded, shards.blocks))[:-2])
         total += 2 * gathered
-    return total
+    return USABLE_SHARE * usable_memory(accelerator.device, accelerator.num_processes) - total - max(cached, per_pass)
 
 
 def _saved_bytes(prepared: Prepared, batch: Any) -> int:
     """Return the size of the activations that a forward pass keeps for the backward pass."""
-    sizes: dict[int, int] = {}
+    storages: set[torch.UntypedStorage] = set()
 
     def count(tensor: Tensor) -> Tensor:
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(private.viewed_tensor(tensor), nn.Parameter)
         if tensor.layout == torch.strided and not is_weight:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            storages.add(tensor.untyped_storage())
         return tensor.detach()  # The tensor is kept, because the objective may take gradients of its own.
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept), torch.compiler.set_stance("force_eager"):
         prepared.trial_pass(batch)
-    return sum(sizes.values())
+    return sum(storage.nbytes() for storage in storages)

@@ -147,6 +147,7 @@ class Replies(CausalLM):
         self.stop_ids = list(stop_ids)
         self.max_new_tokens = max_new_tokens
         self.scorer = Scorer(None, metrics, answer_pattern)
+        self.generates_in_evaluation = bool(self.scorer.extra)
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         batch = super().collate(examples)
