@@ -50,7 +50,7 @@ def parts_for(device: torch.device, precision: str, *, toy: bool, compile: bool)
     if device.type == "cuda" and precision == "bf16":
         fast_paths.append(check("waits", "correctness:waits"))
     if compile:
-        fast_paths.append(check("compiled", "correctness:fast_paths", precision=precision, compile=True))
+        fast_paths.append(check("compiled", "correctness:fast_paths", precision=precision, compile=True, toy=toy))
     parts = {
         "promise": promise,
         "fast-paths": fast_paths,
@@ -129,8 +129,6 @@ def main(words: Sequence[str] | None = None, set_up: Callable[[], None] | None =
     precision = "bf16" if has_native_bf16(device.type) else "fp16" if device.type == "cuda" else "fp32"
     parts = parts_for(device, precision, toy=given.toy, compile=not given.no_compile)
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if given.toy:
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its workers take longer to start than to compile.
     machine = describe_machine(device, precision, given.peak_tflops)
     outcomes = earlier_parts(given.output, machine, given.toy)
     given.output.parent.mkdir(parents=True, exist_ok=True)

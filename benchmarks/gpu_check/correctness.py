@@ -20,6 +20,7 @@ from torch import Tensor
 import toolkit as tk
 from toolkit.cli.check import compare_runs
 from toolkit.precision import DTYPES
+from toolkit.run import compiling
 
 VOCABULARY = 512
 ROW = 48
@@ -154,8 +155,11 @@ def _deterministic_run(folder: Path, precision: Any, steps: int, **options: Any)
     tk.Run(decoder(dropout=0.2), packed(documents(40)), tk.CausalLM(), settings, valid=documents(6)).fit()
 
 
-def fast_paths(folder: Path, precision: str, compile: bool = False) -> dict[str, Any]:
+def fast_paths(folder: Path, precision: str, compile: bool = False, toy: bool = False) -> dict[str, Any]:
     """One step's gradient is as near to the plain one in fp32 as the plain one in this precision is, within 2x."""
+    if toy:  # The code is traced, but no kernel is built, which would take longer than all the other checks.
+        compiling.OPTIONS.clear()
+        compiling.OPTIONS["backend"] = "aot_eager"
     examples = documents(8)
     findings = {}
     labelling = tk.Classification(SimpleNamespace(pad_token_id=0), ["even", "odd"], "single_label")

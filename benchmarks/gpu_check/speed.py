@@ -102,7 +102,7 @@ def peak_bytes() -> int:
 
 
 def measure(folder: Path, work: str, contender: str, precision: str, toy: bool, compile: bool) -> dict[str, Any]:
-    """At toy size no kernel is compiled, since that takes most of the time, and `fast_paths` checks it."""
+    """At toy size no kernel is built, since that would take most of the time."""
     chosen = Work.named(work, toy)
     examples = chosen.examples()
     model = chosen.model()

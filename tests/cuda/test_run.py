@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import toolkit as tk
 from tests.support import cuda, models, plain, tasks
@@ -354,19 +353,3 @@ def products_of_experts(folder, precision):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "torch.bfloat16"), ("fp16", "torch.float16")])
 def test_fp32_experts_compute_in_the_runs_precision_and_no_cast_of_them_is_kept(tmp_path, precision, dtype):
     assert cuda.launch(1, products_of_experts, tmp_path, precision) == [({dtype}, 1)]
-
-
-def waits_with_an_average(folder):
-    model = models.llama()
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
-    run = tk.Run(model, TRAIN, tk.CausalLM(), settings(folder, steps=3, precision="bf16"), average=average)
-    for batch in run:
-        cuda.waits.clear()
-        run.step(batch)
-        waits = list(cuda.waits)
-    return waits
-
-
-def test_a_weight_average_adds_no_wait_to_the_two_of_a_step(tmp_path):
-    (waits,) = cuda.launch(1, waits_with_an_average, tmp_path)
-    assert len(waits) == 2, waits

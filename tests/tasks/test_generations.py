@@ -137,7 +137,8 @@ def test_generation_takes_as_many_rows_as_their_cache_allows_and_gives_the_same_
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", watched)
     monkeypatch.setattr(sizing, "_fast_size", lambda *_: 1)  # as if training had room for only one example
-    rows = [{"prompt": "k" * count, "completion": "x"} for count in range(1, 7)]
+    monkeypatch.setattr("toolkit.run.predict.check_predictions", lambda *_: None)  # whose trial takes two rows
+    rows = [{"prompt": "k" * count, "completion": "x", "letter": "k"} for count in range(1, 7)]
     values = tasks.workplace(name, tmp_path) | {"eval_data": rows, "max_new_tokens": 6, "samples": 0, "as_chat": False}
     values |= {"steps": 1, "batch_size": 6, "micro_batch_size": None, "gradient_checkpointing": True}
     values |= {"metric": "exact_match"} if name == "finetune" else {}
