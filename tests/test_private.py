@@ -169,6 +169,13 @@ def test_transformers_and_datasets():
     assert prints[0] == prints[1] != prints[2]
 
 
+def test_the_product_of_experts():
+    multiply = getattr(import_module("transformers.integrations.moe"), private.EXPERTS_PRODUCT)
+    tokens, weight = torch.randn(3, 8), torch.randn(2, 8, 8)
+    expected = torch.cat([tokens[:1] @ weight[0], tokens[1:] @ weight[1]])
+    torch.testing.assert_close(multiply(tokens, weight, offs=torch.tensor([1, 3], dtype=torch.int32)), expected)
+
+
 def test_a_models_optional_file(tmp_path):
     (tmp_path / "modules.json").write_text("[]")
     assert private.file_if_any(str(tmp_path), "modules.json", None) == str(tmp_path / "modules.json")

@@ -157,9 +157,6 @@ def _deterministic_run(folder: Path, precision: Any, steps: int, **options: Any)
 
 def fast_paths(folder: Path, precision: str, compile: bool = False, toy: bool = False) -> dict[str, Any]:
     """One step's gradient is as near to the plain one in fp32 as the plain one in this precision is, within 2x."""
-    if toy:  # The code is traced, but no kernel is built, which would take longer than all the other checks.
-        compiling.OPTIONS.clear()
-        compiling.OPTIONS["backend"] = "aot_eager"
     examples = documents(8)
     findings = {}
     labelling = tk.Classification(SimpleNamespace(pad_token_id=0), ["even", "odd"], "single_label")
@@ -167,6 +164,10 @@ def fast_paths(folder: Path, precision: str, compile: bool = False, toy: bool = 
         "packed": (decoder, packed(examples), tk.CausalLM()),
         "ragged": (decoder, examples, tk.CausalLM()),
     }
+    if toy:  # The code is traced, but no kernel is built, which would take longer than all the other checks.
+        compiling.OPTIONS.clear()
+        compiling.OPTIONS["backend"] = "aot_eager"
+        del cases["packed"]
     if not compile:
         cases |= {"encoder": (classifier, examples, labelling), "experts": (mixture, examples, tk.CausalLM())}
     for name, (build, rows, objective) in cases.items():

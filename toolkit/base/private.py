@@ -185,6 +185,7 @@ SWAPS_KERNELS = "_use_kernels"  # Whether a change of a model's mode picks Hub k
 ATTENTION = "_attn_implementation_internal"  # Setting this on a config leaves its sub-configs alone.
 BLOCK_CLASSES = "_no_split_modules"
 HAS_ADAPTER = "_hf_peft_config_loaded"
+EXPERTS_PRODUCT = "_grouped_mm"  # This function of `integrations.moe` multiplies each token by its expert.
 
 
 def auto_class_takes(auto_class: Any, config: Any) -> bool:

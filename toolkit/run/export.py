@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import yaml
 
 from toolkit.base import atomic, private
-from toolkit.base.console import say
+from toolkit.base.console import note_once, say
 from toolkit.base.errors import ToolkitError, first_line
 from toolkit.base.run_folder import CARD, sealed
+from toolkit.distributed.launcher import usable_memory
 from toolkit.distributed.ranks import on_main
 from toolkit.models import merging
 from toolkit.models.blocks import base_of, uncompiled
@@ -95,9 +95,8 @@ def export(
 
 def check_export(model: Any, settings: Settings) -> None:
     """Refuse a merge or an upload that would fail after the training. This uses no network."""
-    size = 4 * model.num_parameters() if hasattr(model, "num_parameters") else 0
-    is_too_large = isinstance(settings, RecipeSettings) and size > psutil.virtual_memory().total
-    if is_too_large and (reason := _reason_to_merge(model, settings, [])):
+    size = _size_if_too_large_to_merge(model)
+    if size and isinstance(settings, RecipeSettings) and (reason := _reason_to_merge(model, settings, [])):
         raise ToolkitError(
             f"The export would merge the adapter, since {reason}. That takes {size / 2**30:,.0f} GiB, which is more "
             "memory than this machine has. Pass --adapter-only, and load the adapter with peft."
@@ -116,7 +115,19 @@ def check_export(model: Any, settings: Settings) -> None:
 
 def _reason_to_merge(model: Any, settings: Settings, trained: list[str]) -> str | None:
     may_merge = _has_adapter(model) and merging.can_merge(model) and not getattr(settings, "adapter_only", False)
-    return merging.reason_to_merge(model, trained) if may_merge else None
+    reason = merging.reason_to_merge(model, trained) if may_merge else None
+    is_optional = "quantisation" in (reason or "") and not getattr(settings, "merge_adapter", False)
+    if is_optional and _size_if_too_large_to_merge(model):
+        note_once("this machine lacks the memory to merge the adapter, so it is exported alone. Load its base in NF4.")
+        return None
+    return reason
+
+
+def _size_if_too_large_to_merge(model: Any) -> int | None:
+    """Return the bytes that a merge takes, if the host has fewer: the model in fp32, and a quarter more."""
+    size = 5 * model.num_parameters() if hasattr(model, "num_parameters") else 0
+    memory = usable_memory(torch.device("cpu"), 1) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return size if size > memory else None
 
 
 def _has_adapter(model: Any) -> bool:

@@ -39,6 +39,7 @@ from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
 from toolkit.run.batches import explained
+from toolkit.run.sizing import generation_size
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.built_in import Formula, with_terms
 from toolkit.tasks.causal_lm import FrozenModel
@@ -271,6 +272,7 @@ class GRPO(Replies):
         self.scorer.answer_pattern = settings.answer_pattern or None
         self.settings = settings
         self.rows_per_example = settings.group_size
+        self.generates_in_evaluation = True
         self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
         self.reference = reference  # A `Run` places the modules that its objective holds on the device.
         self._frozen = FrozenModel(reference)
@@ -410,7 +412,8 @@ class Rollouts:
         size = settings.group_size
         rows = [prompt for prompt in prompts for _ in range(size)]
         seeds = [derive_seed(seed, "sample", *place) for place in product(range(len(prompts)), range(size))]
-        batches = cut([len(row["input_ids"]) for row in rows], settings.generation_batch_size)
+        fit = generation_size(accelerator, self.model, max(map(self.objective.length, prompts)), training=True)
+        batches = cut([len(row["input_ids"]) for row in rows], min(fit, settings.generation_batch_size))
 
         def own_share() -> dict[int, dict[str, Any]]:
             found: dict[int, dict[str, Any]] = {}
