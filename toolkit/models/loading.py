@@ -32,7 +32,18 @@ from toolkit.models.presets import ZERO_INIT_FAMILIES, init_at_zero, preset_conf
 from toolkit.settings.fields import flag
 from toolkit.settings.recipe import RecipeSettings, find_preset
 
-Head = Literal["causal", "masked", "seq2seq", "classification", "tagging", "encoder", "images"]
+Head = Literal[
+    "causal",
+    "masked",
+    "seq2seq",
+    "classification",
+    "tagging",
+    "encoder",
+    "images",
+    "image_text",
+    "speech_seq2seq",
+    "ctc",
+]
 CLASS_SUFFIXES = {
     "causal": "ForCausalLM",
     "masked": "ForMaskedLM",
@@ -41,7 +52,11 @@ CLASS_SUFFIXES = {
     "tagging": "ForTokenClassification",
     "encoder": "",  # no head: the output is the hidden states
     "images": "ForImageClassification",
+    "image_text": "ForImageTextToText",
+    "speech_seq2seq": "ForSpeechSeq2Seq",
+    "ctc": "ForCTC",
 }
+PROCESSOR_HEADS = ("image_text", "speech_seq2seq", "ctc")
 LABELLED_HEADS = ("classification", "tagging", "images")
 WRAPPER_PREFIXES = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}  # from DDP and torch.compile
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
@@ -132,7 +147,8 @@ class SavedModel:
 
     def _new_layers(self, model: Any, report: dict[str, Any], is_new_head: bool) -> set[str]:
         """Return the layers whose weights were not loaded, and refuse any that are not part of a new head."""
-        missing = set(report["missing_keys"])
+        # Speech models are often saved without the vector that SpecAugment puts in place of a masked frame.
+        missing = {name for name in report["missing_keys"] if not name.endswith("masked_spec_embed")}
         resized = {name for name, *_ in report["mismatched_keys"]}
         head = _head_weights(model)
         allowed = set()
@@ -150,12 +166,23 @@ class SavedModel:
             )
         return {name.rpartition(".")[0] for name in allowed}
 
+    def processor(self, tokenizer: Any) -> Any:
+        """Load the processor around `tokenizer`. An adapter that has no processor of its own gets its base's."""
+        name, revision = self.settings.model, self.settings.revision
+        with loading("--model", name) as source:
+            if self.adapter and not private.file_if_any(source, "processor_config.json", revision):
+                source, revision = self.base, self.revision
+            processor = transformers.AutoProcessor.from_pretrained(source, revision=revision, tokenizer=tokenizer)
+        if not hasattr(processor, "tokenizer"):
+            raise ToolkitError(f"--model {name} has no processor. Save the model's processor in its folder.")
+        return processor
+
     def _add_adapter(self, base: Any, keep: bool) -> Any:
         import peft
 
         name = self.settings.model
         revision = self.settings.revision
-        tokenizer = None if self.head == "images" else read_tokenizer(name, revision)
+        tokenizer = None if self.head in ("images", "ctc") else read_tokenizer(name, revision)
         if tokenizer is not None:
             with seeded(0):
                 extend_embeddings(base, tokenizer)
@@ -340,7 +367,8 @@ def extend_embeddings(model: Any, tokenizer: Any) -> None:
 
 def usable_positions(model: Any) -> int | None:
     """Return the length of the longest input that the model takes, if it has a limit."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", getattr(config, "max_target_positions", None))
     if limit is None or limit <= 0:
         return None
     # Models like RoBERTa number their positions from the one after the padding id.

@@ -23,6 +23,7 @@ from toolkit.models import heads, lora, merging
 from toolkit.models.blocks import has_own_head
 from toolkit.models.loading import (
     CLASS_SUFFIXES,
+    PROCESSOR_HEADS,
     Head,
     SavedModel,
     default_max_length,
@@ -54,9 +55,13 @@ class Pretrained:
 
     The constructor reads only the `config` and the `tokenizer`, and `load` reads the weights. `settings` is a completed
     copy of the given ones. `labels` holds the names of a trained head's outputs, if there is one.
+
+    A model for images or speech also has a `processor`, which holds the tokenizer. Give it to the `Run` as `tokenizer`,
+    so that it is exported. A caller's own processor is passed here as `tokenizer` too.
     """
 
     settings: Any
+    processor: Any = None
 
     def __init__(self, settings: FinetuneSettings, head: Head, model: Any = None, tokenizer: Any = None) -> None:
         fixed = ["precision"]  # the Accelerator exists already
@@ -80,6 +85,8 @@ class Pretrained:
             self.labels = heads.known_labels(self.config, trained=False)
             outline = model
         self.tokenizer: Any = self._load_tokenizer(settings) if tokenizer is None else tokenizer
+        if head in PROCESSOR_HEADS:
+            self._load_processor()
         self._prepare_for_text(outline, head)
         if not settings.eval_only:
             describe_in_export(self.tokenizer, settings)
@@ -95,9 +102,18 @@ class Pretrained:
             raise ToolkitError(f"--model {settings.model} has no tokenizer. Name a saved model, or give --tokenizer.")
         return tokenizer
 
+    def _load_processor(self) -> None:
+        self.processor = self.tokenizer
+        if not hasattr(self.processor, "tokenizer"):
+            self.processor = SavedModel(self.settings, self._head).processor(self.tokenizer)
+        self.tokenizer = self.processor.tokenizer
+        self.tokenizer.chat_template = self.processor.chat_template or self.tokenizer.chat_template
+
     def _prepare_for_text(self, outline: Any, head: Head) -> None:
         settings = self.settings
         self._new_tokens = _prepare_tokenizer(self.tokenizer, settings)
+        if self.processor is not None:
+            self.processor.chat_template = self.tokenizer.chat_template
         settings.max_length = settings.max_length or default_max_length(outline, self.tokenizer)
         targets = ["max_target_length", "max_new_tokens"] if head == "seq2seq" else []
         require_positions(outline, settings, "max_length", *targets)
@@ -129,7 +145,7 @@ class Pretrained:
                 heads.name_outputs(model.config, labels, task, getattr(self.tokenizer, "pad_token_id", None))
             if hasattr(model, "peft_config"):
                 lora.check_existing(model, settings)
-                is_text = hasattr(self.tokenizer, "get_vocab")
+                is_text = self._head not in ("images", "ctc")
                 if is_text and vocabulary_size(self.tokenizer) > model.config.get_text_config().vocab_size:
                     raise ToolkitError("The tokenizer has more tokens than the adapted model. Resize the model first.")
             else:
@@ -187,6 +203,9 @@ class Pretrained:
     def _extend(self, model: Any, in_full: list[str], stop_ids: Sequence[int]) -> Any:
         """Add embeddings for any new tokens, and then any adapter."""
         settings = self.settings
+        if self._head == "ctc":  # It has no embeddings.
+            adapts = settings.lora_rank and not settings.eval_only
+            return lora.adapt(model, settings, None, in_full, [], self._revision) if adapts else model
         appended = range(model.get_input_embeddings().weight.shape[0], vocabulary_size(self.tokenizer))
         with seeded(0):  # the new rows are part of the frozen base, which a branch with another seed has to find again
             extend_embeddings(model, self.tokenizer)

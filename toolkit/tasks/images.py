@@ -1,16 +1,15 @@
-"""Image classification: examples from folders or tables of paths, reading the files, and augmentation."""
+"""Image classification: examples from folders or tables, reading the files, and augmentation."""
 
 import glob
 import math
 import os
 import random
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -20,11 +19,12 @@ from torch import Tensor, nn
 
 from toolkit.base.console import note, say
 from toolkit.base.errors import ToolkitError, first_line, require_extra
-from toolkit.base.fingerprint import file_fingerprint, fingerprint
+from toolkit.base.fingerprint import fingerprint
 from toolkit.base.run_folder import without_runs_files
 from toolkit.data.columns import Columns, Record, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell
 from toolkit.data.files import RECORD_SUFFIXES, format_suffix, split_of
+from toolkit.data.media import Stored, find_file, open_file
 from toolkit.data.sources import Table, short_names, some_names, walk
 from toolkit.models import heads, lora
 from toolkit.models.loading import loading
@@ -88,6 +88,7 @@ class ImageEncoder(LabelEncoder):
     """
 
     settings: ImageSettings
+    file_parts = ("image",)
 
     def __init__(self, settings: ImageSettings, known: Sequence[str] | None = None) -> None:
         self.settings = settings
@@ -119,14 +120,7 @@ class ImageEncoder(LabelEncoder):
             return {split: [table] for split, table in folders.items()}
         train, scored = super().tables(replace(settings, data=[spec], eval_data=[], weights=[]))
         found = {"": train, "validation": scored.get("", [])}
-        return {split: [*map(self._keyed_by_files, tables)] for split, tables in found.items() if tables}
-
-    def _keyed_by_files(self, table: Table) -> Table:
-        """Return the table with a cache key that also changes when one of its images does."""
-        first = next(table.read(Counter()), None)
-        columns: Any = self.detect_input(Columns(first)) if first else {}
-        paths = (_path(Row(record, columns)) for record in table.read(Counter()))
-        return replace(table, key=fingerprint(table.key, _files_key(paths)))
+        return {split: tables for split, tables in found.items() if tables}
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         image = self.detect_input(columns)
@@ -134,7 +128,7 @@ class ImageEncoder(LabelEncoder):
 
     def detect_input(self, columns: Columns) -> Mapping[str, str | None]:
         named = columns.find("--image-column", self.settings.image_column, *PATH_NAMES)
-        paths = [name for name, value in columns.first.values.items() if Path(str(value)).suffix.lower() in SUFFIXES]
+        paths = [name for name, value in columns.first.values.items() if _is_image(value)]
         return {"image": named or (paths[0] if len(paths) == 1 else columns.sole("--image-column", None))}
 
     def adopt(self, facts: dict[str, Any]) -> None:
@@ -147,23 +141,27 @@ class ImageEncoder(LabelEncoder):
         image = self.encode_input(row, tell)
         if image is None:
             return None
-        digest = file_fingerprint(Path(image[ORIGIN]["path"]))
+        digest = image[ORIGIN]["path"]["digest"]
         return Encoded(image | {"digest": digest}, digest)
 
-    def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
-        from PIL import Image, ImageCms
+    def file_cells(self, row: Row) -> list[Any]:
+        is_from_folder = Path(row.record.where).suffix.lower() in SUFFIXES
+        return [os.path.abspath(row.record.where) if is_from_folder else row.get("image") or ""]
 
-        path = _path(row)
+    def encode_input(self, row: Row, tell: Tell) -> dict[str, Any] | None:
         settings = self.settings
-        origin: dict[str, Any] = {"path": str(path.absolute()), "pixel_range": settings.pixel_range}
+        (cell,) = self.file_cells(row)
         try:
-            read_image(**origin, strict=settings.strict_images)
-        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+            file = find_file(row.record.where, cell)
+            read_image(file, settings.pixel_range, strict=settings.strict_images)
+        except OSError as error:
             if settings.skip_broken:
                 tell("images dropped because they cannot be read")
                 return None
-            raise row.error(f"cannot read {path}: {first_line(error)}. Fix it, or give --skip-broken.") from error
-        return {"image": row.text("image"), ORIGIN: origin}
+            problem = f"cannot read {str(cell)[:300]}: {first_line(error)}"
+            raise row.error(f"{problem}. Fix it, or give --skip-broken.") from error
+        name = row.text("image") if cell != row.get("image") else file["name"]
+        return {"image": name, ORIGIN: {"path": file, "pixel_range": settings.pixel_range}}
 
     def length(self, example: Mapping[str, Any]) -> int:
         return 1
@@ -172,16 +170,8 @@ class ImageEncoder(LabelEncoder):
         return f"{example['image']} {self.show_label(example)}"
 
 
-def _path(row: Row) -> Path:
-    """Find a row's file: beside its table, from the working directory, or in `train/` or `images/` for `train.csv`."""
-    if Path(row.record.where).suffix.lower() in SUFFIXES:
-        return Path(row.record.where)
-    given = os.path.expanduser(row.text("image").strip())
-    table = Path(re.sub(r", (line|row|record) \d+$", "", row.record.where))
-    folder = table.parent
-    places = [folder / given, folder / given.replace("\\", "/"), Path(given)]
-    places += [folder / table.name.partition(".")[0] / given, folder / "images" / given]
-    return next(filter(os.path.isfile, places), places[0])
+def _is_image(cell: Any) -> bool:
+    return isinstance(cell, Stored) or Path(str(cell)).suffix.lower() in SUFFIXES
 
 
 def _folder_tables(spec: str, settings: ImageSettings) -> dict[str, Table]:
@@ -242,17 +232,8 @@ def _find_images(root: Path, settings: ImageSettings) -> list[Path]:
 
 
 def _table(name: str, records: list[Record]) -> Table:
-    key = fingerprint(_files_key(Path(record.where) for record in records), [record.values for record in records])
+    key = fingerprint([(os.path.abspath(record.where), record.values) for record in records])
     return Table(name, key, lambda _events: iter(records))
-
-
-def _files_key(paths: Iterable[Path]) -> str:
-    """Return a key that changes if a file is moved, replaced or edited."""
-    key = ""
-    for path in paths:
-        stat = path.stat() if os.path.isfile(path) else None
-        key = fingerprint(key, str(path.absolute()), stat and (stat.st_size, stat.st_mtime_ns))
-    return key
 
 
 class ImageClassification(Classification):
@@ -306,15 +287,30 @@ def _random_box(width: int, height: int, draw: random.Random) -> tuple[int, int,
     return left, top, left + across, top + down
 
 
-def read_image(path: str | Path, pixel_range: Sequence[float] | None = None, *, strict: bool = False) -> Any:
+def read_image(
+    path: str | Path | Mapping[str, str], pixel_range: Sequence[float] | None = None, *, strict: bool = False
+) -> Any:
     """Return the image in RGB: upright, by the colour profile of a CMYK file, and on white where it is transparent.
 
-    `pixel_range` has the values of black and white in an image of more than 8 bits. `strict` refuses an image that
-    would lose most of its content.
+    `path` may be one of `Encoder.files`. `pixel_range` has the values of black and white in an image of more than
+    8 bits. `strict` refuses an image that would lose most of its content. A broken file raises `OSError`.
     """
-    from PIL import Image, ImageCms, ImageOps  # Pillow is optional.
+    require_extra("PIL", "pillow", "Reading images")
+    from PIL import Image, ImageCms, UnidentifiedImageError
 
-    with Image.open(path) as file:
+    try:
+        with open_file(path) if isinstance(path, Mapping) else open(path, "rb") as stream:
+            return _decode(stream, path["name"] if isinstance(path, Mapping) else path, pixel_range, strict)
+    except UnidentifiedImageError as error:
+        raise OSError("it is not an image in a format that Pillow reads") from error
+    except (ValueError, SyntaxError, EOFError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+        raise OSError(first_line(error)) from error
+
+
+def _decode(stream: BinaryIO, path: str | Path, pixel_range: Sequence[float] | None, strict: bool) -> Any:
+    from PIL import Image, ImageCms, ImageOps
+
+    with Image.open(stream) as file:
         has_16_bits = any(re.search(";16[BLN]", str(tile[3])) for tile in file.tile)
         if strict and file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
             raise ToolkitError(f"{path} holds several images. Save the one to use as a file of its own.")
