@@ -1,4 +1,4 @@
-"""Fine-tune an image classifier, on a folder for each class or on a table of paths and labels.
+"""Fine-tune an image classifier, on a folder for each class or on a table of images and labels.
 
     accelerate launch recipes/images.py --data photos/
     accelerate launch recipes/images.py --data labels.csv --model timm/resnet18.a1_in1k

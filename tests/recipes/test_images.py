@@ -4,6 +4,7 @@ import shutil
 import struct
 import zlib
 
+import datasets
 import numpy as np
 import pytest
 import safetensors.torch
@@ -127,6 +128,21 @@ def test_a_table_and_a_folder_of_splits_give_the_same_run_which_outlasts_a_move(
     tasks.run("images", values, data=tmp_path / "all", eval_data=[], stop_after=2)
     moved = (tmp_path / "all").rename(tmp_path / "moved")
     assert tasks.run("images", values, data=moved, eval_data=[])["eval_loss"] == expected
+
+
+def test_images_that_are_stored_in_a_table_give_the_same_run_as_their_files(tmp_path):
+    values = tasks.workplace("images", tmp_path) | {"steps": 2}
+    expected = tasks.run("images", values, output_dir=tmp_path / "folders")["eval_loss"]
+    sets = {}
+    for split in ("train", "valid"):
+        files = sorted((tmp_path / split).glob("*/*"))
+        rows = [{"photo": {"bytes": file.read_bytes(), "path": None}, "label": file.parent.name} for file in files]
+        sets[split] = datasets.Dataset.from_list(rows).cast_column("photo", datasets.Image())
+        shutil.rmtree(tmp_path / split)
+    sets["valid"].to_parquet(tmp_path / "valid.parquet")
+    assert (
+        tasks.run("images", values, data=sets["train"], eval_data=tmp_path / "valid.parquet")["eval_loss"] == expected
+    )
 
 
 def test_a_changed_image_is_noticed_at_a_resume(tmp_path):

@@ -15,12 +15,13 @@ from torch import nn
 
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
+from toolkit.base.private import BLOCK_CLASSES
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings, describe_in_export, read_export
 from toolkit.data.files import read_lines
 from toolkit.distributed.ranks import main_first
 from toolkit.models import heads, lora, merging
-from toolkit.models.blocks import has_own_head
+from toolkit.models.blocks import base_of, has_own_head
 from toolkit.models.loading import (
     CLASS_SUFFIXES,
     PROCESSOR_HEADS,
@@ -156,6 +157,8 @@ class Pretrained:
             merging.require_exportable(model, settings)
             lora.freeze(model, settings.freeze)
         lora.keep_trainable_layout(model)
+        if self._head == "image_text":
+            _shard_only_decoder_by_block(base_of(model))
         return model
 
     def _read(self, accelerator: Accelerator, labels: Sequence[str] | None) -> tuple[Any, list[str]]:
@@ -276,6 +279,14 @@ def _trained_labels(config: Any, head: Head) -> list[str] | None:
         return heads.known_labels(config, trained=False)
     is_trained = any(name.endswith(suffix) for name in config.architectures)
     return heads.known_labels(config, trained=True) if is_trained else None
+
+
+def _shard_only_decoder_by_block(model: Any) -> None:
+    """Every process has to run each block of a sharded model, and one that has no image skips the vision tower."""
+    classes = {type(part).__name__ for part in model.get_decoder().modules()}
+    for part in model.modules():
+        if getattr(part, BLOCK_CLASSES, None):
+            setattr(part, BLOCK_CLASSES, classes.intersection(getattr(part, BLOCK_CLASSES)))
 
 
 def _switch_off_dropout(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ The encoder comes first. The functions after it read the usual formats of a conv
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
 from os.path import commonprefix
@@ -20,9 +20,11 @@ from toolkit.data.tokens import pretruncate
 from toolkit.models.pretrained import make_special
 from toolkit.settings.tasks import ChatSettings
 from toolkit.tasks.chat_template import (
+    IMAGE,
     REASONING,
     REASONING_KEYS,
     REPLY,
+    TAKES_PARTS,
     ChatTemplate,
     Message,
     Passage,
@@ -47,6 +49,7 @@ TEXT_KEYS = ("content", "value", "text")
 WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "step_loss_mask")
 MASKED_KEYS = ("masked", "ignore")
 MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+IMAGE_KINDS = ("image", "image_url", "input_image")
 
 Tokens = dict[str, list[int]]
 
@@ -55,6 +58,9 @@ class ChatEncoder(Encoder):
     """Reads a row's prompt in one way for training, scoring and predicting.
 
     A prompt is either a list of messages, which the chat template renders, or a text that the reply continues.
+
+    If a subclass has "images" among its `file_parts` and detects that part, messages may have images. Each is
+    `<image>` in its message's text, and the template gets the content as a list of parts, as it does from a processor.
     """
 
     settings: ChatSettings
@@ -67,6 +73,7 @@ class ChatEncoder(Encoder):
         self._bos = "".join(tokenizer.convert_ids_to_tokens(special_edges(tokenizer)[0]))
         self._template: ChatTemplate | None = None
         self._ends = [tokenizer.eos_token]
+        vars(tokenizer)[TAKES_PARTS] = "images" in self.file_parts
 
     @property
     def stop_ids(self) -> list[int]:
@@ -86,6 +93,10 @@ class ChatEncoder(Encoder):
             return {"prompt": prompt} | optional
         extra = columns.find("--prompt-column", None, "input", "context", taken=taken)
         return {"instruction": prompt, "input": extra} | optional
+
+    def file_cells(self, row: Row) -> list[Any]:
+        """Return the files in the row's own column or, if that has none, those in its messages' parts."""
+        return super().file_cells(row) or [image for part in _conversations(row) for image in _images(row.get(part))]
 
     def is_chat(self, row: Row) -> bool:
         """Return whether the row needs the chat template: by `as_chat`, or because it has more than two plain texts."""
@@ -185,8 +196,13 @@ class ChatEncoder(Encoder):
             return turns(assistant=re.sub(rf"({ends})\s*\Z", "", row.text(part)))
         return messages
 
-    def tokenize_chat(self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell) -> list[Tokens]:
-        """Tokenise a conversation, with labels for the assistant's messages in `reply` whose weight is not 0."""
+    def tokenize_chat(
+        self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell, expand: Callable[[str], str] = str
+    ) -> list[Tokens]:
+        """Tokenise a conversation, with labels for the assistant's messages in `reply` whose weight is not 0.
+
+        `expand` takes a beginning of the rendered text, and replaces its placeholders with their images' tokens.
+        """
         messages = prompt + reply
         trained = [place for place, message in enumerate(reply, len(prompt)) if is_trained(message)]
         with self._using_template(row) as template:
@@ -194,7 +210,13 @@ class ChatEncoder(Encoder):
         for key in sorted({key for message in messages for key in message} - READ_KEYS):
             if key not in str(self.tokenizer.chat_template):
                 tell(f"conversations in which a message has {key[:40]!r}, which is not read")
-        return [self._tokenize_passage(passage) for passage in passages]
+        found = []
+        for text, replies in passages:
+            # A processor lets the tokenizer add the BOS that its template leaves out.
+            bos = self._bos if "images" in self.file_parts and not text.startswith(self._bos) else ""
+            spans = [(len(bos + expand(text[:start])), len(bos + expand(text[:end]))) for start, end in replies]
+            found.append(self._tokenize_passage(Passage(bos + expand(text), spans), bos))
+        return found
 
     def tokenize_text(self, row: Row, prompt: str, reply: list[Message]) -> Tokens:
         """Tokenise a text and the reply that continues it. The reply ends with EOS or, in a chat, as a turn does."""
@@ -383,6 +405,9 @@ def _text_and_reasoning(row: Row, content: Any, role: str, number: int) -> tuple
         value = next((fields[name] for name in (kind, *TEXT_KEYS) if name in fields), None)
         if role == "tool" and not (isinstance(part, Mapping) and kind == "text" and isinstance(value, str)):
             return as_text(json.dumps(content, ensure_ascii=False)), ""
+        if kind in IMAGE_KINDS and "images" in row.columns:
+            text += IMAGE
+            continue
         if kind and not is_reasoning and kind not in ("text", "input_text", "output_text"):
             raise row.error(f"message {number} holds more than text: a part of the type {kind[:40]!r}. Remove it.")
         if not kind or value is None:
@@ -395,6 +420,15 @@ def _text_and_reasoning(row: Row, content: Any, role: str, number: int) -> tuple
         else:
             text += _text_and_reasoning(row, value, role, number)[0]
     return text, reasoning
+
+
+def _images(conversation: Any) -> Iterator[Any]:
+    """Yield the files that image parts give, as they do in the formats of transformers, Qwen and OpenAI."""
+    for turn in _turns(conversation):
+        for part in _as_list(turn.get("content") if isinstance(turn, Mapping) else None):
+            if isinstance(part, Mapping) and part.get("type") in IMAGE_KINDS:
+                for image in filter(None, map(part.get, ("image", "image_url", "url", "path"))):
+                    yield image.get("url", image) if isinstance(image, Mapping) else image
 
 
 def _call(row: Row, call: Any, number: int) -> dict[str, Any]:

@@ -18,6 +18,8 @@ Message = dict[str, Any]
 
 REASONING = "reasoning_content"  # A message keeps its reasoning here, whichever key the data used.
 REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
+IMAGE = "<image>"  # This marks an image's place in a message's text, as it does in LLaVA's and LlamaFactory's data.
+TAKES_PARTS = "_toolkit_takes_parts"  # This attribute of a tokenizer says that its template is a processor's.
 
 # The probe messages hold text that no template writes by itself.
 QUESTION = "Zq1"
@@ -110,6 +112,8 @@ def _with_json_arguments(message: Message) -> Message:
 
 
 def _apply(tokenizer: Any, messages: list[Message], tools: Any, prompt: bool, options: dict[str, Any]) -> str:
+    if vars(tokenizer).get(TAKES_PARTS):
+        messages = [message | {"content": _parts(message["content"])} for message in messages]
     try:
         template = DATE.sub(lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
         return tokenizer.apply_chat_template(
@@ -117,6 +121,11 @@ def _apply(tokenizer: Any, messages: list[Message], tools: Any, prompt: bool, op
         )
     except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"the chat template failed: {first_line(error).rstrip('.')}.") from error
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = list(filter(None, re.split(f"({IMAGE})", content))) or [""]
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def complete_template(tokenizer: Any, *, tools: bool) -> None:
@@ -138,6 +147,8 @@ def complete_template(tokenizer: Any, *, tools: bool) -> None:
         except TemplateError:
             text = ""
         if not all(sign in text for sign in signs):
+            if vars(tokenizer).get(TAKES_PARTS):  # The additions work on plain text only.
+                raise ToolkitError("The data has tools, which the chat template cannot show. Give a --chat-template.")
             tokenizer.chat_template = addition + tokenizer.get_chat_template()
             note(f"the chat template cannot show {what}. The exported template does the same.")
 
@@ -305,7 +316,7 @@ def _require_prompts_shown(messages: list[Message], text: str) -> None:
 
 def _require_shown(message: Message, place: int, text: str) -> None:
     """Refuse a dropped message. Only its last word is looked for, since templates trim, escape and move text."""
-    end = message["content"].rstrip()[-1000:]
+    end = message["content"].replace(IMAGE, " ").rstrip()[-1000:]
     words = re.findall(r"[A-Za-z0-9]+", end)[-1:] or end.split()[-1:]
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]
     if not all(part in text for part in names + words):
