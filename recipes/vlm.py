@@ -112,9 +112,9 @@ class ImageChatEncoder(tk.ReplyEncoder):
     settings: Settings
 
     def __init__(self, processor: Any, settings: Settings) -> None:
+        processor.tokenizer.chat_template = processor.chat_template
         super().__init__(processor.tokenizer, settings)
         self.processor = processor
-        self.tokenizer.chat_template = processor.chat_template
         probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
         if not processor.chat_template or processor.image_token not in processor.apply_chat_template(probe):
             raise tk.ToolkitError("The model has no chat template that shows images. Give one with --chat-template.")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from toolkit.cli.launch import launch as launch
     from toolkit.data.examples import Encoded as Encoded
     from toolkit.data.examples import Encoder as Encoder
+    from toolkit.data.media import open_file as open_file
     from toolkit.data.mixture import mix as mix
     from toolkit.data.packing import CausalRows as CausalRows
     from toolkit.data.packing import MaskedRows as MaskedRows
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
     from toolkit.tasks.images import ImageClassification as ImageClassification
     from toolkit.tasks.images import ImageEncoder as ImageEncoder
     from toolkit.tasks.images import PretrainedVision as PretrainedVision
+    from toolkit.tasks.images import read_image as read_image
     from toolkit.tasks.masked_lm import MaskedLM as MaskedLM
     from toolkit.tasks.preference import DPO as DPO
     from toolkit.tasks.preference import PreferenceEncoder as PreferenceEncoder

@@ -117,6 +117,7 @@ def run_cases(values, name, **changes):
     return [run(values | own | changes, output_dir=folder / name / case) for case, own in LAYOUT_CASES.items()]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_run_although_one_has_no_image(tmp_path):
     """Each process has one example of a step. The steps have no image at all, an image on one, and images on both."""
     counts = 1, 0, 3, 0, 0, 2

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from toolkit.base.errors import ToolkitError
+from toolkit.data.media import Stored
 
 DEEPEST_NESTING = 100
 MOST_COLUMNS = 20_000
@@ -71,6 +72,8 @@ def to_python(value: Any, where: str, depth: int = 0) -> Any:
     if depth >= DEEPEST_NESTING:
         raise ToolkitError(f"{where}: nested more than {DEEPEST_NESTING} levels deep. Flatten or remove it.")
     if isinstance(value, Mapping):
+        if isinstance(value.get("bytes"), bytes) and value.keys() <= {"bytes", "path"}:  # The Hub stores files so.
+            return Stored.of(value["bytes"], value.get("path"))
         return {str(name): to_python(item, where, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)

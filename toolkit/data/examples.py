@@ -21,7 +21,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import file_fingerprint, fingerprint
 from toolkit.base.progress_bar import ProgressBar
 from toolkit.data.cache import cache_root, cached, cached_value
-from toolkit.data.columns import Columns, Row, listed
+from toolkit.data.columns import Columns, Row, as_structure, listed
+from toolkit.data.media import LOCATION, files_key, find_file, locate, path_in
 from toolkit.data.padding import IGNORED
 from toolkit.data.selection import DESELECTED, Selection, UnusedColumns
 from toolkit.data.sources import Plain, Table, load_tables
@@ -57,10 +58,12 @@ class Encoder:
     """An encoder turns records into examples. `settings.max_length` must be set, as in a `Pretrained`'s settings.
 
     `plain` says what a file holds when its suffix does not tell, and `plain_input` says the same for `--predict`.
+    `file_parts` names the parts whose cells are files, such as images, or lists of files.
     """
 
     plain: ClassVar[Plain] = "table"
     plain_input: ClassVar[Plain] = "lines"
+    file_parts: Sequence[str] = ()
 
     def __init__(self, tokenizer: Any, settings: FinetuneSettings) -> None:
         assert settings.max_length, "Set max_length, or pass the settings of a Pretrained."
@@ -71,7 +74,7 @@ class Encoder:
 
     def tables(self, settings: FinetuneSettings) -> tuple[list[Table], dict[str, list[Table]]]:
         """Return the tables of `settings.data`, and the tables of each set to score."""
-        return load_tables(settings, self.plain_input if settings.predict else self.plain)
+        return load_tables(settings, self.plain_input if settings.predict else self.plain, files=bool(self.file_parts))
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         """Return the column of each part that `encode` reads."""
@@ -87,6 +90,18 @@ class Encoder:
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
         """Yield any number of examples. Raise `row.error(...)` for a broken row, and `tell` why a row is dropped."""
         raise NotImplementedError
+
+    def files(self, row: Row) -> list[dict[str, str]]:
+        """Return the row's files, each with a `name` and a `digest`. Put them in the example, for `open_file`."""
+        try:
+            return [find_file(row.record.where, cell) for cell in self.file_cells(row)]
+        except OSError as error:
+            raise row.error(f"cannot read {error.filename}: {error.strerror}. Fix or remove the row.") from error
+
+    def file_cells(self, row: Row) -> list[Any]:
+        """Return the values that name or hold the row's files. The cache follows the files that they name."""
+        cells = (as_structure(row.get(part)) for part in self.file_parts)
+        return [item for cell in cells for item in (cell if isinstance(cell, list) else [cell]) if item]
 
     def is_excluded(self, row: Row) -> bool:
         """Return whether the user left out this row on purpose. If not, a row with no example counts as dropped."""
@@ -146,6 +161,10 @@ class InputEncoder(Encoder):
         self.settings = task.settings
         self.tokenizer = None
         self.cut_event = task.cut_event
+        self.file_parts = task.file_parts
+
+    def file_cells(self, row: Row) -> list[Any]:
+        return self.task.file_cells(row)
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         return self.task.detect_input(columns)
@@ -274,7 +293,18 @@ def prepare_examples(encoder: Encoder, selection: Selection) -> Examples:
 
 
 def _key(encoder: Encoder, selections: list[Selection]) -> str:
-    return fingerprint(encoder.key(), [([table.key for table in own.tables], own.key) for own in selections])
+    """Return a key that changes with the encoder, the tables, and any files that the rows name by their paths."""
+    key = fingerprint(encoder.key(), [([table.key for table in own.tables], own.key) for own in selections])
+    if not encoder.file_parts:
+        return key
+
+    def paths() -> list[tuple[str, str]]:
+        rows = selected_rows(encoder, selections, Counter())
+        return [(row.record.where, path) for row in rows for path in map(path_in, encoder.file_cells(row)) if path]
+
+    names = [table.name for own in selections for table in own.tables]
+    named = cached_value(cache_root(encoder.settings.cache_dir), "paths", fingerprint(key, names), paths)
+    return fingerprint(key, files_key(locate(where, path) for where, path in named))
 
 
 def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: Path) -> None:
@@ -311,8 +341,7 @@ def _write_examples(encoder: Encoder, selection: Selection, name: str, folder: P
                 given = {"id": row.get("id")} if isinstance(row.get("id"), str | int) else {}
                 example = {"index": records - 1 + events[DESELECTED]} | given | encoded.example
                 text = _as_json(example)
-                known = {key: None if key == ORIGIN else example[key] for key in example if key != UNCUT}
-                digest.update((_as_json(known) if example.keys() & {ORIGIN, UNCUT} else text).encode() + b"\n")
+                digest.update(_digested(example, text).encode() + b"\n")
                 hashes = _input_hashes(encoder, encoded)
                 writer.write({"example": text, "tokens": encoder.length(example), **hashes})
                 keep |= {label: max(hashes["group"], keep.get(label, 0)) for label in encoded.labels}
@@ -341,6 +370,15 @@ def _describe_columns(row: Row) -> str:
 
 def _as_json(example: dict[str, Any]) -> str:
     return json.dumps(example, separators=(",", ":"))
+
+
+def _digested(example: dict[str, Any], text: str) -> str:
+    """Return the example's JSON `text` without what the data's digest leaves out."""
+    if example.keys() & {ORIGIN, UNCUT}:
+        text = _as_json({key: None if key == ORIGIN else example[key] for key in example if key != UNCUT})
+    if f'"{LOCATION}":' in text:
+        text = _as_json(json.loads(text, object_hook=lambda entries: entries | {LOCATION: None}))
+    return text
 
 
 def _input_hashes(encoder: Encoder, encoded: Encoded) -> dict[str, int]:

@@ -248,12 +248,21 @@ def read_parquet(path: Path, group: int | None = None) -> Iterator[Entry]:
         yield from _from_arrow(_numbered(rows, path, start=before + 1), _parquet_classes(file))
 
 
-def read_dataset(dataset: Any, name: str, before: int = 0) -> Iterator[Entry]:
-    """Yield the rows of a `Dataset` without its columns of media, and number them from `before` + 1."""
-    columns = [column for column, kind in dataset.features.items() if type(kind).__name__ not in MEDIA]
-    batches = dataset.with_format(None).select_columns(columns).iter(ROWS_PER_BATCH)
-    rows = chain.from_iterable(map(_by_row, batches))
+def read_dataset(dataset: Any, name: str, before: int = 0, *, files: bool = False) -> Iterator[Entry]:
+    """Yield the rows of a `Dataset`, numbered from `before` + 1. Columns of media are read only as `files`."""
+    columns = [column for column, kind in dataset.features.items() if files or type(kind).__name__ not in MEDIA]
+    own = dataset.with_format(None).select_columns(columns)
+    _leave_undecoded(own.info.features)
+    rows = chain.from_iterable(map(_by_row, own.iter(ROWS_PER_BATCH)))
     return _from_arrow(_numbered(rows, name, start=before + 1), class_names(dataset))
+
+
+def _leave_undecoded(feature: Any) -> None:
+    if type(feature).__name__ in MEDIA:
+        feature.decode = False
+    for part in feature.values() if isinstance(feature, Mapping) else [getattr(feature, "feature", None)]:
+        if part is not None:
+            _leave_undecoded(part)
 
 
 def read_shard(stream: Any, name: str, shard: int) -> Iterator[Entry]:

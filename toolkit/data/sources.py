@@ -66,12 +66,13 @@ class Source:
     """One file or data set, with the value of `--data` or `--eval-data` that named it as its `spec`.
 
     `data` is a Path, a `Dataset`, an `IterableDataset`, a DataFrame, a dict of columns or a list of records. `part` is
-    the sheet, or the list in a JSON object, that `file@part` names.
+    the sheet, or the list in a JSON object, that `file@part` names. `files` says to read a data set's media too.
     """
 
     spec: str
     data: Any
     part: str | None = None
+    files: bool = False
 
     @property
     def path(self) -> Path | None:
@@ -128,7 +129,7 @@ class Table:
 
 
 def load_tables(
-    settings: RecipeSettings, plain: Plain, streaming: bool = False
+    settings: RecipeSettings, plain: Plain, streaming: bool = False, *, files: bool = False
 ) -> tuple[list[Table], dict[str, list[Table]]]:
     """Return the training tables, and the evaluation sets by short name. Either may be empty."""
     train, scored = _find_splits(settings, tables=plain != "corpus", streaming=streaming)
@@ -142,7 +143,7 @@ def load_tables(
     def tables(sources: list[Source]) -> list[Table]:
         sides = list(filter(is_side, sources))
         pairs = _in_pairs(sides, directions) if len(sides) > 1 else []
-        singles = [source for source in sources if not (pairs and source in sides)]
+        singles = [replace(source, files=files) for source in sources if not (pairs and source in sides)]
         found = [_table(source, plain, options, cache, streaming) for source in singles]
         return found + [_aligned_table(*pair, options.encoding, cache) for pair in pairs]
 
@@ -496,7 +497,7 @@ def _read(source: Source, format: str, options: ReadOptions, events: Counter[str
         case "parquet":
             return readers.read_parquet(data)
         case "dataset":
-            return readers.read_dataset(data, source.spec)
+            return readers.read_dataset(data, source.spec, files=source.files)
         case "stream":
             shards = (
                 readers.read_shard(data, source.spec, shard) for shard in evenly_spaced(data.num_shards, SAMPLED_FILES)

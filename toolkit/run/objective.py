@@ -126,7 +126,9 @@ def has_users_code(objective: Objective, *names: str) -> bool:
 def is_built_in(objective: Objective) -> bool:
     """Return whether only the toolkit's own code calls the model. A `loss=` formula does not call it."""
     is_wrapper = vars(objective).get("_loss_fn") is not None
-    return not is_wrapper and not has_users_code(objective, "__call__", "model_output", "loss_from_output")
+    return not is_wrapper and not has_users_code(
+        objective, "__call__", "model_inputs", "model_output", "loss_from_output"
+    )
 
 
 class LossModule(nn.Module):

@@ -277,6 +277,7 @@ def _record_of_branch(source: Checkpoint, command: dict[str, Any]) -> Record:
 
 def describe_run(prepared: Prepared, feed: Feed, tokenizer: Any, optimizers: Optimizers) -> dict[str, Any]:
     """Return the description of this launch that its checkpoints store."""
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
     settings = prepared.settings
     model = unwrap(prepared.model)
     config: Any = getattr(model, "config", None)

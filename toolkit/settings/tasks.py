@@ -63,7 +63,7 @@ class TagSettings(LabelSettings):
 class ImageSettings(ClassSettings):
     UNUSED = ("max_length", "tokenizer", "add_tokens", "special_tokens", "text_column")
 
-    image_column: str | None = setting(None, "Column of image paths in a table. Default: detected.")
+    image_column: str | None = setting(None, "Column of images or their paths in a table. Default: detected.")
     label_folder: Literal["outer", "inner"] | None = setting(None, "Level of nested folders that names the class.")
     pixel_range: tuple[float, float] | None = setting(
         None, "Values of black and white in images of more than 8 bits, such as 0 4095.", kind="identity"

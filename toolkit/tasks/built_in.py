@@ -79,13 +79,14 @@ class LanguageObjective(BuiltInObjective):
         self._formula = loss
 
     def model_output(self, model: Any, batch: Any, **options: Any) -> Any:
-        return self._forward(model, batch, FastPaths(), **options)
+        return self._forward(model, batch, FastPaths(), **batch.get("model_inputs", {}), **options)
 
     def loss_from_output(self, model: Any, batch: Any, output: Any) -> Loss:
         return self._loss(model, batch, FastPaths(), lambda: output)
 
     def _fast_loss(self, model: Any, batch: Any, fast_paths: FastPaths) -> Loss:
-        return self._loss(model, batch, fast_paths, partial(self._forward, model, batch, fast_paths))
+        run_model = partial(self._forward, model, batch, fast_paths, **batch.get("model_inputs", {}))
+        return self._loss(model, batch, fast_paths, run_model)
 
     def _forward(self, model: Any, batch: Any, fast_paths: FastPaths, **options: Any) -> Any:
         """Run the model on the batch."""

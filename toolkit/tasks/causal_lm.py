@@ -20,6 +20,7 @@ from toolkit.models.attention import flash_bounds, shared_prefix_indices
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.lm_loss import LazyLogits, Scored
 from toolkit.models.trial import depends, fill_zero_weights, is_random_in_training, precisely, trial
+from toolkit.run.objective import has_users_code
 from toolkit.tasks.built_in import LanguageObjective, with_terms
 
 WORTH_SHARING = 0.05  # Shared prefixes are run only once if they are at least this share of a sample's tokens.
@@ -59,7 +60,13 @@ class CausalLM(LanguageObjective):
             batch[ROUTED] = torch.tensor([len(row["input_ids"]) for row in rows])
         if all("bytes" in example for example in examples):
             batch["bytes"] = torch.tensor([float(example["bytes"]) for example in examples])
+        if inputs := self.model_inputs(examples, batch["input_ids"]):
+            batch["model_inputs"] = inputs
         return batch
+
+    def model_inputs(self, examples: list[Any], input_ids: Tensor) -> dict[str, Tensor]:
+        """Return the model's further inputs, such as `pixel_values`, for the examples with these padded ids."""
+        return {}
 
     def _shifted(self, example: Any) -> dict[str, Tensor]:
         """Return the example without padding, and with `shift_labels`."""
@@ -135,6 +142,8 @@ class CausalLM(LanguageObjective):
         """Switch on the fast paths that are exact for this model, and that suit a `sample` of ids padded with -1."""
         fast_paths = self._paths_to_try(model)
         fast_paths.try_fused_loss(forward)
+        if has_users_code(self, "model_inputs"):  # These would not fit the tokens once the padding is removed.
+            return
         copies = shared_prefix_indices(sample, sample >= 0)
         prefixes = not packed and 1 - len(copies.unique()) / len(copies) >= WORTH_SHARING
         routed = {"output_router_logits": True} if balancing_weight(model) else {}

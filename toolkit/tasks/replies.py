@@ -13,7 +13,7 @@ from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import UNCUT, Encoded, Tell, decode, special_edges
 from toolkit.data.order import evenly_spaced
-from toolkit.data.padding import IGNORED
+from toolkit.data.padding import IGNORED, pad
 from toolkit.data.tokens import ids_by_chunk
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
@@ -155,6 +155,7 @@ class Replies(CausalLM):
             pairs = [self._last_reply(example) for example in examples]
             batch["prompts"] = [prompt for prompt, _ in pairs]
             batch["replies"] = [reply for _, reply in pairs]
+            batch["examples"] = examples if "model_inputs" in batch else []
         return batch
 
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
@@ -170,7 +171,8 @@ class Replies(CausalLM):
         predictions: dict[str, Any] = {"loss": loss.sums / counts, "tokens": tokens, "correct": correct}
         if self.scorer.extra:
             with gathered(model):
-                predictions |= {"reply": batch["replies"], "text": self.generate(model, batch["prompts"])}
+                texts = self.generate(model, batch["prompts"], batch.get("examples", ()))
+            predictions |= {"reply": batch["replies"], "text": texts}
         return with_terms(loss, {"token_accuracy": correct}, tokens)._replace(predictions=predictions)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
@@ -189,7 +191,7 @@ class Replies(CausalLM):
         return line | {"loss": loss, "tokens": tokens, "token_accuracy": correct / tokens}
 
     def predict(self, model: Any, examples: list[Any]) -> list[dict[str, Any]]:
-        texts = self.generate(model, [example["input_ids"] for example in examples])
+        texts = self.generate(model, [example["input_ids"] for example in examples], examples)
         return [{"prediction": text} | self.scorer.describe(text) for text in texts]
 
     def check(self, model: nn.Module, data: Any) -> None:
@@ -197,15 +199,22 @@ class Replies(CausalLM):
         if self.scorer.extra:
             self.scorer.rehearse([self._last_reply(data[place])[1] for place in evenly_spaced(len(data), 8)])
 
-    def generate(self, model: Any, prompts: list[list[int]]) -> list[str]:
-        """Return each prompt's greedy reply. Its length limit does not depend on the other prompts in the batch."""
+    def generate(self, model: Any, prompts: list[list[int]], examples: Sequence[Any] = ()) -> list[str]:
+        """Return each prompt's greedy reply. Its length limit does not depend on the other prompts in the batch.
+
+        The prompts' `examples` are needed only for `model_inputs`.
+        """
         limit = usable_positions(model) or sys.maxsize
         budgets = [min(self.max_new_tokens, limit - len(prompt)) for prompt in prompts]
         stop_ids = stop_ids_of(model, self.stop_ids)
         found: dict[int, list[int]] = {}
         for budget in sorted(set(budgets)):
             places = [place for place, own in enumerate(budgets) if own == budget]
-            found |= zip(places, complete(model, [prompts[place] for place in places], stop_ids, budget), strict=True)
+            group = [prompts[place] for place in places]
+            ids = pad(group, stop_ids[0], "left")
+            inputs = self.model_inputs([examples[place] for place in places], ids) if examples else {}
+            inputs = {name: value.to(model.device) for name, value in inputs.items()}
+            found |= zip(places, complete(model, group, stop_ids, budget, **inputs), strict=True)
         return [decode_reply(self.tokenizer, found[place], stop_ids) for place in range(len(prompts))]
 
     def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
@@ -214,7 +223,7 @@ class Replies(CausalLM):
         for place in evenly_spaced(len(data), count):
             prompt, reply = self._last_reply(data[place])
             with evaluation_mode(model), gathered(model), torch.no_grad():
-                (text,) = self.generate(model, [prompt]) if is_main_process() else [""]
+                (text,) = self.generate(model, [prompt], [data[place]]) if is_main_process() else [""]
             shown = self.tokenizer.decode(prompt)
             found.append({"prompt": "..." * (len(shown) > 600) + shown[-600:], "expected": reply[:600], "sample": text})
         return found
