@@ -2,6 +2,7 @@
 
     accelerate launch recipes/grpo.py --data gsm8k.jsonl --answer-pattern '####'
     accelerate launch recipes/grpo.py --data prompts.jsonl --reward rewards.py:is_valid rewards.py:is_short
+    accelerate launch recipes/grpo.py --data prompts.jsonl --reward runs/reward/model
 
 Add --preview to see the prompts as the model will. Running the same command again resumes.
 """

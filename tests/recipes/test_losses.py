@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from transformers import LlamaForSequenceClassification
 
 import toolkit as tk
-from recipes import distill, finetune, grpo, preference, pretrain, seq2seq
+from recipes import distill, finetune, grpo, preference, pretrain, reward, seq2seq
 from tests.support import models, plain, tasks
 from tests.support.text import EOS, byte_tokenizer
 
@@ -36,7 +37,10 @@ def objective_for(recipe, **loss):
     if recipe == "seq2seq":
         return tk.Seq2Seq(tasks.tokenizer(), **loss), tasks.encoder_decoder(), ROWS
     if recipe == "preference":
-        return tk.DPO(0.3, **bound(tk.PreferenceSettings(beta=0.3))), tasks.decoder(), PAIRS
+        return tk.DPO(0.3, **bound(preference.Settings(beta=0.3))), tasks.decoder(), PAIRS
+    if recipe == "reward":
+        config = tasks.decoder(num_labels=1, pad_token_id=EOS).config
+        return tk.BradleyTerry(tokenizer, **loss), models.build(LlamaForSequenceClassification, config), PAIRS
     if recipe == "distill":
         settings = tk.DistillSettings(temperature=2, divergence="reverse")
         return tk.Distillation(tokenizer, [EOS], settings, other, **bound(settings)), tasks.decoder(), ROWS
@@ -51,7 +55,7 @@ def scored(recipe, **loss):
 
 
 LOSSES = {"pretrain": pretrain.loss, "mlm": pretrain.loss, "finetune": finetune.loss, "seq2seq": seq2seq.loss}
-LOSSES |= {"preference": preference.loss, "distill": distill.loss, "grpo": grpo.loss}
+LOSSES |= {"preference": preference.loss, "distill": distill.loss, "grpo": grpo.loss, "reward": reward.loss}
 
 
 @pytest.mark.parametrize("recipe", LOSSES)

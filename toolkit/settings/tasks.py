@@ -124,37 +124,56 @@ class ReplySettings(ChatSettings, GenerationSettings):
 
 
 @dataclass(kw_only=True)
-class DistillSettings(ReplySettings):
+class SamplingSettings(ChatSettings):
+    temperature: float = setting(1.0, "Sampling temperature. Evaluation is greedy.", kind="identity", above=0)
+    generation_batch_size: int = setting(64, "Completions that a process samples at once.", at_least=1)
+
+
+@dataclass(kw_only=True)
+class DistillSettings(ReplySettings, SamplingSettings):
     teacher: str | None = setting(None, "Teacher model. It must have the vocabulary of --model.")
     divergence: Literal["forward", "reverse"] = setting(
         "forward",
         "Direction of the KL divergence. forward covers all of the teacher's outputs, and reverse its likeliest.",
         kind="identity",
     )
-    temperature: float = setting(1.0, "Softmax temperature of both models.", kind="identity", above=0)
+    temperature: float = setting(1.0, "Softmax temperature of both models.")
     label_weight: float = setting(0.1, "Share of the true labels' loss.", kind="identity", at_least=0, at_most=1)
 
 
 @dataclass(kw_only=True)
-class PreferenceSettings(ChatSettings):
-    UNUSED = ("text_column",)
-
+class PairSettings(ChatSettings):
     chosen_column: str | None = setting(None, "Column of preferred replies. Default: detected.")
     rejected_column: str | None = setting(None, "Column of rejected replies. Default: detected.")
+
+
+@dataclass(kw_only=True)
+class RewardSettings(PairSettings):
+    UNUSED = ("text_column", "as_chat", "max_new_tokens")
+
+    as_chat: bool | None = True  # A reward model always scores a conversation.
+    completion_column: str | None = setting(None, "Column of the replies to score with --predict. Default: detected.")
+
+
+@dataclass(kw_only=True)
+class PreferenceSettings(PairSettings):
+    UNUSED = ("text_column",)
+
     beta: float = setting(0.1, "DPO's beta. Higher values stay closer to the reference.", kind="identity", above=0)
     reference_model: str | None = setting(None, "Reference model. Default: the initial --model.", kind="identity")
 
 
 @dataclass(kw_only=True)
-class GRPOSettings(ChatSettings, GenerationSettings):
+class GRPOSettings(SamplingSettings, GenerationSettings):
     UNUSED = ("metric", "drop_reasoning")  # The scores are the rewards, and no reply is read from the data.
 
-    reward: list[str] = setting([], "Rewards to add up, each file.py:function or exact_match.", kind="identity")
+    reward: list[str] = setting(
+        [], "Rewards to add up, each file.py:function, exact_match or a reward model.", kind="identity"
+    )
     reward_timeout: float = setting(60.0, "Seconds allowed for one call of a reward. 0 means no limit.", at_least=0)
     answer_column: str | None = setting(None, "Column of true answers for exact_match. Default: detected.")
     group_size: int = setting(8, "Completions sampled for each prompt.", kind="identity", at_least=2)
     max_new_tokens: int = setting(256, "Maximum tokens in a completion.", kind="identity", at_least=1)
-    temperature: float = setting(1.0, "Sampling temperature. Evaluation is greedy.", kind="identity", above=0)
     clip: float = setting(0.2, "Clipping range of a token's probability ratio.", kind="identity", at_least=0)
     beta: float = setting(0.0, "Weight of the KL divergence from the reference.", kind="identity", at_least=0)
     reference_model: str | None = setting(None, "Reference for --beta. Default: the initial --model.", kind="identity")
@@ -162,7 +181,6 @@ class GRPOSettings(ChatSettings, GenerationSettings):
         None, "Reward exact matches of what this finds: a marker such as ####, a regex, or 'boxed'.", kind="identity"
     )
     updates_per_rollout: int = setting(1, "Updates per batch of completions.", kind="identity", at_least=1)
-    generation_batch_size: int = setting(64, "Completions that a process samples at once.", at_least=1)
     samples: int = setting(3, "Number of completions to generate and print at the end.", at_least=0)
 
     def __post_init__(self) -> None:

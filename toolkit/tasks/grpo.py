@@ -5,7 +5,6 @@ Every token of the batch has the same weight, and the rollouts are the same on a
 
 import inspect
 import json
-import math
 import os
 import signal
 import threading
@@ -21,31 +20,27 @@ from statistics import fmean, stdev
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from toolkit.base.errors import ToolkitError
 from toolkit.base.seeds import derive_seed, seeded
-from toolkit.base.tensors import to_device
-from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import ORIGIN, Encoded, Tell, decode
-from toolkit.data.order import cut, evenly_spaced
+from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED
-from toolkit.distributed.ranks import on_all
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
 from toolkit.models.fsdp import gathered
-from toolkit.run.batches import explained
-from toolkit.run.sizing import generation_size
 from toolkit.settings.tasks import EXACT_MATCH, GRPOSettings
 from toolkit.tasks.built_in import Formula, with_terms
 from toolkit.tasks.causal_lm import FrozenModel
-from toolkit.tasks.chat import ChatEncoder, is_conversation, prompt_part
-from toolkit.tasks.generation import complete, count_truncated, decode_reply, is_exact, stop_ids_of
+from toolkit.tasks.chat import ChatEncoder, is_conversation, prompt_part, tools_of
+from toolkit.tasks.generation import count_truncated, decode_reply, is_exact, stop_ids_of
 from toolkit.tasks.replies import Replies
+from toolkit.tasks.reward import RewardModel
+from toolkit.tasks.sampling import leaves_room, sample
 from toolkit.tasks.scorer import is_number, load_function, users_code
 
 ANSWER_NAMES = "answer", "ground_truth final_answer", "solution target", "completion output response label"
@@ -55,13 +50,13 @@ ROUNDING = 1e-5  # A gap of fewer nats from the reference is rounding, which Ada
 EPSILON = 1e-4  # This is added to a group's standard deviation.
 TIE = 1e-12  # A smaller standard deviation comes from adding floats, as in 0.1 + 0.2 against 0.3.
 GRACE_SECONDS = 10.0  # An interrupted reward has this long to stop, before its process is ended.
-TOKENS_PER_DRAW = 32  # The noise for this many tokens goes to the device at once.
 
 
 class PromptEncoder(ChatEncoder):
     """Makes examples with the prompt's `input_ids`, the `prompt` itself, the other `columns` and any true `answer`.
 
-    A prompt that leaves no room in `max_length` for `max_new_tokens` is dropped.
+    For a reward model, an example also has the prompt's `messages` and `tools`. A prompt that leaves no room in
+    `max_length` for `max_new_tokens` is dropped.
     """
 
     plain = "lines"
@@ -83,12 +78,8 @@ class PromptEncoder(ChatEncoder):
         return parts | {"the rewards' arguments": arguments or None}
 
     def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
-        settings = self.settings
         example = self.encode_input(row, tell)
-        if example is None:
-            return
-        if len(example["input_ids"]) + settings.max_new_tokens > self.max_length:
-            tell(f"prompts dropped since --max-new-tokens {settings.max_new_tokens} more would pass --max-length")
+        if example is None or not leaves_room(self, example, tell):
             return
         part = prompt_part(row)
         prompt = self.prompt_messages(row) if is_conversation(row.get(part)) else row.text(part)
@@ -98,6 +89,10 @@ class PromptEncoder(ChatEncoder):
             if not row.text("answer").strip():
                 raise row.error(f"{row.columns['answer']!r} is empty. Fill it in, or remove the row.")
             example["answer"] = row.text("answer")
+        if self._rewards.models:
+            if self.is_chat(row) and isinstance(self.prompt(row), str):
+                raise row.error("the prompt is rendered or begins the reply. A reward model needs it as messages.")
+            example |= {"messages": self.prompt_messages(row), "tools": tools_of(row)}
         self._rewards.check(example)
         yield Encoded(example, example["input_ids"])
 
@@ -107,7 +102,7 @@ class PromptEncoder(ChatEncoder):
 
 
 class Rewards:
-    """Calls the reward functions. Each of `given` is `exact_match`, `file.py:function`, or a function.
+    """Calls the rewards. Each of `given` is `exact_match`, `file.py:function`, a function, or a reward model's name.
 
     A function's arguments are passed by name: `completion`, `prompt` and the record's other columns.
     """
@@ -116,15 +111,22 @@ class Rewards:
         self.answer_pattern = settings.answer_pattern or None
         self.timeout = settings.reward_timeout
         self.functions: dict[str, Any] = {}
+        self.models: dict[str, RewardModel] = {}
+        self.parameters: dict[str, list[Parameter]] = {}
         for item in given:
             name = item.rpartition(":")[2] if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+            is_model = name == item != EXACT_MATCH and not name.endswith(".py")
+            if is_model:
+                name = f"model_{len(self.models) + 1}" if self.models else "model"
             if name in self.functions:
                 raise ToolkitError(f"Two rewards are called {name}, under which both would be logged. Rename one.")
             if item == EXACT_MATCH:
                 self.functions[name] = None
+            elif is_model:
+                self.functions[name] = self.models[name] = RewardModel(str(item))
             else:
                 self.functions[name] = item if callable(item) else load_function("--reward", item)
-        self.parameters = {name: [*inspect.signature(f).parameters.values()] for name, f in self.functions.items() if f}
+                self.parameters[name] = [*inspect.signature(self.functions[name]).parameters.values()]
 
     def __call__(self, example: Mapping[str, Any], completion: str) -> dict[str, float]:
         """Return each reward by its name, for an example of `PromptEncoder`."""
@@ -135,6 +137,9 @@ class Rewards:
 
     def check(self, example: Mapping[str, Any]) -> None:
         """Refuse a function with a parameter that has no value in the example, or that looks like a misspelled one."""
+        for name, model in self.models.items():
+            with users_code(_subject(name, example), "Change the record to suit the reward model's template."):
+                model.text(example, "")
         offered = _offered(example, "")
         for name, parameters in self.parameters.items():
             spare = offered.keys() - {parameter.name for parameter in parameters}
@@ -152,14 +157,14 @@ class Rewards:
         function = self.functions[name]
         if function is None:
             return float(is_exact(completion, example["answer"], self.answer_pattern))
-        parameters = self.parameters[name]
+        parameters = self.parameters.get(name, [])
         given = {key: deepcopy(cell) for key, cell in _offered(example, completion).items() if _takes(parameters, key)}
         by_place = [given.pop(item.name, item.default) for item in parameters if item.kind is Parameter.POSITIONAL_ONLY]
         subject = _subject(name, example)
         case = f"The prompt was {example['prompt']!r:.200}, and the completion {completion!r:.200}."
         late = f"{subject} did not return within --reward-timeout {self.timeout:g} seconds. {case}"
         with time_limit(self.timeout, late), users_code(subject, case):
-            value = function(*by_place, **given)
+            value = function(example, completion) if name in self.models else function(*by_place, **given)
         if not is_number(value) or isinstance(value, complex) or not abs(float(value)) < LARGEST:
             raise ToolkitError(f"{subject} returned {value!r:.60}, which is not a finite number. {case}")
         return float(value)
@@ -275,6 +280,7 @@ class GRPO(Replies):
         self.generates_in_evaluation = True
         self.rewards = Rewards([] if settings.predict else rewards or settings.rewards, settings)
         self.reference = reference  # A `Run` places the modules that its objective holds on the device.
+        self.reward_models = [model.load() for model in self.rewards.models.values()]
         self._frozen = FrozenModel(reference)
         self._policy_loss = loss or partial(grpo_loss, settings=settings)
         self._skips_ties = not settings.beta and _ignores_ties(self._policy_loss)
@@ -407,48 +413,27 @@ class Rollouts:
 
     def sample(self, prompts: Sequence[Any], seed: int) -> None:
         """Sample a group for each prompt. Call it on every process. They share the work, and each gets all groups."""
-        accelerator = self.accelerator
-        settings = self.objective.settings
+        objective = self.objective
+        settings = objective.settings
         size = settings.group_size
         rows = [prompt for prompt in prompts for _ in range(size)]
         seeds = [derive_seed(seed, "sample", *place) for place in product(range(len(prompts)), range(size))]
-        fit = generation_size(accelerator, self.model, max(map(self.objective.length, prompts)), training=True)
-        batches = cut([len(row["input_ids"]) for row in rows], min(fit, settings.generation_batch_size))
+        stop_ids = stop_ids_of(self.model, objective.stop_ids)
 
-        def own_share() -> dict[int, dict[str, Any]]:
-            found: dict[int, dict[str, Any]] = {}
-            for places in batches[accelerator.process_index :: accelerator.num_processes]:
-                completed = self._complete([rows[at] for at in places], [seeds[at] for at in places])
-                found |= zip(places, completed, strict=True)
-            return found
+        def rewarded(at: int, completion: list[int], logs: list[float]) -> dict[str, Any]:
+            with seeded(seeds[at]):  # A reward may draw random numbers.
+                rewards = objective.rewards(rows[at], decode_reply(objective.tokenizer, completion, stop_ids))
+            example = {"prompt_ids": rows[at]["input_ids"], "completion_ids": completion, "rewards": rewards}
+            return example | ({"sampled": logs} if settings.updates_per_rollout > 1 else {})
 
-        with gathered(self.model), evaluation_mode(self.model), torch.no_grad(), accelerator.autocast():
-            found = {at: example for share in on_all(accelerator, own_share) for at, example in share.items()}
         is_untrained = all("beta" in example for example in self.examples)
-        self.examples = [found[at] for at in range(len(rows))]
+        ids = [row["input_ids"] for row in rows]
+        self.examples = sample(self.accelerator, self.model, ids, seeds, stop_ids, settings, rewarded)
         for first in range(0, len(rows), size):
             _add_advantages(self.examples[first : first + size])
         if is_untrained and not any(example["advantage"] for example in self.examples):
             # Until a reward has differed, the KL term is left out too, so that the gradient is exactly zero.
             self.examples = [example | {"beta": 0.0} for example in self.examples]
-
-    def _complete(self, prompts: list[Any], seeds: list[int]) -> list[dict[str, Any]]:
-        objective = self.objective
-        settings = objective.settings
-        ids = [prompt["input_ids"] for prompt in prompts]
-        stop_ids = stop_ids_of(self.model, objective.stop_ids)
-        sampler = _Sampler(seeds, settings.temperature)
-        with explained("while sampling", "Lower --generation-batch-size or --max-new-tokens."):
-            completions = complete(self.model, ids, stop_ids, settings.max_new_tokens, logits_processor=[sampler])
-        log_probabilities = torch.cat(sampler.log_probabilities, 1).tolist()
-        examples = []
-        for prompt, seed, completion, logs in zip(prompts, seeds, completions, log_probabilities, strict=True):
-            with seeded(seed):  # A reward may draw random numbers.
-                rewards = objective.rewards(prompt, decode_reply(objective.tokenizer, completion, stop_ids))
-            example = {"prompt_ids": prompt["input_ids"], "completion_ids": completion, "rewards": rewards}
-            sampled = {"sampled": logs[: len(completion)]} if settings.updates_per_rollout > 1 else {}
-            examples.append(example | sampled)
-        return examples
 
     def state_dict(self) -> dict[str, Any]:
         return {"examples": json.dumps(self.examples)}
@@ -463,37 +448,3 @@ def _add_advantages(group: list[dict[str, Any]]) -> None:
     deviation = stdev(totals)
     for example, total in zip(group, totals, strict=True):
         example["advantage"] = (total - mean) / (deviation + EPSILON) if deviation > TIE else 0.0
-
-
-class _Sampler:
-    """A logits processor that draws each row's token, and masks all others so that greedy search takes it.
-
-    The token with the highest logit plus Gumbel noise is a true sample, and rounding changes it only in a near tie.
-    A place in the cumulative distribution would move with every token before it. To need little noise, all drawn on
-    the host, a block of the vocabulary is sampled first, and then a token in it.
-    """
-
-    def __init__(self, seeds: list[int], temperature: float) -> None:
-        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        self.temperature = temperature
-        self.log_probabilities: list[Tensor] = []
-        self._noise: list[Tensor] = []
-
-    def __call__(self, _ids: Tensor, scores: Tensor) -> Tensor:
-        side = math.isqrt(scores.shape[1] - 1) + 1
-        logits = F.pad(scores / self.temperature, (0, side**2 - scores.shape[1]), value=-math.inf)
-        blocks = logits.unflatten(1, (side, side))
-        totals = blocks.logsumexp(2)
-        noise = self._next_noise(side, scores.device)
-        block = (totals + noise[:, :side]).argmax(1, keepdim=True)
-        within = blocks.take_along_dim(block[..., None], 1)[:, 0]
-        token = block * side + (within + noise[:, side:]).argmax(1, keepdim=True)
-        self.log_probabilities.append(logits.gather(1, token) - totals.logsumexp(1, keepdim=True))
-        return torch.full_like(scores, -math.inf).scatter_(1, token, 0.0)
-
-    def _next_noise(self, side: int, device: torch.device) -> Tensor:
-        if not self._noise:
-            shape = (TOKENS_PER_DRAW, 2 * side)
-            uniform = torch.stack([torch.rand(shape, generator=own, dtype=torch.float64) for own in self.generators], 1)
-            self._noise = list(to_device(-(-uniform.log()).log().float(), device))
-        return self._noise.pop()

@@ -1,4 +1,4 @@
-"""Direct preference optimisation (Rafailov et al., 2023), on prompts with a chosen and a rejected reply.
+"""Prompts with a chosen and a rejected reply, and direct preference optimisation (Rafailov et al., 2023) on them.
 
 The reference model's scores are computed once, so training holds no second model.
 """
@@ -35,12 +35,12 @@ from toolkit.models.placement import choose_kernels, fix_threads
 from toolkit.precision import precision_of, upcast_weights
 from toolkit.run.batches import Batcher, typical_length
 from toolkit.run.evaluate import score_set
-from toolkit.run.objective import LossModule
+from toolkit.run.objective import LossModule, Objective
 from toolkit.run.prepare import deterministic_kernels
 from toolkit.run.resume import data_fingerprint, weights_fingerprint
 from toolkit.run.sizing import CPU_TOKENS_PER_PASS
 from toolkit.settings.recipe import RecipeSettings
-from toolkit.settings.tasks import PreferenceSettings
+from toolkit.settings.tasks import PairSettings
 from toolkit.tasks.built_in import Formula, with_terms
 from toolkit.tasks.causal_lm import CausalLM
 from toolkit.tasks.chat import (
@@ -69,7 +69,8 @@ class PreferenceEncoder(ChatEncoder):
     If there is no prompt column, or the two sides repeat it, the prompt is their common prefix.
     """
 
-    settings: PreferenceSettings
+    settings: PairSettings
+    _too_long = "leaves nothing that tells the replies apart"
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
         settings = self.settings
@@ -94,7 +95,7 @@ class PreferenceEncoder(ChatEncoder):
         prompt, wholes = self._tokenize(row, [one, other], tell)
         chosen, rejected = (self.truncated(whole) for whole in wholes)
         if chosen is None or rejected is None or chosen == rejected:
-            tell(f"pairs dropped because --max-length {self.max_length} leaves nothing that tells the replies apart")
+            tell(f"pairs dropped because --max-length {self.max_length} {self._too_long}")
             return
         if any(len(whole["input_ids"]) > self.max_length for whole in wholes):
             tell(self.cut_event)
@@ -125,12 +126,44 @@ class PreferenceEncoder(ChatEncoder):
         return [message["content"] for message in conversations[0][:shared]], [side[0] for side in sides]
 
     def length(self, example: Mapping[str, Any]) -> int:
-        if "input_ids" in example:  # With --predict, an example is only a prompt.
-            return len(example["input_ids"])
-        return sum(len(example[side]["input_ids"]) for side in SIDES)
+        return _length(example)
 
     def show(self, example: Mapping[str, Any]) -> str:
         return "\n".join(f"{side}:\n{ChatEncoder.show(self, example[side])}" for side in SIDES)
+
+
+def _length(example: Mapping[str, Any]) -> int:
+    if "input_ids" in example:  # With --predict, an example is no pair.
+        return len(example["input_ids"])
+    return sum(len(example[side]["input_ids"]) for side in SIDES)
+
+
+class Ranking(Objective):
+    """Reports how a model's rewards rank pairs. In a batch, each pair's chosen row is followed by its rejected row.
+
+    The `scorer`'s metrics get 1 for each pair that is ranked right, else 0, against all 1s.
+    """
+
+    scorer: Scorer
+    _tie = TIE
+
+    def length(self, example: Any) -> int:
+        return _length(example)
+
+    def _with_rewards(self, loss: Loss | Tensor, rewards: Tensor) -> Loss:
+        """Add what is reported of the `rewards`, which are [pairs, 2]."""
+        margin = rewards[:, 0] - rewards[:, 1]
+        terms = {"reward_accuracy": margin > self._tie, "reward_margin": margin}
+        terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
+        return with_terms(loss, terms)._replace(predictions=rewards)
+
+    def metrics(self, scores: Scores) -> dict[str, float]:
+        right = [int(chosen - rejected > self._tie) for chosen, rejected in scores.predictions]
+        return self.scorer(right, [1] * len(right))
+
+    def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
+        chosen, rejected = prediction.tolist()
+        return example.get("texts", {}) | {"chosen_reward": chosen, "rejected_reward": rejected}
 
 
 def dpo_loss(policy: Tensor, reference: Tensor, lengths: Tensor, beta: float) -> Loss:
@@ -139,25 +172,33 @@ def dpo_loss(policy: Tensor, reference: Tensor, lengths: Tensor, beta: float) ->
     return Loss(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]))
 
 
-class DPO(CausalLM):
+class DPO(Ranking, CausalLM):
     """Trains on the margin between the rewards of a chosen and a rejected reply.
 
     A reward is `beta` times how much more likely the model finds the reply than its reference does, in nats. An example
-    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds. In a
-    batch, each pair's chosen row is followed by its rejected row.
+    has `chosen` and `rejected` rows as `CausalLM` takes them, and the `reference` that `with_reference` adds.
     `metrics` are further `evaluate` modules, which get 1 for each pair that is ranked right, else 0, against all 1s.
 
     `loss(policy, reference, lengths)` replaces the formula. It gets the replies' log-probabilities under both models,
-    and their numbers of tokens. Each is [pairs, 2], with the chosen reply first.
+    and their numbers of tokens. Each is [pairs, 2], with the chosen reply first. A `reference_free` loss gets None as
+    its reference, and a reward is then `beta` times the mean log-probability of the reply's tokens.
     """
 
-    def __init__(self, beta: float = 0.1, metrics: Sequence[str] = (), *, loss: Formula | None = None) -> None:
+    def __init__(
+        self,
+        beta: float = 0.1,
+        metrics: Sequence[str] = (),
+        *,
+        loss: Formula | None = None,
+        reference_free: bool = False,
+    ) -> None:
+        if reference_free and loss is None:
+            raise ToolkitError("DPO's own loss needs a reference. With reference_free, pass a loss that needs none.")
         self.beta = beta
+        self.reference_free = reference_free
         self.scorer = Scorer(None, metrics)
         self._pair_loss = loss
-
-    def length(self, example: Any) -> int:
-        return sum(len(example[side]["input_ids"]) for side in SIDES)
+        self._tie = beta * TIE
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         batch = super().collate([example[side] for example in examples for side in SIDES])
@@ -168,25 +209,14 @@ class DPO(CausalLM):
     def _loss(self, model: Any, batch: Mapping[str, Any], fast_paths: FastPaths, run_model: Callable[[], Any]) -> Loss:
         scored = fast_paths.score_targets(run_model, batch["shift_labels"])
         policy = -scored.sums.view(-1, 2)
-        formula = self._pair_loss or partial(dpo_loss, beta=self.beta)
-        loss = formula(policy, batch["reference"], scored.counts.view(-1, 2))
-
-        rewards = self.beta * (policy - batch["reference"])
-        margin = rewards[:, 0] - rewards[:, 1]
-        terms = {"reward_accuracy": margin > self.beta * TIE, "reward_margin": margin}
-        terms |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
-        return with_terms(loss, terms)._replace(predictions=rewards)
-
-    def metrics(self, scores: Scores) -> dict[str, float]:
-        right = [int(chosen - rejected > self.beta * TIE) for chosen, rejected in scores.predictions]
-        return self.scorer(right, [1] * len(right))
-
-    def describe(self, example: Any, prediction: Tensor) -> dict[str, Any]:
-        chosen, rejected = prediction.tolist()
-        return example.get("texts", {}) | {"chosen_reward": chosen, "rejected_reward": rejected}
+        lengths = scored.counts.view(-1, 2)
+        reference = None if self.reference_free else batch["reference"]
+        formula: Formula = self._pair_loss or partial(dpo_loss, beta=self.beta)
+        rewards = self.beta * (policy / lengths if reference is None else policy - reference)
+        return self._with_rewards(formula(policy, reference, lengths), rewards)
 
     def check(self, model: nn.Module, data: Any) -> None:
-        if "reference" not in data[0]:
+        if not self.reference_free and "reference" not in data[0]:
             raise ToolkitError("The pairs have no reference scores. Add them with toolkit.with_reference.")
         super().check(model, [data[place][side] for side in SIDES for place in evenly_spaced(len(data), 4)])
         self.scorer.rehearse([1, 1])
