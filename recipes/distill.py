@@ -1,4 +1,4 @@
-"""Teach a language model to predict as a larger one does, on whatever finetune.py reads.
+"""Teach a language model to predict as a larger one does, on whatever finetune.py reads or on its own samples.
 
     accelerate launch recipes/distill.py --data chats.jsonl --teacher HuggingFaceTB/SmolLM2-1.7B-Instruct
     accelerate launch recipes/distill.py --data prompts.jsonl --teacher HuggingFaceTB/SmolLM2-1.7B-Instruct --on-policy

@@ -65,12 +65,15 @@ if TYPE_CHECKING:
     from toolkit.settings.tasks import ImageSettings as ImageSettings
     from toolkit.settings.tasks import PreferenceSettings as PreferenceSettings
     from toolkit.settings.tasks import ReplySettings as ReplySettings
+    from toolkit.settings.tasks import RewardSettings as RewardSettings
     from toolkit.settings.tasks import Seq2SeqSettings as Seq2SeqSettings
     from toolkit.settings.tasks import TagSettings as TagSettings
     from toolkit.tasks.causal_lm import CausalLM as CausalLM
     from toolkit.tasks.classification import Classification as Classification
     from toolkit.tasks.classification import ClassificationEncoder as ClassificationEncoder
     from toolkit.tasks.distillation import Distillation as Distillation
+    from toolkit.tasks.distillation import OnPolicyDistillation as OnPolicyDistillation
+    from toolkit.tasks.distillation import OnPolicyEncoder as OnPolicyEncoder
     from toolkit.tasks.embedding import Embedder as Embedder
     from toolkit.tasks.embedding import EmbeddingEncoder as EmbeddingEncoder
     from toolkit.tasks.embedding import InBatchNegatives as InBatchNegatives
@@ -88,6 +91,8 @@ if TYPE_CHECKING:
     from toolkit.tasks.preference import with_reference as with_reference
     from toolkit.tasks.replies import Replies as Replies
     from toolkit.tasks.replies import ReplyEncoder as ReplyEncoder
+    from toolkit.tasks.reward import BradleyTerry as BradleyTerry
+    from toolkit.tasks.reward import RewardEncoder as RewardEncoder
     from toolkit.tasks.seq2seq import Seq2Seq as Seq2Seq
     from toolkit.tasks.seq2seq import Seq2SeqEncoder as Seq2SeqEncoder
     from toolkit.tasks.seq2seq import configure_seq2seq as configure_seq2seq

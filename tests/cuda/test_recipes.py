@@ -25,7 +25,7 @@ for name in ("mlm", "tag", "preference"):
     CASES += [(name, "fp16", "DDP"), (name, "bf16", "FSDP2")]
 for name in ("classify", "seq2seq"):
     CASES += [(name, "bf16", "DDP"), (name, "fp16", "FSDP2")]
-CASES += [("distill", "bf16", "FSDP2"), ("images", "bf16", "DDP")]
+CASES += [("distill", "bf16", "FSDP2"), ("images", "bf16", "DDP"), ("reward", "bf16", "DDP")]
 STEPS = {"steps": 3, "batch_size": 6, "micro_batch_size": 2, "eval_limit": 2, "final_eval_limit": 2, "eval_every": 0}
 WAITS = {"bf16": 2, "fp16": 5}  # the loss and the gradient's norm; and under a scaler its divisor, and its scale twice
 

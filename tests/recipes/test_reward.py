@@ -62,9 +62,12 @@ def test_the_loss_and_its_gradient_are_trls(tmp_path):
         run.update(scores)
 
 
-@pytest.mark.parametrize("kind", ["ends with pad", "lora", "bert"])
+@pytest.mark.parametrize("kind", ["ends with pad", "lora", "bert", pytest.param("qlora", marks=pytest.mark.slow)])
 def test_the_export_gives_the_same_scores_in_plain_transformers(kind, tmp_path):
-    values = tasks.workplace("reward", tmp_path) | {"steps": 2, "lora_rank": 2 if kind == "lora" else None}
+    values = tasks.workplace("reward", tmp_path) | {"steps": 2, "lora_rank": 2 if "lora" in kind else None}
+    if kind == "qlora":  # Its blocks are of 64 weights.
+        values["quantize"] = "nf4"
+        tasks.decoder(hidden_size=64, intermediate_size=64, initializer_range=0.05).save_pretrained(values["model"])
     if kind == "bert":
         values["model"] = save_bert(tmp_path / "bert")
     if kind == "ends with pad":

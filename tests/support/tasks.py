@@ -12,7 +12,7 @@ from PIL import Image
 from tokenizers import processors
 
 import toolkit as tk
-from recipes import classify, distill, embed, finetune, grpo, images, preference, seq2seq, tag
+from recipes import classify, distill, embed, finetune, grpo, images, preference, reward, seq2seq, tag
 from tests.support.models import SHAPE, build
 from tests.support.text import BOS, EOS, PAD, byte_tokenizer, prose
 
@@ -20,7 +20,7 @@ INPUTS = Path(__file__).parents[1] / "inputs"  # small made-up files, in the sha
 RECIPES = {
     module.__name__.rpartition(".")[2]: module for module in (finetune, classify, tag, seq2seq, preference, embed)
 }
-EVERY_RECIPE = RECIPES | {"distill": distill, "grpo": grpo, "images": images}
+EVERY_RECIPE = RECIPES | {"distill": distill, "grpo": grpo, "images": images, "reward": reward}
 KINDS = {"classify": "SequenceClassification", "tag": "TokenClassification", "seq2seq": "Seq2SeqLM"}
 # No generation markers, and a newline after the end of each turn.
 TURNS = (

@@ -74,6 +74,12 @@ def migrate_run(saved: Values, command: Values, about: Values) -> Values:
     return IMPLIED | implied | {name: value for name, value in saved.items() if name != "verdict_column"}
 
 
+def migrate_identity(identity: Values) -> Values:
+    """Return a checkpoint's identity settings. An earlier preference run has no `loss`, and goes on only as DPO."""
+    is_preference_run = "reference_model" in identity and "group_size" not in identity
+    return {"loss": "dpo"} | identity if is_preference_run else identity
+
+
 def migrate_loop(loop: Values, processes: int) -> Values:
     """Return the position of a loop on the helpers. Earlier releases counted the batches of one process.
 

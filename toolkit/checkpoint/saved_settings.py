@@ -42,7 +42,7 @@ OF_THE_MODEL |= {"quantize", "objective", "pixel_range"}
 OF_THE_SCORES = {"answer_pattern", "max_new_tokens", "num_beams", "label_separator", "decimal_mark", "label_names"}
 OF_THE_SCORES |= {"packing", "mask_probability", "batch_size", "scale", "divergence", "temperature", "label_weight"}
 OF_THE_SCORES |= {"outside_tag", "keep_labels", "drop_labels", "label_folder", "beta"}
-OF_THE_SCORES |= {"last_reply", "matches", "max_negatives"}
+OF_THE_SCORES |= {"last_reply", "matches", "max_negatives", "loss", "simpo_gamma", "on_policy"}
 # A command that gives one setting of such a group takes none of the others from a run.
 ALTERNATIVES = [{"steps", "epochs"}, {"messages_column", "prompt_column", "source_column", "text_column"}]
 

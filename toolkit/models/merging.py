@@ -198,7 +198,8 @@ def _dequantized_copy(model: Any) -> Any:
     with seeded(0), no_init_weights(), torch.device("cpu"):
         plain = type(base)(config)
     plain.tie_weights()
-    plain.generation_config = base.generation_config
+    if base.can_generate():
+        plain.generation_config = base.generation_config
     with seeded(0), warnings.catch_warnings(action="ignore"):
         plain = peft.get_peft_model(plain, _config_of(model, model.active_adapter), model.active_adapter)
     trained = model.state_dict()

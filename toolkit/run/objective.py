@@ -32,6 +32,7 @@ class Objective:
     group_key: Callable[[Any], Any] | None = None
     whole_groups = False
     rows_per_example = 1  # how many rows the loop makes of each example with `run.cut`, for the micro-batch size
+    needs_cut = False  # whether the loop must make the rows with `run.cut`, even if it makes one of each example
     no_gradient_hint = ""  # the likely cause and its remedy, for a run in which every gradient was zero
     # A Run sets these two only while it is calling the objective.
     fast_paths = FastPaths()

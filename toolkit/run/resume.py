@@ -22,6 +22,7 @@ from toolkit.base.fingerprint import fingerprint
 from toolkit.base.seeds import seeded
 from toolkit.base.wrappers import shards_of, unwrap
 from toolkit.checkpoint.folder import Checkpoint
+from toolkit.checkpoint.migrate import migrate_identity
 from toolkit.checkpoint.state import State
 from toolkit.data.cache import cache_root, content_key
 from toolkit.data.mixture import Mixture, is_plain, parts_of
@@ -35,6 +36,7 @@ from toolkit.run.prepare import Prepared
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better, recipes_own
+from toolkit.settings.tasks import GRPOSettings
 from toolkit.window import fetch
 
 SAMPLED_EXAMPLES = 1024
@@ -194,7 +196,7 @@ def best_checkpoint(folder: RunFolder, best: Best, step: int) -> Checkpoint | No
 def _check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings, *, finished: bool) -> None:
     """Refuse a changed identity, a changed schedule without --allow-change, and a change that no step would use."""
     refusal = f"{settings.output_dir} holds another run"
-    if changes := _changed_flags(then["identity"], now["identity"]):
+    if changes := _changed_flags(migrate_identity(then["identity"]), now["identity"]):
         raise ToolkitError(f"{refusal}: {changes}. Change it back, {START_AGAIN}.")
     if then["data"] != now["data"]:
         raise ToolkitError(
@@ -204,7 +206,10 @@ def _check_resume(then: dict[str, Any], now: dict[str, Any], settings: Settings,
     if change := _changed_model(then, now):
         raise ToolkitError(f"{refusal}: {change}. Change it back, {START_AGAIN}.")
     if then.get("weights") and now["weights"] not in (None, then["weights"]) and not settings.allow_change:
-        raise ToolkitError(f"{refusal}: the weights in --model have changed. Add --allow-change, {START_AGAIN}.")
+        raise ToolkitError(
+            f"{refusal}: the weights in --model have changed, or those of a teacher or a reward model. "
+            f"Add --allow-change, {START_AGAIN}."
+        )
 
     schedule = _changed_flags(then["schedule"], now["schedule"])
     if not schedule and then["rates"] != now["rates"]:
@@ -371,14 +376,15 @@ def weights_fingerprint(accelerator: Accelerator, model: nn.Module) -> str:
 
 
 def _weight_files_fingerprint(settings: Settings) -> str | None:
-    """Return a digest of the weight files of --model, of its base and of any teacher, or None if none were read."""
+    """Return a digest of the weight files of --model, its base, and any teacher or reward model, if it has any."""
     if not isinstance(settings, RecipeSettings) or not getattr(settings, "pretrained", True):
         return None
     model = _local_folder(settings.model, settings.revision)
     base = _local_folder(base_of_adapter(model) if model else None)
     teacher = _local_folder(getattr(settings, "teacher", None))
+    rewards = map(_local_folder, settings.reward if isinstance(settings, GRPOSettings) else [])
     keys = []
-    for folder in filter(None, [model, base, teacher]):
+    for folder in filter(None, [model, base, teacher, *rewards]):
         files: list[Path] = next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
         keys += [content_key(cache_root(settings.cache_dir), file) for file in files]
     return fingerprint(keys) if keys else None

@@ -349,7 +349,7 @@ class Run:
         is_first = self._step.updates == 0
         if not isinstance(batch, Window) or (self.finished and is_first):
             raise ToolkitError("run.step and run.backward take the batches of `for batch in run`.")
-        if self.objective.rows_per_example > 1 and self._step.replacement is None:
+        if (self.objective.needs_cut or self.objective.rows_per_example > 1) and self._step.replacement is None:
             raise ToolkitError("This objective trains on rows that the loop makes. Give run.step what run.cut returns.")
         modules = all_modules(self._prepared.loss_module)
         self._prepared.loss_module.ensure_training(modules)

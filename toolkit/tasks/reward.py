@@ -126,7 +126,8 @@ class BradleyTerry(Ranking, BuiltInObjective):
         self._formula = loss
         self._padding_side = "right"
 
-    def check(self, model: nn.Module, data: Any) -> None:
+    def check(self, model: Any, data: Any) -> None:
+        model.config.get_text_config().use_cache = False  # A decoder's cache is never read, and makes the host wait.
         self._padding_side = heads.padding_side(model)
         if self._padding_side == "right":
             self._paths_to_try(model).try_unpadding()

@@ -16,6 +16,7 @@ from toolkit.data.order import cut
 from toolkit.distributed.ranks import on_all
 from toolkit.models.fsdp import gathered
 from toolkit.run.batches import explained
+from toolkit.run.sizing import generation_size
 from toolkit.settings.tasks import SamplingSettings
 from toolkit.tasks.chat import ChatEncoder
 from toolkit.tasks.generation import complete
@@ -48,7 +49,9 @@ def sample(
     The processes take turns at batches that do not depend on their number. The process that samples a completion calls
     `finish(place of the prompt, ids, log-probabilities)`, and every process gets all the results in order.
     """
-    batches = cut(list(map(len, prompts)), settings.generation_batch_size)
+    lengths = list(map(len, prompts))
+    fit = generation_size(accelerator, model, max(lengths, default=0) + settings.max_new_tokens, training=True)
+    batches = cut(lengths, min(fit, settings.generation_batch_size))
 
     def own_share() -> dict[int, T]:
         found = {}
