@@ -23,15 +23,7 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_a_pages_examples_run_in_order(page, workplace, quick_processes):
-    names = {"__name__": "__main__"} | (own_loop() if page == "README.md" else {})
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), names)
-
-
-def own_loop():
-    """What the README takes the reader to have."""
-    model, loader = torch.nn.Linear(2, 1), torch.utils.data.DataLoader(torch.randn(64, 2), batch_size=4)
-    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "train": loader, "valid": loader}
-    return names | {"loss_fn": lambda model, batch: model(batch).square()[:, 0]}
+    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "__main__"})
 
 
 def test_the_table_of_flags_has_every_common_one():

@@ -229,7 +229,7 @@ def recipes(folder: Path, steps: int, length: int) -> dict[str, Any]:
 
     common: dict[str, Any] = {"steps": steps, "max_length": length, "batch_size": 4, "final_eval_limit": 8}
     given: dict[str, Any] = {
-        "data": [str(ROOT / "docs")],
+        "data": [str(ROOT / "docs/**/*.md")],
         "vocab_size": VOCABULARY,
         "output_dir": str(folder / "pretrain"),
     }
