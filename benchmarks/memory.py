@@ -192,7 +192,7 @@ def estimate(config: Any, card: Card, length: int = LENGTH) -> dict[str, Any]:
         moments = [torch.empty_like(weight) for weight in trainable * 2]
         for weight in trainable:  # from the step's earlier passes
             weight.grad = torch.empty_like(weight)
-        rows = min(BATCH_SIZE, sizing.generation_size(accelerator, model, length + NEW_TOKENS, training=True))
+        rows = sizing.generation_size(accelerator, model, settings, BATCH_SIZE, length + NEW_TOKENS, training=True)
         for stage, work in {"Training": train, "Evaluation": evaluate, "Generation": generate}.items():
             found[stage] = allocations.peak_of(work)
         del moments

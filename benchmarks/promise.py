@@ -75,7 +75,8 @@ def usual_loop(rows: Rows, folder: Path, last_step: int, *, dropout: float) -> L
     accelerator.gradient_accumulation_steps = accumulation
     model = create_model(dropout)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0)
-    loader: Any = DataLoader(list(torch.tensor(rows)), batch_size=MICRO_BATCH_SIZE, shuffle=True)
+    dataset: Any = torch.tensor(rows)
+    loader: Any = DataLoader(dataset, batch_size=MICRO_BATCH_SIZE, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     step = 0

@@ -31,7 +31,7 @@ def save_random_model(folder: Path, config: Any, device: torch.device) -> None:
         outline = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     outline.config.update({"architectures": [type(outline).__name__], "dtype": torch.bfloat16, "eos_token_id": 0})
     outline.config.save_pretrained(folder)
-    files = {}
+    files: dict[str, str] = {}
     for name, like in outline.state_dict().items():
         weight = torch.ones_like(like, device=device)
         files[name] = f"model-{len(files)}.safetensors"

@@ -64,6 +64,8 @@ class Clock:
     def tick(self, tokens: int, targets: float) -> None:
         seconds = synchronised_time(DEVICE) - self.last
         self.steps.append({"seconds": seconds, "tokens": tokens, "targets": targets})
+        if len(self.steps) == self.trial.warm:
+            torch.compiler.set_stance("eager_on_recompile")  # No contender is charged for compiling.
         if len(self.steps) in range(self.trial.warm, self.trial.steps + 1, self.trial.timed):
             os.write(0, b".")  # standard input is a socket, on which the next turn is given
             if not os.read(0, 1):
@@ -75,7 +77,7 @@ class Clock:
 
 def with_toolkit(trial: Trial, clock: Clock, data: Path, folder: Path, output: str) -> None:
     """Run the recipe's own command. Only its `run.step` is watched."""
-    flags = ["--precision", trial.precision, "--output-dir", output]
+    flags = ["--precision", trial.precision, "--output-dir", output, "--eval-every", "0", "--save-every", "0"]
     for flag in trial.flags:
         if flag.startswith("without="):
             leave_out(flag.removeprefix("without="))

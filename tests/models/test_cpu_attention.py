@@ -54,6 +54,11 @@ def test_bf16_is_within_its_rounding():
     for one, expected in zip(found, with_gradients(plain(parts, lengths, -1, 0), parts), strict=True):
         assert (one - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
 
+    parts[1].data[:, :, 0] += 100  # Qwen2's keys have such a bias, which makes every score large.
+    expected = plain(parts, lengths, -1, 0)
+    found = cpu_attention.attend(parts, bounds, (-1, 0), 0.3, dropout_p=0)
+    assert (found - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
+
 
 def test_dropout_follows_the_seed_keeps_the_mean_and_is_the_same_in_the_backward_pass():
     parts, bounds = inputs([70, 3], 2, 1, torch.float64)
@@ -63,6 +68,7 @@ def test_dropout_follows_the_seed_keeps_the_mean_and_is_the_same_in_the_backward
         return cpu_attention.attend(list(parts), bounds, (-1, -1), 0.3, dropout_p=0.25)
 
     assert torch.autograd.gradcheck(attend, parts, fast_mode=True)
+    assert torch.autograd.gradgradcheck(attend, parts, fast_mode=True)
     assert not torch.equal(attend(*parts), attend(*parts, seed=1))
     kept = attend(torch.zeros_like(parts[0]), parts[1], torch.ones_like(parts[2]))[:70, :, 0] * 70 * 0.75
     torch.testing.assert_close(kept, kept.round())  # Each query keeps a whole number of its 70 equal weights.

@@ -167,5 +167,6 @@ def test_the_generation_size_follows_the_cache_of_an_8b_model(monkeypatch):
     row = 1000 * (2 * 32 * 8 * 128 + sizing.BLOCK_ACTIVATIONS * 4096) * 2
     memory = (weights + 10.5 * row / sizing.GENERATION_SHARE) / sizing.USABLE_SHARE
     monkeypatch.setattr(sizing, "usable_memory", lambda *_: memory)
-    size = partial(sizing.generation_size, tk.create_accelerator("fp32"), model)
+    size = partial(sizing.generation_size, tk.create_accelerator("fp32"), model, tk.Settings(), 64)
     assert [size(1000, training=False), size(2000, training=False), size(1000, training=True)] == [10, 5, 1]
+    assert sizing.generation_size(None, model, tk.Settings(deterministic=True), 64, 2000, training=True) == 64

@@ -202,6 +202,9 @@ class Unpadding:
         position_ids = on_host(inputs["position_ids"]) if "position_ids" in inputs else None
         shares = self.shares_prefixes and position_ids is None and not self._any_hooks
         sequences = Sequences.of(real, position_ids, device, on_host(inputs["input_ids"]) if shares else None)
+        is_dense = sequences.places is None and not sequences.is_packed and not shares
+        if is_dense and device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
+            return self.model(**inputs)  # In fp32, PyTorch's own kernel is as fast, and on long rows faster.
         inputs[NAME] = sequences
         is_routed = inputs.get("output_router_logits", getattr(self.model.config, "output_router_logits", False))
         if is_routed:  # the model's own balancing loss takes a mask for the tokens that its routers got

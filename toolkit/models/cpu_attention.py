@@ -2,7 +2,7 @@
 
 It is one custom op, so compiled code calls it whatever the lengths are. Sequences of about one length are stacked, and
 a block of queries at a time goes through two batched products. The backward pass computes each block again, so memory
-is linear in the length. In bf16 the scores are rounded to bf16, as in transformers' `eager` attention.
+is linear in the length.
 """
 
 import math
@@ -64,21 +64,24 @@ def _blocks(
 
     The weights are [sequences * key heads, queries * group, keys], for the sequences that reach into the block.
     """
-    length, group = query.shape[1:3]
-    lowest = torch.finfo(query.dtype).min
+    length = query.shape[1]
+    lowest = torch.finfo(query.dtype).min / 2
+    # The softmax ignores a shift. Shifting each query's own score to zero, inside the product, keeps the scores that
+    # matter small, so that bf16 rounds them finely.
+    shifts = torch.linalg.vecdot(query, key[:, :, None]).detach()[..., None] * scale
     for start in range(0, length, BLOCK):
         end = min(length, start + BLOCK)
         first = 0 if before < 0 else max(0, start - before)
         last = length if after < 0 else min(length, end + after)
         active = slice(stack.rows.shape[1] * sum(own > start for own in stack.lengths))
-        scores = _product(query[active, start:end].flatten(1, 2), key[active, first:last].mT, scale)
-        hidden = scores.new_full((end - start, last - first), lowest)
+        hidden = query.new_full((end - start, last - first), lowest)
         mask = hidden.triu(start - first + after + 1 if after >= 0 else length)
         if before >= 0:
             mask += hidden.tril(start - first - before - 1)
         if after:  # A causal token never sees the padding, which comes last.
             mask = mask.where(stack.is_real.flatten(0, 1)[active, None, first:last], lowest)
-        scores.unflatten(1, (-1, group)).add_(mask.unsqueeze(-2))
+        scores = (mask.unsqueeze(-2) - shifts[active, start:end]).flatten(1, 2)
+        scores.baddbmm_(query[active, start:end].flatten(1, 2), key[active, first:last].mT, alpha=scale)
         yield (active, slice(start, end)), (active, slice(first, last)), scores.softmax(2)
 
 
@@ -126,7 +129,6 @@ def _attention(
     return output[:-1]
 
 
-@torch.library.custom_op("toolkit::attention_backward", mutates_args=())
 def _gradients(
     upstream: Tensor,
     query: Tensor,
@@ -141,12 +143,13 @@ def _gradients(
 ) -> list[Tensor]:
     group = query.shape[1] // key.shape[1]
     generator = torch.Generator().manual_seed(int(seed))
+    wide = torch.promote_types(query.dtype, torch.float32)
     results = [part.new_empty(len(part) + 1, *part.shape[1:]) for part in (query, key, value)]
     for stack in _stacks(tuple(bounds.tolist()), query.shape[1], key.shape[1]):
         queries, keys, values = stack.take(query, group), stack.take(key)[:, :, 0], stack.take(value)[:, :, 0]
         upstreams = stack.take(upstream, group).mul_(stack.is_real.flatten(0, 1)[:, :, None, None])
         query_grad = torch.empty_like(queries)
-        key_grad, value_grad = (torch.zeros_like(part, dtype=torch.float32) for part in (keys, values))
+        key_grad, value_grad = (torch.zeros_like(part, dtype=wide) for part in (keys, values))
         for rows, seen, weights in _blocks(stack, queries, keys, before, after, scale):
             output_grad = upstreams[rows].flatten(1, 2)
             weight_grad = _product(output_grad, values[seen].mT, 1 / (1 - dropout))
@@ -154,7 +157,7 @@ def _gradients(
             if dropout:
                 noise = _noise(weights, dropout, generator)
                 weight_grad *= noise
-                kept = noise.mul_(weights)
+                kept = noise * weights
             score_grad = private.softmax_backward(weight_grad, weights, 2, weights.dtype)
             query_grad[rows] = _product(score_grad, keys[seen], scale).unflatten(1, (-1, group))
             key_grad[seen] += _product(score_grad.mT, queries[rows].flatten(1, 2), scale)
@@ -164,15 +167,19 @@ def _gradients(
     return [result[:-1] for result in results]
 
 
+_gradients_op = torch.library.custom_op("toolkit::attention_backward", _gradients, mutates_args=())
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.options = inputs[5:]
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(upstream.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 6
+    gradients: Any = _gradients if torch.is_grad_enabled() else _gradients_op  # for a second derivative
+    return *gradients(upstream.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 6
 
 
 _attention.register_autograd(_backward, setup_context=_save)
 _attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
-_gradients.register_fake(lambda upstream, *inputs: [torch.empty_like(part) for part in inputs[:3]])
+_gradients_op.register_fake(lambda upstream, *inputs: [torch.empty_like(part) for part in inputs[:3]])

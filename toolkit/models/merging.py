@@ -129,8 +129,9 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
         "weights' names": vars(base).get(RENAMED),
         "labels": saved.id2label != base.config.id2label,
         "vocabulary": len(sizes) > 1,
-        "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),
         "generation config": base.can_generate() and _entries(generation) != _entries(base.generation_config),
+        # This is last, because it is the only reason that a host with too little memory may pass over.
+        "quantisation": hasattr(saved, "quantization_config") != hasattr(base.config, "quantization_config"),
     }
     return next((f"the base differs in its {part}" for part, differs in differences.items() if differs), None)
 

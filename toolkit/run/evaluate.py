@@ -148,8 +148,10 @@ def _sized_for_generation(prepared: Prepared, batcher: Batcher, data: Any, limit
         return batcher
     longest = max(objective.length(data[index]) for index in chain(*_chunks(data, objective, limit)))
     tokens = longest + objective.max_new_tokens
-    fit = generation_size(prepared.accelerator, prepared.model, tokens, training=prepared.training)
-    size = min(fit, max(batcher.micro_batch_size, prepared.generated_at_once))
+    wanted = max(batcher.micro_batch_size, prepared.generated_at_once)
+    size = generation_size(
+        prepared.accelerator, prepared.model, prepared.settings, wanted, tokens, training=prepared.training
+    )
     return replace(batcher, micro_batch_size=size, pass_cost=None)
 
 

@@ -89,7 +89,8 @@ def predict(
         for name, examples in sets.items():
             rest = iter(examples)
             while chunk := list(islice(rest, max(EVALUATION_CHUNK, size * 64))):
-                found = _predict_chunk(accelerator, model, objective, [example["input"] for example in chunk], size)
+                inputs = [example["input"] for example in chunk]
+                found = _predict_chunk(accelerator, model, objective, settings, inputs, size)
                 on_main(accelerator, partial(append, map(partial(_line, name), chunk, found)))
                 progress.advance(len(chunk))
         on_main(accelerator, lambda: output.publish(finish, source=[*settings.predict, "earlier"][0], is_started=True))
@@ -98,7 +99,7 @@ def predict(
 
 
 def _predict_chunk(
-    accelerator: Accelerator, model: nn.Module, objective: Any, inputs: list[Any], size: int
+    accelerator: Accelerator, model: nn.Module, objective: Any, settings: FinetuneSettings, inputs: list[Any], size: int
 ) -> list[dict[str, Any]]:
     """Return a prediction for each input. The processes take turns at batches that do not depend on their number."""
     usable = [at for at, given in enumerate(inputs) if given is not None]
@@ -106,7 +107,7 @@ def _predict_chunk(
     lengths = list(map(objective.length, examples))
     if hasattr(objective, "generates_in_evaluation"):  # Such an objective always generates in order to predict.
         tokens = max(lengths, default=0) + objective.max_new_tokens
-        size = min(size, generation_size(accelerator, model, tokens, training=False))
+        size = generation_size(accelerator, model, settings, size, tokens, training=False)
     batches = cut_examples(objective, examples, lengths, size)
 
     def own_share() -> dict[int, dict[str, Any]]:

@@ -25,6 +25,7 @@ from toolkit.run.batches import USE_LESS_MEMORY, Batcher, explained, trial_examp
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.prepare import Prepared, enable_gradient_checkpointing
 from toolkit.run.probes import check_independence, evaluation_needs_augment
+from toolkit.settings.run import Settings
 from toolkit.window import fetch
 
 # A few thousand tokens saturate a CPU, and it slows down once the activations outgrow its caches.
@@ -49,7 +50,10 @@ def create_batcher(prepared: Prepared, data: Any, *, training: bool, newest: Che
         settings.micro_batch_size = _training_size(prepared, data, newest) if training else _fast_size(prepared, data)
         # Without logits or a teacher, scoring an example takes less memory than generating from it.
         fused_loss = prepared.fast_paths.fused_loss
-        if fused_loss and fused_loss.applies() and not modules_for_the_device(prepared.objective, prepared.model):
+        is_light = (
+            fused_loss and fused_loss.applies() and not modules_for_the_device(prepared.objective, prepared.model)
+        )
+        if is_light and not settings.deterministic:
             prepared.generated_at_once = settings.batch_size
 
     pass_cost = None
@@ -89,8 +93,12 @@ def use_less_memory(prepared: Prepared, size: int, step: int) -> int:
     raise ToolkitError(f"Out of memory in step {step}, on a single example. {USE_LESS_MEMORY}")
 
 
-def generation_size(accelerator: Accelerator, model: Any, tokens: int, *, training: bool) -> int:
-    """Return how many rows of `tokens`, prompt and reply together, every process has the memory to generate at once."""
+def generation_size(
+    accelerator: Accelerator, model: Any, settings: Settings, wanted: int, tokens: int, *, training: bool
+) -> int:
+    """Return how many of the `wanted` rows to generate at once. Each has up to `tokens`, prompt and reply together."""
+    if settings.deterministic:  # Memory depends on the layout, and another size would round differently.
+        return wanted
     config = model.config.get_text_config()
     shape = vars(config)  # A config refuses to give an attribute that differs between its layers.
     width = key_width = getattr(config, "hidden_size", 1)
@@ -99,8 +107,8 @@ def generation_size(accelerator: Accelerator, model: Any, tokens: int, *, traini
     cache = 2 * getattr(config, "num_hidden_layers", 0) * key_width
     per_row = tokens * (cache + BLOCK_ACTIVATIONS * width) * model.dtype.itemsize
     gathered = sum(weight.numel() * weight.element_size() for weight in model.parameters() if is_sharded(weight))
-    free = _free_bytes(accelerator, model, training=training) - gathered
-    return max(1, min(on_all(accelerator, lambda: int(GENERATION_SHARE * free / per_row))))
+    free = _free_bytes(accelerator, model, copies=2 if training else 0) - gathered  # The two moments stay.
+    return max(1, min(wanted, *on_all(accelerator, lambda: int(GENERATION_SHARE * free / per_row))))
 
 
 def _start_checkpointing(prepared: Prepared) -> bool:
@@ -175,7 +183,8 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
     else:  # What does not grow with the examples is casts of weights, or experts with an adapter added to them.
         per_example = max(0, three - saved_by(2))
         per_pass = three - 3 * per_example
-    free = _free_bytes(accelerator, prepared.wrapped, per_pass=per_pass)
+    copies = 3 if find_ddp(prepared.wrapped) is None else 4  # a gradient, two moments, and DDP's bucket
+    free = _free_bytes(accelerator, prepared.wrapped, copies, per_pass)
     count = max(0, int(free / (PEAK_OVER_SAVED * per_example or 1)))
     if three == math.inf:
         count = min(count, 1)
@@ -189,19 +198,19 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
     return max(count, sum(tokens <= count * lengths[0] for tokens in accumulate(batch)))
 
 
-def _free_bytes(accelerator: Accelerator, module: nn.Module, *, training: bool = True, per_pass: float = 0) -> float:
+def _free_bytes(accelerator: Accelerator, module: nn.Module, copies: int, per_pass: float = 0) -> float:
     """Return the memory that this process has for examples, if a pass keeps `per_pass` bytes whatever its size.
 
-    It goes by the device's whole memory, and not by what is free just now, so that equal machines choose alike.
+    Each trainable weight has `copies` further tensors of its size. This goes by the device's whole memory, and not by
+    what is free just now, so that equal machines choose alike.
     """
 
     def unsharded(part: nn.Module) -> int:
         return sum(weight.numel() * weight.element_size() for weight in part.parameters())
 
-    copies = 3 if find_ddp(module) is None else 4  # a gradient, two moments, and DDP's bucket
     trainable = [weight for weight in module.parameters() if weight.requires_grad]
     total = sum(local(weight).nbytes for weight in module.parameters())
-    total += sum(copies * local(weight).nbytes for weight in trainable if training)
+    total += sum(copies * local(weight).nbytes for weight in trainable)
     # Autocast caches its casts of the trainable matrices. They are among the `per_pass` bytes unless checkpointed.
     cached = sum(2 * weight.numel() for weight in trainable if weight.ndim == 2 and accelerator.native_amp)
     shards = shards_of(module)

@@ -52,7 +52,8 @@ class CausalLM(LanguageObjective):
         # Padding comes after every real token, so a causal model needs no mask to ignore it. It repeats the last token,
         # since a padding token's embedding may be zero, where Gemma 3n takes a square root that has no finite gradient.
         ids = pad((row["input_ids"] for row in rows), -1)
-        batch = {"input_ids": ids.where(ids != -1, torch.stack([row["input_ids"][-1:] for row in rows]))}
+        ids = ids.where(ids != -1, torch.stack([row["input_ids"][-1:] for row in rows]))
+        batch: dict[str, Any] = {"input_ids": ids}
         batch["shift_labels"] = pad((row["shift_labels"] for row in rows), IGNORED)
         if any("position_ids" in row for row in rows):
             batch["position_ids"] = pad((row.get("position_ids", range(len(row["input_ids"]))) for row in rows), 0)

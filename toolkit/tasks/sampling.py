@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
+from toolkit.base.console import note_once
 from toolkit.base.tensors import to_device
 from toolkit.base.wrappers import evaluation_mode
 from toolkit.data.examples import Tell
@@ -50,8 +51,12 @@ def sample(
     `finish(place of the prompt, ids, log-probabilities)`, and every process gets all the results in order.
     """
     lengths = list(map(len, prompts))
-    fit = generation_size(accelerator, model, max(lengths, default=0) + settings.max_new_tokens, training=True)
-    batches = cut(lengths, min(fit, settings.generation_batch_size))
+    wanted = min(settings.generation_batch_size, len(prompts))
+    tokens = max(lengths, default=0) + settings.max_new_tokens
+    size = generation_size(accelerator, model, settings, wanted, tokens, training=True)
+    if size < wanted:
+        note_once("memory limits how many completions are sampled at once. Lower --max-new-tokens, or use LoRA.")
+    batches = cut(lengths, max(1, size))
 
     def own_share() -> dict[int, T]:
         found = {}
