@@ -264,11 +264,13 @@ class WhisperEncoder(ClipEncoder):
         return [*self.prompt, *ids, self.tokenizer.eos_token_id]
 
     def show(self, example: Example) -> str:
-        transcript = self.tokenizer.decode(example["labels"][len(self.prompt) :])
-        return f"{self._name(example)}\n{self.tokenizer.decode(self.prompt)}⟦{transcript}⟧"
+        parts = [self.prompt, example["labels"][len(self.prompt) :]]
+        prompt, transcript = self.tokenizer.batch_decode(parts, clean_up_tokenization_spaces=False)
+        return f"{self._name(example)}\n{prompt}⟦{transcript}⟧"
 
     def configure(self, model: Any) -> None:
-        """Set the generation config, so that the export transcribes as evaluation does."""
+        """Freeze the encoder's positions, and have the export transcribe as evaluation does."""
+        model.get_encoder().embed_positions.requires_grad_(False)  # `from_pretrained` unfreezes these fixed sinusoids.
         generation = model.generation_config
         generation.language = self.language
         generation.task = self.language and "transcribe"
@@ -320,7 +322,8 @@ class Whisper(Transcription):
     def _generate(self, model: Any, batch: Any, **options: Any) -> list[str]:
         inputs = {name: batch[name] for name in ("input_features", "attention_mask")}
         rows = model.generate(**inputs, **options, force_unique_generate_call=True)
-        return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rows.tolist()]
+        texts = self.tokenizer.batch_decode(rows.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [text.strip() for text in texts]
 
 
 # CTC

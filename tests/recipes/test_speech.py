@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import toolkit as tk
-from recipes.speech import error_rates, read_audio
+from recipes.speech import CTCEncoder, Settings, error_rates, read_audio
 from tests.support import plain, speech
 from tests.support.processes import launch
 from tests.support.speech import run, workplace
@@ -118,10 +118,10 @@ def test_stored_audio_is_mixed_down_and_resampled(tmp_path):
     soundfile.write(tmp_path / "stereo.flac", 0.8 * np.stack([tone(440, 44100), tone(12000, 44100)], 1), 44100)
     stored = {"bytes": (tmp_path / "stereo.flac").read_bytes(), "path": "gone.flac"}
     table = datasets.Dataset.from_dict({"audio": [stored], "sentence": ["One, two!"]})
-    settings = speech.speech.Settings(
+    settings = Settings(
         model=speech.save_ctc(tmp_path / "base"), eval_data=table.cast_column("audio", datasets.Audio()), preview=True
     )
-    encoder = speech.speech.CTCEncoder(tk.Pretrained(settings, "speech"))
+    encoder = CTCEncoder(tk.Pretrained(settings, "speech"))
     (example,) = tk.load_examples(encoder)[1][""]
     np.testing.assert_allclose(read_audio(example["audio"], 16000)[50:-50], 0.4 * tone(440, 16000)[50:-50], atol=2e-3)
     assert encoder.show(example).endswith("(0.50 s)\n⟦ONE TWO⟧")
@@ -135,6 +135,8 @@ def test_a_model_with_no_head_gets_one_for_the_given_alphabet(tmp_path):
     values["model"] = speech.save_ctc(tmp_path / "headless", transformers.Wav2Vec2ForPreTraining)
     with pytest.raises(tk.ToolkitError, match=r"has no tokenizer.*--tokenizer"):
         run(values)
+    with pytest.raises(tk.ToolkitError, match=r"has no tokenizer.*--tokenizer"):  # A Hub id is loaded in this way.
+        run(values, tokenizer=values["model"])
     results = run(values, tokenizer=tmp_path / "alphabet")
     assert transformers.AutoModelForCTC.from_pretrained(tmp_path / "run/model").lm_head.out_features == 16
     assert predicted(tmp_path / "run") == piped(tmp_path / "run/model", values["eval_data"])

@@ -56,6 +56,7 @@ def save_ctc(folder, cls=transformers.Wav2Vec2ForCTC, norm="group", **options):
     """It has a frame for every 320 samples, and trains with SpecAugment and LayerDrop."""
     shape = {"conv_dim": (8, 8), "conv_kernel": (40, 19), "conv_stride": (20, 16), "feat_extract_norm": norm}
     shape |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2, "vocab_size": 32, "layerdrop": 0.4}
+    shape["ctc_loss_reduction"] = "sum"
     build(cls, cls.config_class(**SHAPE | shape | options)).save_pretrained(folder)
     extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=norm == "layer")
     if cls.__name__.endswith("ForCTC"):
