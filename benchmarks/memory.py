@@ -113,8 +113,8 @@ def fake_model(config: Any, dtype: torch.dtype, allocations: Allocations) -> Any
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         linear = {name: part for name, part in model.model.named_modules() if isinstance(part, nn.Linear)}
-        for name, part in linear.items():
-            quantized = bitsandbytes.nn.Linear4bit(part.in_features, part.out_features, False, torch.bfloat16)
+        for name, layer in linear.items():
+            quantized = bitsandbytes.nn.Linear4bit(layer.in_features, layer.out_features, False, torch.bfloat16)
             quantized.support_avx512bf16_for_cpu = False
             model.model.set_submodule(name, quantized)
         model.is_loaded_in_4bit = True

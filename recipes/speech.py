@@ -291,14 +291,12 @@ class Whisper(Transcription):
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         labels = [example["labels"] for example in examples]
         start = len(self.prompt)
-        return (
-            self.inputs(examples, return_attention_mask=True)
-            | {  # The mask keeps SpecAugment out of the padding.
-                "decoder_input_ids": pad([ids[:-1] for ids in labels], self.tokenizer.eos_token_id),
-                "targets": pad([[IGNORED] * (start - 1) + ids[start:] for ids in labels], IGNORED),
-                "texts": [example["text"] for example in examples],
-            }
-        )
+        return {
+            **self.inputs(examples, return_attention_mask=True),  # The mask keeps SpecAugment out of the padding.
+            "decoder_input_ids": pad([ids[:-1] for ids in labels], self.tokenizer.eos_token_id),
+            "targets": pad([[IGNORED] * (start - 1) + ids[start:] for ids in labels], IGNORED),
+            "texts": [example["text"] for example in examples],
+        }
 
     def __call__(self, model: Any, batch: Any, **options: Any) -> tk.Loss:
         output = model(

@@ -58,6 +58,8 @@ def test_every_library_that_is_imported_is_required():
         "mlflow",
         "bitsandbytes",
         "PIL",
+        "jiwer",
+        "soundfile",
     }  # imported only where they are asked for
     sources = metadata.packages_distributions()
     assert {sources[name][0].lower().replace("-", "_") for name in libraries} <= required

@@ -93,6 +93,7 @@ if TYPE_CHECKING:
     from toolkit.tasks.replies import ReplyEncoder as ReplyEncoder
     from toolkit.tasks.reward import BradleyTerry as BradleyTerry
     from toolkit.tasks.reward import RewardEncoder as RewardEncoder
+    from toolkit.tasks.scorer import Scorer as Scorer
     from toolkit.tasks.seq2seq import Seq2Seq as Seq2Seq
     from toolkit.tasks.seq2seq import Seq2SeqEncoder as Seq2SeqEncoder
     from toolkit.tasks.seq2seq import configure_seq2seq as configure_seq2seq

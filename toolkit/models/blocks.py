@@ -45,7 +45,8 @@ def has_experts(model: nn.Module) -> bool:
 
 def layerdrop_of(model: nn.Module) -> float:
     """Return the probability that a layer is skipped in training."""
-    rates = (getattr(part, "layerdrop", None) for part in model.modules())
+    holders = [*model.modules(), getattr(model, "config", None)]  # wav2vec2 reads the rate from its config
+    rates = (getattr(holder, "layerdrop", None) for holder in holders)
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
 
 

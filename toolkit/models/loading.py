@@ -43,6 +43,7 @@ Head = Literal[
     "image_text",
     "speech_seq2seq",
     "ctc",
+    "speech",  # whichever of the last two suits the model
 ]
 CLASS_SUFFIXES = {
     "causal": "ForCausalLM",
@@ -119,7 +120,7 @@ class SavedModel:
         """
         saved = self.base_config()
         if self.adapter:  # its config counts the added tokens, and records how the base was quantised for training
-            if hasattr(saved.get_text_config(), "vocab_size"):
+            if hasattr(saved.get_text_config(), "vocab_size") and self.head != "ctc":  # only a CTC head has that size
                 config.get_text_config().vocab_size = saved.get_text_config().vocab_size
             if not hasattr(saved, "quantization_config"):
                 vars(config).pop("quantization_config", None)
@@ -407,6 +408,8 @@ def loading(option: str, name: str) -> Iterator[str]:
         is_on_hub = isinstance(error.__cause__, GatedRepoError | RevisionNotFoundError) or "not appear to" in reason
         if isinstance(error, OSError) and not path.exists() and not is_on_hub:
             reason = "there is no such folder, preset or model on the Hub."
+        if "PathLike object, not NoneType" in reason:  # wav2vec2's tokenizer opens a vocabulary that it did not find
+            reason = "it has no tokenizer. Give --tokenizer a folder or a Hub id that has one."
         raise ToolkitError(f"Could not load {option} {name}: {reason}") from error
 
 

@@ -109,6 +109,8 @@ def reason_to_merge(model: Any, trained: list[str]) -> str | None:
         return "a head, token embeddings or other weights were trained beside the adapter"
     if others or _adapted_and_tied(model) or getattr(config, "init_lora_weights", True) not in PLAIN_INITS:
         return "the adapter is on tied embeddings, changed its base when it began, or is one of several"
+    if type(base).__name__.endswith("ForCTC"):
+        return "transformers cannot load a LoRA adapter on wav2vec2"  # its `load_adapter` is for another kind
     if not getattr(base, "name_or_path", ""):
         return None  # the script builds the base, and so it can load the adapter too
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
@@ -246,7 +248,8 @@ def export_adapter(model: Any, folder: Path, trained: list[str]) -> None:
         config.save_pretrained(place, auto_mapping_dict=None if config.task_type else kind)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-            tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
+            embeddings: Any = False if type(base).__name__.endswith("ForCTC") else "auto"  # peft would seek in vain
+            tensors = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=embeddings)
         if base is model:
             tensors = {PREFIX + key: value for key, value in tensors.items()}
         tensors |= {PREFIX + key: value for key, value in base.state_dict().items() if key in trained}

@@ -12,7 +12,9 @@ import torch
 from accelerate import Accelerator
 from tokenizers import AddedToken
 from torch import nn
+from transformers import GenerationConfig
 
+from toolkit.base import private
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.private import BLOCK_CLASSES
@@ -30,6 +32,7 @@ from toolkit.models.loading import (
     default_max_length,
     extend_embeddings,
     load_tokenizer,
+    loading,
     read_tokenizer,
     require_positions,
     require_tokenizer,
@@ -71,20 +74,22 @@ class Pretrained:
             fixed.append("model")
         settings = replace(complete_settings(settings, fixed=fixed))
         self.settings = settings
-        self._head = head
         self._given = model
         self._may_stay_half = bool(settings.lora_rank)
         if model is None:
             self._saved = SavedModel(settings, head)
             self._source, self._revision = self._saved.base, self._saved.revision
             self.config = self._saved.config()
+            head = self._saved.head = _exact_head(head, self.config)
             self.labels = _trained_labels(self.config, head)
             outline = self._saved.outline(self.config)
         else:
             self._source, self._revision = settings.model, settings.revision
             self.config = model.config
+            head = _exact_head(head, self.config)
             self.labels = heads.known_labels(self.config, trained=False)
             outline = model
+        self._head = head
         self.tokenizer: Any = self._load_tokenizer(settings) if tokenizer is None else tokenizer
         if head in PROCESSOR_HEADS:
             self._load_processor()
@@ -118,6 +123,15 @@ class Pretrained:
         settings.max_length = settings.max_length or default_max_length(outline, self.tokenizer)
         targets = ["max_target_length", "max_new_tokens"] if head == "seq2seq" else []
         require_positions(outline, settings, "max_length", *targets)
+
+    def generation_config(self) -> Any:
+        """Return the model's generation config, without reading its weights."""
+        if self._given is not None:
+            return self._given.generation_config
+        with loading("--model", self.settings.model) as source:
+            if private.file_if_any(source, "generation_config.json", self.settings.revision):
+                return GenerationConfig.from_pretrained(source, revision=self.settings.revision)
+            return GenerationConfig.from_pretrained(self._source, revision=self._revision)
 
     def load(
         self,
@@ -268,6 +282,12 @@ class Pretrained:
             raise ToolkitError(f"{option} has another vocabulary than --model. Use a model with the same vocabulary.")
         other.tokenizer = self.tokenizer
         return other
+
+
+def _exact_head(head: Head, config: Any) -> Head:
+    if head != "speech":
+        return head
+    return "speech_seq2seq" if config.is_encoder_decoder else "ctc"
 
 
 def _trained_labels(config: Any, head: Head) -> list[str] | None:
