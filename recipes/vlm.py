@@ -97,12 +97,17 @@ def limit_image_size(image_processor: Any, side: int) -> None:
 
 def choose_what_trains(model: Any, settings: Settings) -> None:
     tower = model.get_encoder("image")
-    if not settings.train_vision:
-        if model.get_decoder() in tower.modules():  # `get_encoder` returns the whole model if it finds no tower.
-            raise tk.ToolkitError("Cannot find the vision tower. Add --train-vision, and name the tower in --freeze.")
-        tower.requires_grad_(False)
-    elif not any(weight.requires_grad for weight in tower.parameters()):
-        raise tk.ToolkitError("--train-vision has nothing to train. With LoRA, name the tower in --lora-targets too.")
+    name = next(name for name, part in model.named_modules() if part is tower).rpartition(".")[2]
+    trains = any(weight.requires_grad for weight in tower.parameters())
+    if settings.train_vision:
+        if not trains:
+            raise tk.ToolkitError(f"--train-vision has nothing to train. LoRA needs --lora-targets all-linear {name}.")
+        return
+    if model.get_decoder() in tower.modules():  # `get_encoder` returns the whole model if it finds no tower.
+        raise tk.ToolkitError("Cannot find the vision tower. Add --train-vision, and name the tower in --freeze.")
+    if settings.lora_targets and trains:
+        raise tk.ToolkitError(f"--lora-targets reaches the vision tower. Add --train-vision, or the target '!{name}'.")
+    tower.requires_grad_(False)
 
 
 class ImageChatEncoder(tk.ReplyEncoder):
@@ -154,8 +159,10 @@ class ImageChatEncoder(tk.ReplyEncoder):
         for example, prompt, _ in super().encode(row, tell):
             # An example is cut only after a token of a reply, so each image is either whole or gone.
             count = example["input_ids"].count(self.processor.image_token_id)
-            images = [image for image in example.get("images", []) if image["tokens_so_far"] <= count]
-            yield tk.Encoded(example | {"images": images}, [[image["digest"] for image in images], prompt])
+            kept = [image for image in example["images"] if image["tokens_so_far"] <= count]
+            # Questions about the same images are held out together. A flat list of strings would count as text.
+            digests = sorted({image["digest"] for image in example["images"]})
+            yield tk.Encoded(example | {"images": kept}, [digests] if digests else prompt)
 
     def encode_input(self, row: Any, tell: Any) -> dict[str, Any] | None:
         example = super().encode_input(row, tell)
@@ -166,7 +173,7 @@ class ImageChatEncoder(tk.ReplyEncoder):
             raise row.error("the row has videos or audio, and only images are read. Remove the row.")
         files = self.files(row)
         messages = with_placeholders(row, prompt + reply, len(files))
-        texts = [self.text_of(row, file) for file in files]
+        texts = self.texts_of(row, files) if files else []
         token = self.processor.image_token
 
         def with_image_tokens(text: str) -> str:
@@ -183,13 +190,14 @@ class ImageChatEncoder(tk.ReplyEncoder):
     def tokenize_text(self, row: Any, prompt: str, reply: list[Any]) -> Any:
         raise row.error("the prompt is already rendered, or begins the reply. Give whole messages.")
 
-    def text_of(self, row: Any, file: dict[str, str]) -> str:
-        """Return the image's tokens as text. The file is decoded whole, so that a broken one is found now."""
+    def texts_of(self, row: Any, files: list[dict[str, str]]) -> list[str]:
+        """Return each image's tokens as text. The files are decoded whole, so that a broken one is found now."""
         try:
-            size = tk.read_image(file, self.settings.pixel_range, strict=True).size
-            return image_tokens(self.processor, size, self.settings.max_image_size)
+            sizes = tuple(tk.read_image(file, self.settings.pixel_range, strict=True).size for file in files)
+            return image_tokens(self.processor, sizes, self.settings.max_image_size)
         except (OSError, ValueError, tk.ToolkitError) as error:
-            raise row.error(f"cannot use {file['name']}: {str(error).rstrip('.')}. Fix or remove the row.") from error
+            names = " or ".join(file["name"] for file in files)
+            raise row.error(f"cannot use {names}: {str(error).rstrip('.')}. Fix or remove the row.") from error
 
     def show(self, example: Mapping[str, Any]) -> str:
         return f"{shortened(super().show(example))}\nImages: {', '.join(names_of(example)) or 'none'}"
@@ -210,12 +218,17 @@ def with_placeholders(row: Any, messages: list[Any], count: int) -> list[Any]:
 
 
 @lru_cache(4096)
-def image_tokens(processor: Any, size: tuple[int, int], _limit: int | None) -> str:
-    """Return what the processor puts in place of an image. That depends on the sizes alone, so it is cached."""
+def image_tokens(processor: Any, sizes: tuple[tuple[int, int], ...], _limit: int | None) -> list[str]:
+    """Return what the processor puts in place of each of a row's images. That depends on the sizes alone.
+
+    The images are processed together, because LLaVA-OneVision cuts an image into tiles only if it is alone.
+    """
     from PIL import Image  # Pillow is optional, and `read_image` has said how to install it.
 
-    made = processor(text=[processor.image_token], images=[[Image.new("RGB", size)]], add_special_tokens=False)
-    return processor.tokenizer.decode(made["input_ids"][0], clean_up_tokenization_spaces=False)
+    separator = processor.tokenizer.eos_token
+    text = separator.join([processor.image_token] * len(sizes))
+    made = processor(text=[text], images=[[Image.new("RGB", size) for size in sizes]], add_special_tokens=False)
+    return processor.tokenizer.decode(made["input_ids"][0], clean_up_tokenization_spaces=False).split(separator)
 
 
 class ImageReplies(tk.Replies):

@@ -1,6 +1,7 @@
 """`vlm.py`. The expected values come from the model's own processor and loss, on one unpadded example at a time."""
 
 import base64
+from collections import Counter
 
 import datasets
 import pytest
@@ -14,6 +15,7 @@ from tests.support import plain, tasks
 from tests.support import vlm as tiny
 from tests.support.processes import launch
 from toolkit.data.order import step_examples
+from toolkit.data.sources import load_tables
 
 END = 261
 TOWERS = ("vision_model", "vision_tower", "visual")
@@ -64,7 +66,8 @@ def exported(folder):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_loss_gradient_and_replies_are_the_models_own_and_the_export_loads(family, tmp_path, capsys):
     values = tiny.workplace(family, tmp_path)
-    given = tiny.processor(family) if family == "qwen2_vl" else None  # AutoProcessor would need torchvision.
+    takes_video = family in ("llava_onevision", *tiny.QWEN_TOWERS)
+    given = tiny.processor(family) if takes_video else None  # AutoProcessor would need torchvision.
     scores = run(values, given, metric=["exact_match"])
     assert "slower" not in capsys.readouterr().err  # The fused loss is used, and mixed rows share micro-batches.
 
@@ -101,6 +104,29 @@ def test_an_adapter_resumes_to_the_same_bits_and_its_export_keeps_the_image_size
         {"model": folder, "max_length": 512}, eval_data=values["eval_data"], eval_only=True, output_dir=tmp_path / "out"
     )
     assert [expected["eval_loss"], scored["eval_loss"]] == pytest.approx([loss] * 2, abs=1e-5)
+
+
+def test_lora_trains_the_tower_or_the_projector_only_if_it_is_named(tmp_path, capsys):
+    values = tiny.workplace("idefics3", tmp_path) | {"lora_rank": 2, "steps": 1, "warmup": 0, "samples": 0}
+    # A chat model stops at the end of a turn already, so its export is the adapter alone.
+    transformers.GenerationConfig(eos_token_id=[tasks.EOS, END]).save_pretrained(values["model"])
+    for number, (targets, train_vision, parts) in enumerate(
+        [
+            ("all-linear", False, {"text_model"}),
+            ("all-linear connector", False, {"text_model", "connector"}),
+            ("all-linear vision_model", True, {"text_model", "vision_model"}),
+            ("q_proj !vision_model", False, {"text_model"}),
+        ]
+    ):
+        folder = tmp_path / str(number)
+        run(values, lora_targets=targets.split(), train_vision=train_vision, output_dir=folder)
+        learnt = {name: w.any() for name, w in exported(folder / "model").named_parameters() if "lora_B" in name}
+        assert {name.split(".")[1] for name in learnt} == parts and all(learnt.values())
+    assert "slower" not in capsys.readouterr().err
+    with pytest.raises(tk.ToolkitError, match="Add --train-vision, or the target '!vision_model'"):
+        run(values, lora_targets=["all-linear", "vision_model"])
+    with pytest.raises(tk.ToolkitError, match="--lora-targets all-linear vision_model"):
+        run(values, train_vision=True)
 
 
 LAYOUT_CASES = {
@@ -194,6 +220,23 @@ def test_truncation_keeps_an_image_whole_or_leaves_it_out(tmp_path):
         encoded(path, max_length=places[20])
 
 
+def test_no_image_is_both_trained_on_and_scored(tmp_path):
+    names = [row["images"][0] for row in tiny.conversations(tmp_path, [1] * 10)]
+    rows = [{"image": name, "question": question, "answer": "a"} for name in names for question in "bcde"]
+    settings = vlm.Settings(data=tasks.write_jsonl(tmp_path / "a.jsonl", rows))
+    train, valid = tk.load_examples(vlm.ImageChatEncoder(tiny.processor("llava"), settings))
+    trained, scored = ({example["images"][0]["name"] for example in part} for part in (train, valid[""]))
+    assert (len(train), len(valid[""])) == (36, 4) and trained.isdisjoint(scored)
+
+
+def test_a_text_recipe_reads_a_stored_file_as_stored_runs_have_it(tmp_path):
+    """GRPO's examples carry every column, so another reading would change the data of a run that resumes."""
+    rows = [{"prompt": "a", "answer": "b", "image": {"bytes": b"GIF\xff", "path": "a.gif"}}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    (table,), _ = load_tables(tk.RecipeSettings(data=tmp_path / "a.parquet"), "table")
+    assert next(table.read(Counter())).values["image"] == {"bytes": "GIF\ufffd", "path": "a.gif"}
+
+
 def test_bad_rows_are_refused_by_file_and_line(tmp_path):
     good = tiny.conversations(tmp_path, [1])[0]
     (name,) = good["images"]
@@ -203,6 +246,8 @@ def test_bad_rows_are_refused_by_file_and_line(tmp_path):
         (chat("<image>?", "a"), ["gone.png"], r"cannot read .*gone\.png: No such file"),
         (chat("<image>?", "a"), ["cut.png"], r"cannot use cut\.png: .*truncated"),
         (chat("<image>?", "a"), ["page.png"], r"cannot use page\.png: it is not an image"),
+        (chat("<image>?", "a"), ["\x89PNG\0"], "cannot read .*PNG.*: it is not a path"),
+        (chat("<image>?", "a"), ["iVBO" * 2000], r"cannot read '(iVBO){5}': it is not a path"),
         (chat("<image><image>?", "a"), [name], "the messages have places for 2 images, but the row has 1"),
         (chat("<image>?", "a"), [name, name], "the messages have places for 1 images, but the row has 2"),
         (chat([{"type": "image"}], "a"), [], "the messages have places for 1 images, but the row has 0"),

@@ -10,12 +10,18 @@ from tests.support import tasks
 from tests.support.models import SHAPE, build
 from tests.support.text import prose
 
-FAMILIES = ("idefics3", "gemma3", "llava", "qwen2_vl")
+FAMILIES = ("idefics3", "gemma3", "llava", "llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", "<boi>", "<eoi>", "<soft>"]
 TOKENS += ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 TEXT = SHAPE | tasks.IDS | {"vocab_size": 262 + len(TOKENS), "num_key_value_heads": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
+TILES = {"image_grid_pinpoints": [[16, 16], [16, 32], [32, 16]]}
+QWEN_TOWERS = {
+    "qwen2_vl": {"embed_dim": 16},
+    "qwen2_5_vl": {"intermediate_size": 32, "out_hidden_size": 16, "window_size": 16, "fullatt_block_indexes": [1]},
+    "qwen3_vl": {"intermediate_size": 32, "out_hidden_size": 16, "deepstack_visual_indexes": [0]},
+}
 
 
 def template(image, start="{{ bos_token }}"):
@@ -30,6 +36,18 @@ class Qwen2VLProcessor(transformers.Qwen2VLProcessor):
     def __init__(self, image_processor, tokenizer, chat_template=None):
         self.image_token = "<|image_pad|>"
         self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
+        transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+class LlavaOnevisionProcessor(transformers.LlavaOnevisionProcessor):
+    """Without the video processor, which needs torchvision."""
+
+    def __init__(self, image_processor, tokenizer, chat_template=None):
+        self.image_token = "<image>"
+        self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
+        self.num_image_tokens = 16
+        self.vision_feature_select_strategy = "full"
+        self.vision_aspect_ratio = "anyres_max_9"
         transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
@@ -48,6 +66,9 @@ def processor(family):
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
         options = {"chat_template": template("<image>", start=""), "num_additional_image_tokens": 1}
         return transformers.LlavaProcessor(images, tokenizer, 4, "default", **options)
+    if family == "llava_onevision":  # It cuts an image into tiles only if the row has no other.
+        images = transformers.LlavaOnevisionImageProcessorPil(size={"height": 16, "width": 16}, **TILES)
+        return LlavaOnevisionProcessor(images, tokenizer, template("<image>"))
     images = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
     return Qwen2VLProcessor(images, tokenizer, template("<|vision_start|><|image_pad|><|vision_end|>"))
 
@@ -63,9 +84,13 @@ def model(family):
         options = {"vision_config": VISION, "image_token_index": ids["<soft>"], "mm_tokens_per_image": 4}
     elif family == "llava":
         options = {"vision_config": VISION, "image_token_index": ids["<image>"]}
+    elif family == "llava_onevision":
+        vision = VISION | {"vision_use_head": False}
+        options = {"vision_config": vision, "image_token_index": ids["<image>"]} | TILES
     else:  # An image's tokens have positions in three dimensions.
         text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
-        vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 4}
+        vision = {"depth": 2, "hidden_size": 16, "num_heads": 2, "patch_size": 4} | QWEN_TOWERS[family]
+        text |= {"head_dim": 8}
         options = {"vision_config": vision | {"initializer_range": 0.2}, "image_token_id": ids["<|image_pad|>"]}
     config = transformers.AutoConfig.for_model(family, text_config=text, **options)
     made = build(transformers.AutoModelForImageTextToText.from_config, config)

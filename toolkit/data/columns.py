@@ -33,10 +33,10 @@ class Record(NamedTuple):
     word_lines: Sequence[int] = ()
 
 
-def as_record(entry: Entry) -> Record:
+def as_record(entry: Entry, *, files: bool = False) -> Record:
     """Return the entry as a record. A bare string is named `text`, a conversation `messages`, and ids `input_ids`."""
     where, value = entry
-    value = to_python(value, where)
+    value = to_python(value, where, files=files)
     if isinstance(value, dict):
         check_width(len(value), where)
         values = {name.strip("\ufeff").strip(): item for name, item in value.items()}
@@ -61,8 +61,11 @@ def check_width(columns: int, where: object) -> None:
         raise ToolkitError(f"{where}: {columns:,} columns, but the limit is {MOST_COLUMNS:,}. Remove the unused ones.")
 
 
-def to_python(value: Any, where: str, depth: int = 0) -> Any:
-    """Convert the value to JSON's types. NaN and other missing values become None, and dates become text."""
+def to_python(value: Any, where: str, depth: int = 0, *, files: bool = False) -> Any:
+    """Convert the value to JSON's types. NaN and other missing values become None, and dates become text.
+
+    With `files`, a cell of `bytes` and a `path`, as on the Hub, becomes `Stored`.
+    """
     if isinstance(value, str):
         return as_text(value)
     if value is None or isinstance(value, int):
@@ -72,12 +75,12 @@ def to_python(value: Any, where: str, depth: int = 0) -> Any:
     if depth >= DEEPEST_NESTING:
         raise ToolkitError(f"{where}: nested more than {DEEPEST_NESTING} levels deep. Flatten or remove it.")
     if isinstance(value, Mapping):
-        if isinstance(value.get("bytes"), bytes) and value.keys() <= {"bytes", "path"}:  # The Hub stores files so.
+        if files and isinstance(value.get("bytes"), bytes) and value.keys() <= {"bytes", "path"}:
             return Stored.of(value["bytes"], value.get("path"))
-        return {str(name): to_python(item, where, depth + 1) for name, item in value.items()}
+        return {str(name): to_python(item, where, depth + 1, files=files) for name, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
-        return items if set(map(type, items)) <= {int} else [to_python(i, where, depth + 1) for i in items]
+        return items if set(map(type, items)) <= {int} else [to_python(i, where, depth + 1, files=files) for i in items]
     if type(value).__name__ in ("NAType", "NaTType"):  # These are pandas' missing values.
         return None
     if isinstance(value, datetime.date | datetime.time):
@@ -85,7 +88,7 @@ def to_python(value: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, bytes):
         return as_text(value.decode(errors="surrogateescape"))
     if hasattr(value, "tolist"):  # This covers arrays, tensors and their scalars.
-        return to_python(value.tolist(), where, depth + 1)
+        return to_python(value.tolist(), where, depth + 1, files=files)
     return str(value)
 
 

@@ -19,6 +19,7 @@ from toolkit.base.fingerprint import file_fingerprint, fingerprint
 
 LOCATION = "_location"  # This entry of a file is its absolute path or a data URL. The data's digest leaves it out.
 DATA_URL = re.compile(r"data:[^,]*;base64,")
+LONGEST_PATH = 4096
 
 
 class Stored(str):
@@ -47,6 +48,8 @@ def find_file(where: str, cell: Any) -> dict[str, str]:
         }
     if re.match(r"https?://", name):
         raise OSError(errno.EINVAL, "URLs are not downloaded", name)
+    if "\0" in name or len(name) > LONGEST_PATH:  # The cell holds bare bytes or base64.
+        raise OSError(errno.EINVAL, 'it is not a path, a data URL or {"bytes": ...}', ascii(name[:20]))
     path = locate(where, name)
     return {"name": name, "digest": file_fingerprint(path), LOCATION: str(path.absolute())}
 

@@ -66,7 +66,7 @@ class Source:
     """One file or data set, with the value of `--data` or `--eval-data` that named it as its `spec`.
 
     `data` is a Path, a `Dataset`, an `IterableDataset`, a DataFrame, a dict of columns or a list of records. `part` is
-    the sheet, or the list in a JSON object, that `file@part` names. `files` says to read a data set's media too.
+    the sheet, or the list in a JSON object, that `file@part` names. `files` says to read stored files too.
     """
 
     spec: str
@@ -102,7 +102,7 @@ class Source:
             return private.dataset_fingerprint(self.data)
         digest = xxhash.xxh3_128()
         for where, value in readers.read_memory(self.data, self.spec):
-            digest.update(ascii(to_python(value, where)).encode())
+            digest.update(ascii(to_python(value, where, files=self.files)).encode())
         return digest.hexdigest()
 
     def identity(self) -> object:
@@ -515,7 +515,7 @@ def _table(source: Source, plain: Plain, options: ReadOptions, cache: Path, stre
         _count_guessed_encoding(source, options.encoding, events)
         if format == "conll":
             return read_conll(source.data, options, events, needs_tags=plain != "words")
-        return map(as_record, _read(source, format, options, events))
+        return (as_record(entry, files=source.files) for entry in _read(source, format, options, events))
 
     # A streamed file must not be read whole, so a stream makes its own key.
     key = "" if streaming else fingerprint(source.key(cache), format, options)
