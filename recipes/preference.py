@@ -79,7 +79,8 @@ def main(settings: Settings, model: Any = None, tokenizer: Any = None) -> dict[s
         encoder = tk.PreferenceEncoder(tokenizer, settings)
         train, valid = job.load_examples(encoder)  # --preview ends here.
 
-        model = base.load(job.accelerator)
+        # ORPO also fine-tunes, so a base model has to learn where a reply ends.
+        model = base.load(job.accelerator, stop_ids=encoder.stop_ids if settings.loss == "orpo" else ())
         tk.stop_generation_at(model, encoder.stop_ids)
         replies = tk.Replies(tokenizer, encoder.stop_ids, settings.max_new_tokens)
         job.predict_if_asked(model, valid, replies)  # --predict ends here.

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import toolkit as tk
 from tests.support import models, plain, tasks
+from toolkit.run import sizing
 from toolkit.tasks import distillation
 
 ROWS = [row | {"labels": [-100, *row["input_ids"][1:]]} for row in models.rows(7)]
@@ -127,6 +128,29 @@ def test_on_policy_the_loss_is_the_reverse_kl_on_the_students_samples(tmp_path):
         assert scores.loss == pytest.approx(expected.item(), rel=1e-6)
         torch.testing.assert_close(plain.gradients(student), plain.gradients(alone))
         run.update(scores)
+
+
+@pytest.mark.parametrize(("deterministic", "expected"), [(False, [4] + [1] * 4), (True, [4, 4])])
+def test_memory_limits_the_sampling_only_of_what_trains_and_never_if_deterministic(
+    deterministic, expected, monkeypatch
+):
+    """There is room for a model's weights and four replies, but not for an optimizer."""
+    student, teacher = (tasks.decoder(hidden_size=128) for _ in range(2))
+    monkeypatch.setattr(sizing, "usable_memory", lambda *_: 3.4 * 4 * teacher.num_parameters())
+    sizes, generate = [], transformers.LlamaForCausalLM.generate
+
+    def watched(model, **inputs):
+        sizes.append(len(inputs["input_ids"]))
+        return generate(model, **inputs)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", watched)
+    settings = tk.DistillSettings(max_new_tokens=1, deterministic=deterministic)
+    objective = tk.OnPolicyDistillation(tasks.chat_tokenizer(), [257], settings, teacher)
+    prompts = [{"input_ids": [token]} for token in range(4)]
+    accelerator = tk.create_accelerator("fp32")
+    objective.write_replies(accelerator, {"": prompts})
+    objective.rollouts(accelerator, student, prompts, 0)
+    assert sizes == expected
 
 
 def test_on_policy_a_prompt_is_read_alike_with_and_without_its_reply():

@@ -90,6 +90,13 @@ def test_a_loss_with_no_reference_scores_none_and_its_export_remembers_it(tmp_pa
     assert tasks.run("preference", export, eval_only=True)["eval_loss"] == trained
 
 
+def test_orpo_with_lora_trains_a_stop_token_that_the_base_has_not_learnt(tmp_path):
+    values = tasks.workplace("preference", tmp_path) | {"steps": 1, "loss": "orpo", "lora_rank": 2}
+    tasks.run("preference", values, merge_adapter=True)
+    before, after = (tasks.load("preference", tmp_path / name).lm_head.weight for name in ("base", "run/model"))
+    assert (before != after).any(1).nonzero().flatten().tolist() == [261]
+
+
 def test_a_run_from_before_the_choice_of_loss_goes_on_only_as_dpo(tmp_path):
     """Such a run's recipe had the library's settings, which have no `loss`."""
     values = tasks.workplace("preference", tmp_path) | {"steps": 3, "dropout": 0}

@@ -4,6 +4,7 @@ import copy
 import string
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -117,21 +118,57 @@ def test_every_form_of_a_pair_becomes_the_conversation_that_the_template_writes(
         read({"messages": chat("a", "b")}, {"messages": chat("a", None)}, predict=True)
 
 
+def test_pairs_with_no_prompt_are_told_apart_by_their_chosen_text():
+    pairs = [{"chosen": f"good {number % 20}", "rejected": f"bad {number}"} for number in range(40)]
+    settings = tk.RewardSettings(data=pairs[1:], eval_data=pairs[:1], max_length=64)
+    train, _ = tk.load_examples(tk.RewardEncoder(tasks.chat_tokenizer(), settings))
+    assert [pair["texts"]["rejected"] for pair in train] == [f"bad {number}" for number in range(40) if number % 20]
+
+
+@pytest.mark.parametrize("name", ["reward", "classify", "tag", "embed"])
+def test_a_decoder_builds_no_cache_and_its_export_keeps_that_option(name, tmp_path, monkeypatch):
+    values = tasks.workplace(name, tmp_path) | {"steps": 1, "model": tasks.save_model("reward", tmp_path / "decoder")}
+    caches = []
+    create = transformers.DynamicCache.__init__
+
+    def counted(cache, *args, **kwargs):
+        caches.append(cache)
+        create(cache, *args, **kwargs)
+
+    monkeypatch.setattr(transformers.DynamicCache, "__init__", counted)
+    tasks.run(name, values)
+    tasks.run(name, values, predict=values["eval_data"] if name == "reward" else [{"text": "a b"}])
+    assert not caches
+    transformers.AutoModel.from_pretrained(tmp_path / "run/model")(torch.tensor([[1, 2]]))
+    assert len(caches) == 1
+
+
+def test_a_language_models_adapter_is_refused_with_the_way_to_merge_it(tmp_path):
+    values = tasks.workplace("reward", tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(values["model"])
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=2)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(tk.ToolkitError, match="adding --merge-adapter"):
+        tasks.run("reward", values, model=tmp_path / "adapter")
+
+
 def grpo_workplace(folder):
-    """Settings for GRPO with a function and a reward model, on prompts that have a system message."""
-    for name in ("judge", "grpo"):
+    """Settings for GRPO with a function and a reward model, on prompts that have a system message.
+
+    The model's path has a colon, as a function's name does.
+    """
+    for name in ("judge 10:30", "grpo"):
         (folder / name).mkdir()
-    judge = tasks.workplace("reward", folder / "judge") | {"model": save_bert(folder / "bert"), "steps": 1}
+    judge = tasks.workplace("reward", folder / "judge 10:30") | {"model": save_bert(folder / "bert"), "steps": 1}
     tasks.run("reward", judge)
     values = tasks.workplace("grpo", folder / "grpo") | {"steps": 3}
     for part in ("data", "eval_data"):
         tasks.write_jsonl(values[part], [row | {"system": "Be brief."} for row in tasks.read_jsonl(values[part])])
-    return values | {"reward": [values["reward"][0], str(folder / "judge/run/model")]}
+    return values | {"reward": [values["reward"][0], str(folder / "judge 10:30/run/model")]}
 
 
 def test_grpo_scores_with_the_reward_models_own_tokenizer_and_template(tmp_path):
     values = grpo_workplace(tmp_path)
-    judge = tmp_path / "judge/run/model"
+    judge = tmp_path / "judge 10:30/run/model"
     tasks.run("grpo", values, precision="bf16", steps=1)
     lines = tasks.read_jsonl(values["output_dir"] / "predictions.jsonl")
     expected = plain_scores(judge, [chat(line["prompt"], line["generated_reply"], "Be brief.") for line in lines])

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from toolkit.base.console import note
 from toolkit.base.tensors import is_sharded, on_host
-from toolkit.base.wrappers import in_pass
+from toolkit.base.wrappers import in_pass, unwrap
 from toolkit.models.attention import Band, Sequences, Unpadding, flash, flash_bounds
 from toolkit.models.blocks import attention_of, blocks_of, is_compiled
 from toolkit.models.lm_loss import (
@@ -88,9 +89,10 @@ class FastPaths:
     def call_encoder(self, model: nn.Module, **inputs: Tensor) -> Any:
         """Return `model(**inputs)`, for a batch that is padded on the right and has an `attention_mask`."""
         unpadding = self.active_unpadding()
-        if unpadding is None:
-            return model(**inputs)
-        return unpadding.call(on_host(inputs["attention_mask"]).bool(), **inputs)
+        with without_cache(model):
+            if unpadding is None:
+                return model(**inputs)
+            return unpadding.call(on_host(inputs["attention_mask"]).bool(), **inputs)
 
     def score_targets(
         self, run_model: Callable[[], Any], targets: Tensor, *, accuracy: bool = False, temperature: float = 1.0
@@ -105,6 +107,16 @@ class FastPaths:
         if self.fused_loss is None or not self.fused_loss.applies():
             return LazyLogits.of(run_model())
         return self.fused_loss.lazy_logits(run_model)
+
+
+def without_cache(model: nn.Module) -> AbstractContextManager[Any]:
+    """Return a context in which a decoder builds no key-value cache, which takes memory and makes the host wait.
+
+    It changes the config for that long, because not every head takes `use_cache` as an argument.
+    """
+    config: Any = getattr(unwrap(model), "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else None
+    return patch.object(config, "use_cache", False) if getattr(config, "use_cache", False) else nullcontext()
 
 
 def find_fused_loss(model: nn.Module, ids: Tensor, call: Callable[[Any, Tensor], Any]) -> FusedLoss | None:
@@ -181,7 +193,7 @@ def find_unpadding(
         with unpadding.in_use():
             return depends(model, ids, partial(logits, partial(unpadding.call, real), [row]), others)
 
-    with fill_zero_weights(model):
+    with fill_zero_weights(model), without_cache(model):
         return unpadding if precisely(model, agrees) and not leaks_into(0) and not leaks_into(1) else None
 
 

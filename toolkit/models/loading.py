@@ -118,6 +118,11 @@ class SavedModel:
 
         An adapter is merged into the weights, unless it is to be kept. `options` go to `from_pretrained`.
         """
+        if self.adapter and self.adapter.task_type == "CAUSAL_LM" and self.head in LABELLED_HEADS:
+            raise ToolkitError(
+                f"--model {self.settings.model} is a language model's adapter, which cannot take a {self.head} head. "
+                "Merge it first, by adding --merge-adapter to the command that trained it."
+            )
         saved = self.base_config()
         if self.adapter:  # its config counts the added tokens, and records how the base was quantised for training
             if hasattr(saved.get_text_config(), "vocab_size") and self.head != "ctc":  # only a CTC head has that size

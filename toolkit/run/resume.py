@@ -36,7 +36,6 @@ from toolkit.run.prepare import Prepared
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, direction_key, is_direction_known, is_higher_better, recipes_own
-from toolkit.settings.tasks import GRPOSettings
 from toolkit.window import fetch
 
 SAMPLED_EXAMPLES = 1024
@@ -376,15 +375,14 @@ def weights_fingerprint(accelerator: Accelerator, model: nn.Module) -> str:
 
 
 def _weight_files_fingerprint(settings: Settings) -> str | None:
-    """Return a digest of the weight files of --model, its base, and any teacher or reward model, if it has any."""
+    """Return a digest of the weight files of --model, its base and any frozen models, or None if there are none."""
     if not isinstance(settings, RecipeSettings) or not getattr(settings, "pretrained", True):
         return None
     model = _local_folder(settings.model, settings.revision)
     base = _local_folder(base_of_adapter(model) if model else None)
-    teacher = _local_folder(getattr(settings, "teacher", None))
-    rewards = map(_local_folder, settings.reward if isinstance(settings, GRPOSettings) else [])
+    frozen = map(_local_folder, [getattr(settings, "teacher", None), *getattr(settings, "frozen_models", ())])
     keys = []
-    for folder in filter(None, [model, base, teacher, *rewards]):
+    for folder in filter(None, [model, base, *frozen]):
         files: list[Path] = next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
         keys += [content_key(cache_root(settings.cache_dir), file) for file in files]
     return fingerprint(keys) if keys else None

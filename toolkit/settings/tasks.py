@@ -137,7 +137,7 @@ class DistillSettings(ReplySettings, SamplingSettings):
         "Direction of the KL divergence. forward covers all of the teacher's outputs, and reverse its likeliest.",
         kind="identity",
     )
-    temperature: float = setting(1.0, "Softmax temperature of both models.")
+    temperature: float = setting(1.0, "Softmax temperature of both models, and of any sampling.")
     label_weight: float = setting(0.1, "Share of the true labels' loss.", kind="identity", at_least=0, at_most=1)
 
 
@@ -197,6 +197,11 @@ class GRPOSettings(SamplingSettings, GenerationSettings):
         """Return the rewards to use. Exact match is the default, and --answer-column also asks for it."""
         is_implied = EXACT_MATCH not in self.reward and (self.answer_column or not self.reward)
         return [*self.reward, EXACT_MATCH] if is_implied else list(self.reward)
+
+    @property
+    def frozen_models(self) -> list[str]:
+        """Return the names that may be of further models. A resume refuses other weights in those models."""
+        return self.reward
 
 
 @dataclass(kw_only=True)

@@ -47,7 +47,7 @@ class BuiltInObjective(Objective):
 
     def model_output(self, model: Any, batch: Any, **options: Any) -> Any:
         """Return the plain model's output for the batch. `options`, such as `output_hidden_states`, go to the model."""
-        return model(**self._inputs(batch), **options)
+        return FastPaths().call_encoder(model, **self._inputs(batch), **options)
 
     def loss_from_output(self, model: Any, batch: Any, output: Any) -> Loss:
         """Return the batch's loss, given what `model_output` returned."""

@@ -233,14 +233,14 @@ class ChatTemplate:
 
     def prefilled(self, messages: list[Message], tools: Any) -> str:
         """Render a conversation up to the end of its last message's text, so that the model continues that reply."""
-        *earlier, last = self._shown(messages)
+        *earlier, last = self.shown(messages)
         if "tool_calls" in last:
             raise TemplateError("the prompt ends with a tool call, which cannot be continued (see --last-reply).")
         text = render(self.tokenizer, [*earlier, last | {"content": REPLY}], tools).rpartition(REPLY)[0]
         _require_prompts_shown(earlier, text)
         return (EMPTY_REASONING.sub("", text) if "<think>" in last["content"] else text) + last["content"]
 
-    def _shown(self, messages: list[Message]) -> list[Message]:
+    def shown(self, messages: list[Message]) -> list[Message]:
         """Return the messages with their reasoning under the key that this template reads."""
         return [{self.reasoning_key if key == REASONING else key: m[key] for key in m} for m in messages]
 
@@ -254,7 +254,7 @@ class ChatTemplate:
         passages = []
         text = ""
         replies: list[tuple[int, int]] = []
-        shown = self._shown(messages)
+        shown = self.shown(messages)
         for place in trained:
             reasoning = _reasoning(messages[place])
             prompt, reply = self._prompt_and_reply(shown[: place + 1], tools, reasoning)

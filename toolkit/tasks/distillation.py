@@ -185,6 +185,7 @@ class OnPolicyDistillation(Distillation):
         if prompts:
             say(f"Sampling the teacher's replies to {len(prompts):,} prompts, to evaluate on")
             seeds = [derive_seed("evaluation", *ids) for ids in prompts]
+            self.teacher.requires_grad_(False)  # Or the batches would leave room for its gradients and an optimizer.
             with deterministic_kernels(self.settings.deterministic):
                 replies = self._sample(accelerator, self.teacher, prompts, seeds)
             self._written = {**self._written, **dict(zip(map(tuple, prompts), replies, strict=True))}

@@ -115,7 +115,7 @@ class Rewards:
         self.parameters: dict[str, list[Parameter]] = {}
         for item in given:
             name = item.rpartition(":")[2] if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
-            is_model = name == item != EXACT_MATCH and not name.endswith(".py")
+            is_model = isinstance(item, str) and _names_a_model(item)
             if is_model:
                 name = f"model_{len(self.models) + 1}" if self.models else "model"
             if name in self.functions:
@@ -168,6 +168,11 @@ class Rewards:
         if not is_number(value) or isinstance(value, complex) or not abs(float(value)) < LARGEST:
             raise ToolkitError(f"{subject} returned {value!r:.60}, which is not a finite number. {case}")
         return float(value)
+
+
+def _names_a_model(reward: str) -> bool:
+    is_function = reward.endswith(".py") or (":" in reward and not Path(reward).expanduser().is_dir())
+    return reward != EXACT_MATCH and not is_function
 
 
 def _offered(example: Mapping[str, Any], completion: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ A conversation is always tokenised whole, as `apply_chat_template` does it, and 
 Plain transformers therefore gives the same score, whichever token the model reads it from.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,11 +16,12 @@ from toolkit.base.console import note_once
 from toolkit.base.errors import ToolkitError
 from toolkit.base.tensors import batch_to_device
 from toolkit.data.columns import Columns, Row, match
-from toolkit.data.examples import Tell, decode
+from toolkit.data.examples import Encoded, Tell, decode
 from toolkit.data.padding import padded_inputs
 from toolkit.data.tokens import pretruncate
 from toolkit.loss import Loss
 from toolkit.models import heads
+from toolkit.models.fast_paths import without_cache
 from toolkit.models.loading import SavedModel, require_tokenizer, usable_positions
 from toolkit.precision import full_precision
 from toolkit.settings.recipe import RecipeSettings
@@ -51,11 +52,16 @@ class RewardEncoder(PreferenceEncoder):
     def adopt(self, facts: dict[str, bool]) -> None:
         super().adopt(facts | {"chat": True})
 
-    def tokenize_chat(self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell) -> list[Tokens]:
-        super().tokenize_chat(row, prompt, reply, tell)  # This refuses a template that leaves something out.
+    def encode(self, row: Row, tell: Tell) -> Iterator[Encoded]:
+        for pair in super().encode(row, tell):  # Pairs with no prompt do not all have the same input.
+            yield pair._replace(group=pair.group or pair.example["texts"]["chosen"])
+
+    def tokenize_chat(
+        self, row: Row, prompt: list[Message], reply: list[Message], tell: Tell, expand: Callable[[str], str] = str
+    ) -> list[Tokens]:
+        super().tokenize_chat(row, prompt, reply, tell, expand)  # This refuses a template that leaves something out.
         with self._using_template(row) as template:
-            messages = template._shown(prompt + reply)  # noqa: SLF001
-            return [self._whole(render(self.tokenizer, messages, tools_of(row)))]
+            return [self._whole(render(self.tokenizer, template.shown(prompt + reply), tools_of(row)))]
 
     def tokenize_text(self, row: Row, prompt: str, reply: list[Message]) -> Tokens:
         super().tokenize_text(row, prompt, reply)  # This refuses a reply that is more than a text.
@@ -126,8 +132,7 @@ class BradleyTerry(Ranking, BuiltInObjective):
         self._formula = loss
         self._padding_side = "right"
 
-    def check(self, model: Any, data: Any) -> None:
-        model.config.get_text_config().use_cache = False  # A decoder's cache is never read, and makes the host wait.
+    def check(self, model: nn.Module, data: Any) -> None:
         self._padding_side = heads.padding_side(model)
         if self._padding_side == "right":
             self._paths_to_try(model).try_unpadding()
@@ -193,7 +198,7 @@ class RewardModel:
         if self._limit and len(ids) > self._limit:  # The end is kept, since that is where a group's completions differ.
             note_once(f"--reward {self.name} takes {self._limit:,} tokens, so longer conversations lose their start.")
             ids = ids[:1] + ids[1 - self._limit :]
-        with torch.no_grad(), full_precision():
+        with torch.no_grad(), full_precision(), without_cache(self.model):
             return self.model(input_ids=torch.tensor([ids], device=self.model.device)).logits.item()
 
 

@@ -47,8 +47,9 @@ def sample(
 ) -> list[T]:
     """Sample a completion of each prompt, from the first `vocabulary` tokens. Call it on every process.
 
-    The processes take turns at batches that do not depend on their number. The process that samples a completion calls
-    `finish(place of the prompt, ids, log-probabilities)`, and every process gets all the results in order.
+    The processes take turns at batches that do not depend on their number, unless memory limits them. The process that
+    samples a completion calls `finish(place of the prompt, ids, log-probabilities)`, and every process gets all the
+    results in order.
     """
     lengths = list(map(len, prompts))
     wanted = min(settings.generation_batch_size, len(prompts))
