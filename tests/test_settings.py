@@ -81,7 +81,7 @@ def test_a_new_default_keeps_the_fields_help_limit_and_kind():
         seed: int = tk.setting(1, "Mine.")
 
     assert values_of(Mine(), "identity") == {"seed": 1, "batch_size": 4, "optimizer": "adamw", "embedding_lr_ratio": 1}
-    assert describe(Mine)["batch_size"][1]["help"].startswith("Examples per update")
+    assert describe(Mine)["batch_size"][1]["help"].startswith("Examples per training step")
     with pytest.raises(tk.ToolkitError, match="at least 1"):
         Mine(batch_size=0)
 

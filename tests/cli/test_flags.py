@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -115,16 +117,30 @@ def test_a_field_without_a_default_is_a_required_flag():
         parse("", Mine)
 
 
-def test_help_shows_percent_signs_and_defaults_as_written(capsys):
+def test_a_users_class_gets_its_example_its_main_flags_and_its_defaults_first_in_help(capsys):
     @dataclass(kw_only=True)
-    class Mine(tk.Settings):
+    class Mine(tk.ImageSettings):
+        table: str
         share: int = tk.setting(0, "In %.")
+        gamma: float = 2.0
+        compile: bool | None = False
+
+        def defaults(self):
+            return {"learning_rate": 0.5 if self.lora_rank else 0.25, "epochs": 7}
 
     with pytest.raises(SystemExit):
-        tk.parse_settings(Mine, ["--help"], description="Holds out 5% of it.")
-    shown = " ".join(capsys.readouterr().out.split())
-    assert "5% of it" in shown
-    assert "--share N In %. Default: 0." in shown
+        tk.parse_settings(Mine, ["--help"], description="Holds out 5% of it.\n\n    mine.py --gamma 1")
+    start, common, own, *_ = re.split(r"\n\n(?=\w.*:\n)", shown := capsys.readouterr().out)
+    assert start == "Holds out 5% of it.\n\n    mine.py --gamma 1"
+    first = re.findall(r"^  (--[\w-]+)", common, re.M)
+    assert (first[:2], first[-1]) == (["--table", "--data"], "--gamma")
+    assert "--share N In %. Default: 0." in " ".join(own.split())
+    shown = " ".join(shown.split())
+    assert "Default: 0.25, or 0.5 with --lora-rank." in shown
+    assert "Use torch.compile. Default: off." in shown
+    assert "--max-length" not in shown
+    with pytest.raises(tk.ToolkitError, match="does not use --max-length"):
+        parse("--table t --max-length 8", Mine)
 
 
 def pretrain(*flags):
@@ -148,6 +164,51 @@ def test_help_is_answered_without_importing_torch():
 
 def test_a_mistake_ends_with_one_line_and_status_one_without_importing_torch():
     assert pretrain("--batch-size", "0") == (1, "", ["Error: --batch-size must be at least 1, not 0."])
+
+
+COMMANDS = """
+import sys
+import toolkit as tk
+from recipes import distill
+
+for line in sys.argv[1:]:
+    sys.argv = ["distill.py", *line.split()]
+    try:
+        tk.run_command(lambda settings: print("started"), distill.Settings)
+    except SystemExit as error:
+        print(error)
+print("torch" in sys.modules)
+"""
+
+
+def test_a_wrong_path_is_refused_without_importing_torch_and_other_names_are_let_through(tmp_path):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/.toolkit-run.json").write_text("{}")
+    for name in ("a.csv", "book.xlsx"):
+        (tmp_path / name).touch()
+    expected = {
+        "--data a.csv b.csv": "no file or folder b.csv",
+        "--eval-data *.tsv": "no file or folder *.tsv",
+        "--predict ./new": "no file or folder ./new",
+        "--data lost.xlsx@March": "no file or folder lost.xlsx@March",
+        "--config a.yaml": "Could not read --config a.yaml",
+        "--model runs/a/model": "--model runs/a/model: there is no such",
+        "--teacher ./large": "--teacher ./large: there is no such",
+        "--chat-template a.jinja": "--chat-template a.jinja: there is no such",
+        "--from-checkpoint saved": "saved is not a checkpoint",
+        "--output-dir a.csv/run": "a.csv is not a writable folder",
+        "--dta a.csv": "Did you mean --data?",
+        "--data *.csv book.xlsx@March saved@train user/set:en@train#main --model user/model": "started",
+        "--predict a.csv --data moved.csv --teacher ./moved": "started",
+        "--output-dir saved --from-checkpoint ./pruned": "started",
+        "--preview --output-dir a.csv/run": "started",
+    }
+    command = [sys.executable, "-c", COMMANDS, *expected]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    *lines, has_torch = done.stdout.splitlines()
+    assert [(part, line) for part, line in zip(expected.values(), lines, strict=True) if part not in line] == []
+    assert has_torch == "False"
 
 
 def test_the_advice_after_ctrl_c_does_not_lead_to_overwriting_the_work(monkeypatch, capsys):

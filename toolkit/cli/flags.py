@@ -1,4 +1,4 @@
-"""Reads settings from flags and a `--config` file. Nothing heavy is imported, so mistakes are reported at once.
+"""Runs a command: reads its flags and `--config` file, and checks its paths. Nothing heavy is imported for that.
 
 tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compile` for a switch that may be unset, and
 `--push-to-hub` without a name, and takes `--data a b` or `--data a --data b`, but not both.
@@ -7,33 +7,51 @@ tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compil
 import argparse
 import difflib
 import json
+import os
+import shlex
 import sys
 import time
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 
-from toolkit.base.console import is_main_process
-from toolkit.base.errors import ToolkitError
-from toolkit.base.run_folder import MARKER
+from toolkit.base.console import is_main_process, say
+from toolkit.base.errors import ToolkitError, require_if_path
+from toolkit.base.run_folder import MARKER, require_checkpoint
 from toolkit.checkpoint.migrate import migrate_config
 from toolkit.checkpoint.saved_settings import is_export_of, read_run, saved_values
+from toolkit.cli.help import grouped_flags, placeholder
+from toolkit.data.files import require_source
 from toolkit.distributed.processes import leave_process_group
 from toolkit.settings.fields import default_of, describe, flag, with_flags, without_none
+from toolkit.settings.recipe import FinetuneSettings, RecipeSettings
 from toolkit.settings.run import Settings
 
 S = TypeVar("S", bound=Settings)
+PIPELINES = {  # For each objective of pretraining, the pipeline that loads the model, and an input to try.
+    "causal": ("text-generation", '"The", max_new_tokens=40'),
+    "mlm": ("fill-mask", '"The " + pipe.tokenizer.mask_token'),
+}
 MAX_CONFIG_VALUES = 1_000_000  # A few lines of YAML aliases can expand to billions of values.
 
 
 def run_command(main: Callable[[S], object], cls: type[S]) -> None:
-    """Call `main` with the command line's settings. A user's mistake ends with one message and exit status 1."""
+    """Read the command line into the `Settings` class `cls`, and call `main(settings)`.
+
+    The docstring of the script opens its `--help`. A wrong flag or path is reported before `main` is called. Any
+    `ToolkitError` ends the script with one message and exit status 1.
+    """
     try:
-        main(parse_settings(cls, description=sys.modules[main.__module__].__doc__))
+        settings = parse_settings(cls, description=sys.modules[main.__module__].__doc__)
+        _check_paths(settings)
+        results = main(settings)
+        if isinstance(results, dict) and "steps_trained" in results:
+            _say_how_to_use(settings)
     except ToolkitError as error:
         if not is_main_process():
             time.sleep(5)  # If the main process has the same error, it prints it and the launcher ends this process.
@@ -47,8 +65,49 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
             leave_process_group()
 
 
+def _check_paths(settings: Settings) -> None:
+    """Refuse a path that the command will need and cannot use, without waiting for torch to be imported."""
+    folder = Path(os.path.expanduser(settings.output_dir)).absolute()
+    given = settings.given()  # A script may create the files that its defaults name.
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    only_reads = given.get("preview") or given.get("prepare_only")
+    if not only_reads and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ToolkitError(f"Could not write to --output-dir {folder}: {nearest} is not a writable folder.")
+    if settings.from_checkpoint and not (folder / MARKER).exists():  # A branch that has begun no longer needs it.
+        require_checkpoint(settings.from_checkpoint)
+    if not isinstance(settings, RecipeSettings):
+        return
+
+    for name in ["predict"] if given.get("predict") else ["data", "eval_data"]:
+        for source in given[name] if isinstance(given.get(name), list) else ():
+            require_source(source)
+    for_training = () if settings.eval_only else ("teacher", "reference_model")
+    for name in ("model", "tokenizer", "chat_template", *for_training):
+        require_if_path(flag(name), str(given.get(name)))
+
+
+def _say_how_to_use(settings: Settings) -> None:
+    """Print where a finished run's report is, and a command that uses its model."""
+    folder = Path(settings.output_dir).expanduser()
+    say(f"\nThe report is {folder / 'report.html'}")
+    if not (folder / "model").is_dir():
+        return
+    if isinstance(settings, FinetuneSettings):
+        command = ["python", sys.argv[0], "--output-dir", str(folder), "--predict", "FILE"]
+    elif (objective := getattr(settings, "objective", None)) in PIPELINES:
+        task, arguments = PIPELINES[objective]
+        load = f'import transformers; pipe = transformers.pipeline("{task}", {json.dumps(str(folder / "model"))})'
+        command = ["python", "-c", f"{load}; print(pipe({arguments}))"]
+    else:
+        return
+    say(f"To use the model, run:\n  {shlex.join(command)}")
+
+
 def parse_settings(cls: type[S], arguments: Sequence[str] | None = None, description: str | None = None) -> S:
-    """Read the flags. What they leave out comes from `--config FILE`, then any saved run, then the defaults."""
+    """Return the settings that a list of `arguments` gives, by default those of the command line.
+
+    A setting without a flag comes from `--config FILE`, then from any saved run, and then from its default.
+    """
     flags = _read_flags(cls, sys.argv[1:] if arguments is None else arguments, description)
     config = _config_values(cls, Path(flags.pop("config")).expanduser(), flags) if "config" in flags else {}
     given = _with_one_length(config) | _with_one_length(flags)
@@ -67,7 +126,7 @@ def _with_one_length(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_flags(cls: type[Settings], words: Sequence[str], description: str | None) -> dict[str, Any]:
-    parsed, unknown = _parser(cls, description).parse_known_args([_dashed(word) for word in words])
+    parsed, unknown = _parser(cls, description or "").parse_known_args([_dashed(word) for word in words])
     if unknown:
         name = unknown[0].partition("=")[0]
         advice = _suggestion(name, map(flag, with_flags(cls))) or " The launcher's own flags go before the script."
@@ -88,36 +147,41 @@ class Parser(argparse.ArgumentParser):
         raise ToolkitError(f"{message}. See --help.")
 
 
-def _parser(cls: type[Settings], description: str | None) -> argparse.ArgumentParser:
+def _parser(cls: type[Settings], description: str) -> argparse.ArgumentParser:
+    has_example = "\n    " in description
     parser = Parser(
-        usage="%(prog)s [--config FILE] [flags]",
+        usage=argparse.SUPPRESS if has_example else "accelerate launch %(prog)s [flags]",
         description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="YAML or JSON settings, such as a run's config.json.")
-    defaults = {item.name: item.default for item in fields(cls)}
-    for name, (hint, about) in with_flags(cls).items():
-        is_switch_or_name = hint == str | bool
-        hint = without_none(hint)
-        text = about["help"]
-        origin = typing.get_origin(hint)
-        options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(hint, "VALUE")}
-        if hint is bool:
-            options = {"action": argparse.BooleanOptionalAction}
-        elif is_switch_or_name:
-            options = {"nargs": "?", "const": True, "metavar": "NAME"}
-        elif origin in (list, tuple):
-            options |= {"nargs": "*" if origin is list else "+", "action": "extend"}
-        elif origin is Literal:
-            options["metavar"] = "|".join(map(str, typing.get_args(hint)))
-        if defaults[name] is not False and defaults[name] not in (None, MISSING, ""):
-            text += f" Default: {defaults[name]}."
-        parser.add_argument(flag(name), dest=name, help=text.replace("%", "%%"), **options)
-        if is_switch_or_name:
-            parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false")
+    hints = {name: hint for name, (hint, _) in describe(cls).items()}
+    for heading, texts in grouped_flags(cls, description).items():
+        group = parser.add_argument_group(heading)
+        for name, text in texts.items():
+            _add_flag(group, name, hints[name], text.replace("%", "%%"))
+    for name in hints.keys() & cls.UNUSED:  # The settings explain why they refuse these.
+        _add_flag(parser, name, hints[name], argparse.SUPPRESS)
+    group = parser.add_argument_group("General")
+    group.add_argument("--config", metavar="FILE", help="Read settings from YAML or JSON, such as a run's config.json.")
+    group.add_argument("-h", "--help", action="help", help="Show this help and exit.")
     return parser
+
+
+def _add_flag(group: Any, name: str, hint: Any, text: str) -> None:
+    options: dict[str, Any] = {"metavar": placeholder(name, hint)}
+    origin = typing.get_origin(without_none(hint))
+    if without_none(hint) is bool:
+        options = {"action": argparse.BooleanOptionalAction}
+    elif hint == str | bool:
+        options |= {"nargs": "?", "const": True}
+    elif origin in (list, tuple):
+        options |= {"nargs": "*" if origin is list else "+", "action": "extend"}
+    group.add_argument(flag(name), dest=name, help=text, **options)
+    if hint == str | bool:
+        group.add_argument(flag(f"no_{name}"), dest=name, action="store_false")
 
 
 def _dashed(word: str) -> str:

@@ -52,14 +52,14 @@ class Job:
         return isinstance(error, _Done)
 
     def load_examples(self, encoder: Encoder) -> tuple[Any, dict[str, Any]]:
-        """Return `toolkit.load_examples(encoder)`, and adopt the encoder's settings. The data is then ready."""
+        """Return the training examples and the evaluation sets. Under `--preview` or `--prepare-only`, end the job."""
         self.settings = encoder.settings
         examples = load_examples(encoder)
         self.data_is_ready()
         return examples
 
     def data_is_ready(self) -> None:
-        """Let the other processes go on. A recipe that prepares its data without `load_examples` calls this."""
+        """Let the waiting processes start, or end a `--prepare-only` job. `load_examples` calls this for you."""
         self._main_first.close()
         if self.settings.prepare_only or getattr(self.settings, "preview", False):
             raise _Done

@@ -1,8 +1,10 @@
 """What a file's name tells, and how to open the file as bytes or as lines."""
 
 import codecs
+import glob
 import io
 import lzma
+import os
 import re
 import shutil
 import tempfile
@@ -16,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fsspec
-import pyarrow as pa
 
 from toolkit.base.errors import ToolkitError
 from toolkit.settings.recipe import RecipeSettings
@@ -27,6 +28,10 @@ TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "d
 RECORD_SUFFIXES = (*TEXT_FORMATS, *BINARY_FORMATS)
 FORMATS = TEXT_FORMATS | BINARY_FORMATS | dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *COMPRESSIONS)
+FILE_PART = re.compile(r"(?P<file>.+\.(?:(?P<workbook>xls[xm])|json))@(?P<part>.+)", re.IGNORECASE)
+HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|devel|eval", "test": "test|testing"}
 DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
@@ -51,6 +56,22 @@ class ReadOptions(NamedTuple):
         given = [value for name, value in vars(settings).items() if name.endswith("_column") and isinstance(value, str)]
         names = {name for value in given for name in (value, *value.split(",")) if not name.isdigit()}
         return ReadOptions(settings.encoding, settings.delimiter, settings.header, settings.quoting, frozenset(names))
+
+
+def require_source(spec: str) -> None:
+    """Refuse a data source that names nothing on this machine, and cannot be a Hub id."""
+    if not spec.strip():
+        raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
+    path = str(Path(os.path.expanduser(spec)))
+    part = FILE_PART.fullmatch(os.path.expanduser(spec))
+    is_local = os.path.exists(path) or (part and os.path.isfile(part["file"]))
+    if is_local or any(glob.iglob(path, recursive=True)):
+        return
+    parts = HUB_NAME.fullmatch(spec)
+    name = parts["name"] if parts else spec
+    is_hub_id = Path(name).suffix.lower() not in FILE_SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if not is_hub_id and not os.path.isdir(os.path.expanduser(name)):
+        raise ToolkitError(f"There is no file or folder {spec}.")
 
 
 def split_of(name: str) -> str | None:
@@ -106,6 +127,8 @@ def _open(path: Path, compression: str | None) -> Any:
     if compression is None:
         return path.open("rb")
     if compression == "zstd":  # fsspec would need a further package for this.
+        import pyarrow as pa  # `--help` imports this module, and should not wait for pyarrow.
+
         return io.BufferedReader(pa.input_stream(str(path), compression))
     if compression == "zip":  # fsspec would take the first member, which may be a README.
         try:

@@ -25,8 +25,11 @@ from toolkit.data.columns import Entry, Record, as_record, to_python
 from toolkit.data.conll import holds_words, is_word_per_line, read_conll
 from toolkit.data.files import (
     BINARY_FORMATS,
-    COMPRESSIONS,
+    FILE_PART,
+    FILE_SUFFIXES,
     FORMATS,
+    HUB_NAME,
+    OTHER_SPREADSHEETS,
     RECORD_SUFFIXES,
     ReadOptions,
     encoding_of,
@@ -34,6 +37,7 @@ from toolkit.data.files import (
     is_binary,
     is_description,
     name_words,
+    require_source,
     split_of,
     without_compression,
     zip_members,
@@ -44,12 +48,9 @@ from toolkit.data.spreadsheets import read_delimited, read_workbook, sheet_to_sc
 from toolkit.settings.fields import InMemory
 from toolkit.settings.recipe import RecipeSettings
 
-OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-FILE_SUFFIXES = (".txt", ".md", *FORMATS, *OTHER_SPREADSHEETS, *COMPRESSIONS)
 OTHER_DATA = (".arrow", ".feather", ".pkl", ".pickle", ".tar", ".tgz", ".7z", ".rar")
 DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".epub")
 TEXT_COLUMNS = ("text", "content", "document", "body", "code", "sentence")
-HUB_NAME = re.compile(r"(?P<name>[^:@#]+)(:(?P<config>[^:@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 DATA_SUFFIXES = (".txt", *RECORD_SUFFIXES)
 STANDARD_LIBRARY = "Python's standard library"
@@ -211,7 +212,7 @@ def _find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> 
 def _parts_of_file(spec: str) -> list[Source]:
     """Return the sheets or the JSON list that a spec such as `book.xlsx@March` names. Any other spec names none."""
     name = os.path.expanduser(spec)
-    found = re.fullmatch(r"(?P<file>.+\.(?:(?P<workbook>xls[xm])|json))@(?P<part>.+)", name, re.IGNORECASE)
+    found = FILE_PART.fullmatch(name)
     if not found or not os.path.isfile(found["file"]) or os.path.exists(name):
         return []
     file = Path(found["file"])
@@ -250,8 +251,7 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     if isinstance(spec, InMemory):
         return _in_memory(spec, streaming)
     path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt.
-    if not spec.strip():
-        raise ToolkitError("A data source is an empty string. Name a file, a folder or a Hub data set.")
+    require_source(spec)
     if path.is_dir():
         return _load_dataset(spec) if _saved_to_disk(path) else _data_files(spec, walk(path), tables, cache)
     if path.exists():
@@ -262,11 +262,6 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
         return _data_files(spec, list(files), tables, cache)
-    parts = HUB_NAME.fullmatch(spec)
-    name = parts["name"] if parts else spec
-    is_hub_id = Path(name).suffix.lower() not in FILE_SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    if not is_hub_id and not os.path.isdir(os.path.expanduser(name)):
-        raise ToolkitError(f"There is no file or folder {spec}.")
     return _load_dataset(spec, streaming)
 
 

@@ -170,7 +170,10 @@ class Splitter:
 
 
 def tokenize(corpus: Corpus, tokenizer: Any, *, masked: bool = False) -> CachedTokens:
-    """Return the corpus's tokens from the cache or, for a stream, its sample's. `masked` is for an encoder."""
+    """Tokenise a corpus from `load_corpora`, for `CausalRows` or, if `masked`, for `MaskedRows`.
+
+    The tokens are cached on disk. For a streamed corpus, only a sample is tokenised.
+    """
     splitter = Splitter(tokenizer, masked)
 
     def build(folder: Path) -> None:
@@ -231,7 +234,7 @@ def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Doc
 
 
 def train_bpe(corpus: Corpus, vocab_size: int, *, masked: bool = False) -> Any:
-    """Train a byte-level BPE, with a decoder's special tokens or, if `masked`, an encoder's."""
+    """Train a byte-level BPE tokenizer on a corpus. If `masked`, it has the special tokens of a masked model."""
     from transformers import PreTrainedTokenizerFast  # This import is slow.
 
     special = MASKED_TOKENS if masked else CAUSAL_TOKENS

@@ -129,7 +129,8 @@ class Reporter:
         self._plot({"step": step, "loss": scores.loss})
         if self._bar is not None:
             reward = f"  reward {scores.terms['reward']:.4f}" if "reward" in scores.terms else ""
-            status = f"loss {scores.loss:.4f}{reward}  lr {learning_rate:.2e}  {speed:,.0f} tokens/s"
+            unit = "examples" if tokens == scores.examples else "tokens"  # An example with no tokens counts as one.
+            status = f"loss {scores.loss:.4f}{reward}  lr {learning_rate:.2e}  {speed:,.0f} {unit}/s"
             self._bar.advance(1, status, always=is_first_or_last)
         if self._profiler is not None:
             self._profiler.step()
@@ -139,7 +140,7 @@ class Reporter:
         self._halved_to = size
         note(f"step {step:,} ran out of memory, so the micro-batch size is now {size}. That changes the dropout draws.")
 
-    def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+    def evaluation(self, step: int, scores: Mapping[str, float], *, printed: bool = True) -> None:
         """Report an evaluation, which may come before, during or after the loop."""
         self._trackers.start(step)
         self._write({"step": step, **scores})
@@ -147,7 +148,8 @@ class Reporter:
         if self._has_trained and not self.is_training:  # The end of the loop will not do these again.
             self._trackers.finish()
             self._report(with_page=True)
-        say(f"step {step:,}  {format_scores(scores)}")
+        if printed:
+            say(f"step {step:,}  {format_scores(scores)}")
 
     def samples(self, step: int, samples: Iterable[str | Mapping[str, Any]]) -> None:
         self._journal.samples[str(step)] = show_samples(samples)
@@ -217,7 +219,7 @@ def show_samples(samples: Iterable[str | Mapping[str, Any]]) -> list[dict[str, s
     for sample in [samples] if isinstance(samples, str | Mapping) else samples:
         parts = sample if isinstance(sample, Mapping) else {"sample": sample}
         kept.append({str(name): str(text) for name, text in parts.items()})
-        say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in kept[-1].items()))
+        say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in kept[-1].items() if text))
     return kept
 
 
@@ -232,7 +234,9 @@ def announce(
 ) -> dict[str, str]:
     """Print a run's device, model, data and batch, and return those lines by their labels."""
     micro_batch_size = 1 if has_groups else min(settings.micro_batch_size or 1, settings.batch_size)
-    cut = "whole groups" if has_groups else f"in micro-batches of up to {micro_batch_size:,}"
+    batch = f"{settings.batch_size:,} {'groups' if has_groups else 'examples'} per step"
+    if not has_groups and micro_batch_size < settings.batch_size:
+        batch += f", in micro-batches of up to {micro_batch_size:,}"
     device = accelerator.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     processes = f"{accelerator.num_processes} process{'es' * (accelerator.num_processes > 1)}"
@@ -241,7 +245,7 @@ def announce(
         "Device": ", ".join([name, processes, settings.precision, *options]),
         "Model": f"{describe_model(model)}, {' and '.join(type(optimizer).__name__ for optimizer in optimizers)}",
         "Data": _describe_data(data),
-        "Batch": f"up to {settings.batch_size:,} {cut}, for {steps:,} steps",
+        "Batch": f"{batch}, for {steps:,} steps",
     }
     for label, text in lines.items():
         for line in text.splitlines():

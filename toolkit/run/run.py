@@ -86,7 +86,10 @@ class _Step:
 
 
 class Run:
-    """A training run whose result depends on its settings, and not on its layout. It resumes by itself.
+    """A training run, with its batches, optimizer, evaluations and checkpoints. It resumes by itself.
+
+    Call `fit()`, or write the loop yourself as `for batch in run: run.step(batch)`. `objective` is an `Objective`, or
+    a function `loss_fn(model, batch)`.
 
     `train` and `valid` are lists or indexed data sets of examples. `valid` may be a dict of them by name, and `train`
     may be a `Stream`, or what `mix` returns.
@@ -244,7 +247,7 @@ class Run:
         return self.results
 
     def every(self, steps: Interval | None) -> bool:
-        """Return true at each multiple of `steps`, or each end of an "epoch", and at the last step. 0 means never."""
+        """Return true every `steps` steps, or after each "epoch", and at the last step. 0 means never."""
         if not steps:
             return False
         if self.steps_done == self.total_steps:
@@ -457,11 +460,11 @@ class Run:
             )
 
     def examples(self) -> list[Any]:
-        """Return the examples of the loop's present batch, over all processes, as the data has them."""
+        """Return the examples of the current batch, over all processes, before they are collated."""
         return self._feed.examples(self._step.number)
 
     def cut(self, examples: Sequence[Any]) -> Window:
-        """Return a batch of these examples, to step on in place of the loop's. Every process gives the same list."""
+        """Make a batch of `examples`, to pass to `step` instead of the loop's. Every process gives the same list."""
         self._step.replacement = examples
         return self._cut()
 
@@ -540,7 +543,8 @@ class Run:
             return scores
 
         self._optimizers.step_plateau_schedulers(self._best.observe(step, scores, self.settings))
-        self._reporter.evaluation(step, scores)
+        is_final = in_loop and step == self.total_steps and not exports_best(self.settings)
+        self._reporter.evaluation(step, scores, printed=not is_final)  # The final scores are printed next.
         # A checkpoint of this step lacks the score, so it is written again. Outside the loop, one is written in any
         # case, because these may be the best weights and the next step would change them.
         was_saved = self._saved_step == step
@@ -565,7 +569,7 @@ class Run:
     # Saving and finishing
 
     def save(self) -> None:
-        """Write a checkpoint, unless the last step was not finite: the last good checkpoint is then worth more."""
+        """Write a checkpoint. If the last step's loss or gradient was not finite, nothing is written."""
         self._join_requests(Call.RUN_SAVE)
         self._save()
 

@@ -19,10 +19,14 @@ LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le,
 
 
 def setting(default: Any, help: str = "", *, kind: Kind | None = None, has_flag: bool = True, **limits: float) -> Any:
-    """Return a field of a `Settings` class. What is left out here is inherited from the field that it overrides.
+    """Declare a field of a `Settings` class, with the `help` that its flag shows.
 
-    On resume, an "identity" setting must not change, a "schedule" setting changes only with --allow-change, and a
-    "free" setting (the default) may always change. An "action" applies to one launch and is not saved.
+    For example, `gamma: float = tk.setting(2.0, "Focal loss exponent.", kind="identity", at_least=0)` adds `--gamma`.
+    A field that overrides another inherits whatever is left out here.
+
+    The `kind` says what a resume allows. An "identity" setting must not change, a "schedule" setting changes only with
+    --allow-change, and a "free" setting (the default) may always change. An "action" is for one launch, and not saved.
+
     A setting without a flag is a fact that a run stores about itself, such as the rule for its held-out part.
     The `limits` on a number are `at_least`, `above`, `at_most` and `below`.
     """

@@ -38,39 +38,49 @@ PRESETS = {
 
 
 def find_preset(name: str) -> Preset | None:
-    """Return the preset of that name, unless a model's folder has the same name."""
+    """Return the entry of `PRESETS` with this name. Return None if there is none, or a model's folder has the name."""
     has_config = any(os.path.exists(os.path.join(name, file)) for file in ("config.json", "adapter_config.json"))
     return None if has_config and not os.path.exists(os.path.join(name, MARKER)) else PRESETS.get(name)
 
 
 @dataclass(kw_only=True)
 class RecipeSettings(Settings):
-    """Adds the settings for models and data, which mean the same in every recipe."""
+    """`Settings` with the flags for a model and its data, such as `--model` and `--data`. Every recipe has them."""
 
     model: str = setting("", "Hub id or folder of the model.", kind="identity")
     revision: str | None = setting(None, "Branch, tag or commit of the model on the Hub.", kind="identity")
     tokenizer: str | None = setting(None, "Hub id or folder of the tokenizer. Default: the model's tokenizer.")
     dropout: float | None = setting(
-        None, "Replace every dropout rate of the model.", kind="identity", at_least=0, below=1
+        None,
+        "Set every dropout rate of the model to this. Default: the model's rates.",
+        kind="identity",
+        at_least=0,
+        below=1,
     )
     attention: str | None = setting(None, "Attention implementation, such as sdpa or eager.")
-    data: list[str] = setting([], "Training data: files, folders, globs or Hub data sets.")
+    data: list[str] = setting([], "Files, folders, patterns or Hub data sets to train on.")
     weights: list[float] = setting(
-        [], "Proportions in which to mix the sources of --data. Default: their sizes.", above=0
+        [], "Proportions in which to mix the sources of --data, such as 3 1. Default: their sizes.", above=0
     )
-    eval_data: list[str] = setting([], "Evaluation sets, each scored separately. Default: a held-out part of --data.")
+    eval_data: list[str] = setting(
+        [], "Data to evaluate on. Each source is scored separately. Default: a held-out part of --data."
+    )
     text_column: str | None = setting(None, "Text column, or several to join as a,b. Default: detected.")
-    where: list[str] = setting([], "Read only the rows in which COLUMN=VALUE.")
+    where: list[str] = setting([], "Read only the rows that match a condition such as language=en.")
     ignore_columns: list[str] = setting([], "Names or patterns of columns to ignore. '*' ignores every unused column.")
     allow_overlap: bool = setting(False, "Also train on inputs that are in the evaluation data, to overfit on purpose.")
     encoding: str | None = setting(None, "Encoding of the data files. Default: detected.")
     delimiter: str | None = setting(None, "Column delimiter of a table, such as ; or tab. Default: detected.")
     header: bool | None = setting(None, "Whether a table's first row names its columns. Default: detected.")
-    quoting: bool | None = setting(None, "Whether quotes enclose a table's fields. Default: detected.")
+    quoting: bool | None = setting(None, "Whether quotation marks in a table enclose its fields. Default: detected.")
     cache_dir: str | None = setting(None, "Folder for prepared data. Default: toolkit/ under HF_HOME.")
-    max_length: int | None = setting(None, "Maximum tokens per example.", kind="identity", at_least=4)
-    prepare_only: bool = setting(False, "Fill the data cache and exit.", kind="action")
-    eval_only: bool = setting(False, "Score --model without training it.", kind="action")
+    max_length: int | None = setting(
+        None, "Maximum tokens per example. Default: the model's limit, up to 1,024.", kind="identity", at_least=4
+    )
+    prepare_only: bool = setting(False, "Read and tokenise the data into the cache, and exit.", kind="action")
+    eval_only: bool = setting(
+        False, "Score --model, or the finished run in --output-dir, without training.", kind="action"
+    )
 
     # These have no flags. They are set from the saved run that a command uses.
     held_out_by: Literal["text", "words", "tokens"] = setting(
@@ -99,11 +109,18 @@ class RecipeSettings(Settings):
 
 @dataclass(kw_only=True)
 class FinetuneSettings(RecipeSettings):
-    """Adds the settings that every fine-tuning recipe has."""
+    """`RecipeSettings` with the flags of every fine-tuning recipe, such as `--lora-rank` and `--predict`."""
 
-    learning_rate: float = setting(None, "Peak learning rate. Default: set by the recipe, and higher with LoRA.")
-    lora_rank: int | None = setting(None, "Train a LoRA adapter of this rank.", kind="identity", at_least=1)
-    lora_alpha: float | None = setting(None, "LoRA's alpha. Default: twice the rank.", kind="identity", above=0)
+    learning_rate: float = setting(None, "Peak learning rate.")
+    lora_rank: int | None = setting(
+        None, "Train a LoRA adapter of this rank, such as 16, which needs less memory.", kind="identity", at_least=1
+    )
+    lora_alpha: float | None = setting(
+        None,
+        "Scale the adapter's output by this value divided by the rank. Default: twice the rank.",
+        kind="identity",
+        above=0,
+    )
     lora_targets: list[str] = setting(
         [], "Parts to adapt, such as q_proj or experts. '!NAME' excludes a part. Default: all-linear.", kind="identity"
     )
@@ -114,18 +131,20 @@ class FinetuneSettings(RecipeSettings):
     merge_adapter: bool = setting(False, "Export the merged model as well as the adapter.")
     adapter_only: bool = setting(False, "Export only the adapter, even if peft is then needed to load it.")
     merge_dtype: Literal["fp32", "bf16", "fp16", "base"] = setting(
-        "fp32", "Type of the merged weights. base is the type of --model. 16 bits may round a small update away."
+        "fp32", "Precision of the merged model. base keeps that of --model. 16 bits may lose small updates."
     )
     add_tokens: list[str] = setting([], "Tokens to add to the tokenizer and the model.", kind="identity")
     special_tokens: bool = setting(False, "Mark --add-tokens as special, so that decoding skips them.", kind="identity")
     trains_stop_tokens: bool = setting(True, "With LoRA, also train new stop tokens.", kind="identity", has_flag=False)
     freeze: list[str] = setting([], "Names or patterns of parts to freeze, such as 'layer.[0-2]'.", kind="identity")
     metric: list[str] = setting(
-        [], "Extra scores, each file.py:function or an `evaluate` module as NAME:config,option=value."
+        [], "Extra scores to compute. Each is file.py:function, or an `evaluate` module as NAME:config,option=value."
     )
-    predict: list[str] = setting([], "Write the predictions of --model for this data, without training.")
+    predict: list[str] = setting(
+        [], "Write predictions for this data, using --model or the finished run in --output-dir."
+    )
     predict_format: Literal["jsonl", "csv"] = setting(
-        "jsonl", "Format of the predictions. csv is written beside jsonl."
+        "jsonl", "Format of the predictions. csv writes a CSV file as well as the JSONL file."
     )
     preview: bool = setting(False, "Show examples as the model will see them, and exit.", kind="action")
 

@@ -25,53 +25,73 @@ HIGHER_IS_BETTER = (
 
 @dataclass(kw_only=True)
 class Settings:
-    """Holds everything that a `Run` needs to know. A recipe subclasses it to add its own settings."""
+    """The settings of a `Run`, as a dataclass. Each field is also a flag: `batch_size` is `--batch-size`.
 
-    UNUSED: ClassVar[tuple[str, ...]] = ()  # inherited settings that this recipe does not use, and so refuses
+    To add a setting or change a default, subclass it under `@dataclass(kw_only=True)`. `UNUSED` may list inherited
+    settings that a subclass does not use. They are left out of `--help`, and any value but the default is refused.
+    """
 
-    output_dir: str = setting("runs/default", "Run folder. Running the same command again resumes the run.")
+    UNUSED: ClassVar[tuple[str, ...]] = ()
+
+    output_dir: str = setting(
+        "runs/default", "Folder for the model, checkpoints and report. Running the same command again resumes."
+    )
     seed: int = setting(0, "Seed for the example order, masking and dropout.", kind="identity", at_least=0)
-    batch_size: int = setting(32, "Examples per update, over all processes.", kind="identity", at_least=1)
-    micro_batch_size: int | None = setting(None, "Maximum examples per forward pass. Default: automatic.", at_least=1)
-    steps: int | None = setting(None, "Length of the run in updates.", kind="schedule", at_least=1)
-    epochs: float | None = setting(None, "Length of the run in epochs.", kind="schedule", above=0)
+    batch_size: int = setting(32, "Examples per training step, over all processes.", kind="identity", at_least=1)
+    micro_batch_size: int | None = setting(
+        None, "Maximum examples per forward pass. Lower it to save memory. Default: automatic.", at_least=1
+    )
+    steps: int | None = setting(
+        None, "Length of the run in steps, as an alternative to --epochs.", kind="schedule", at_least=1
+    )
+    epochs: float | None = setting(None, "Length of the run in passes over the data.", kind="schedule", above=0)
 
     optimizer: Literal["adamw", "adamw8bit", "muon"] = setting(
         "adamw",
-        "Optimizer. adamw8bit stores its moments in 8 bits. muon trains matrices, and uses AdamW for the rest.",
+        "Optimizer. adamw8bit saves memory. muon trains matrices with Muon and the rest with AdamW.",
         kind="identity",
     )
     learning_rate: float = setting(1e-4, "Peak learning rate.", kind="schedule", at_least=0)
     schedule: Literal["wsd", "cosine", "linear", "constant"] = setting(
-        "linear", "Schedule after the warm-up. wsd holds the peak rate and then decays.", kind="schedule"
+        "linear", "Learning rate schedule after the warm-up. wsd holds the peak rate and then decays.", kind="schedule"
     )
-    decay_share: float = setting(0.2, "Share of the run over which wsd decays.", kind="schedule", at_least=0, at_most=1)
+    decay_share: float = setting(
+        0.2, "Fraction of the run over which the wsd schedule decays.", kind="schedule", at_least=0, at_most=1
+    )
     embedding_lr_ratio: float = setting(
         1.0,
         "Multiplier for the embeddings' learning rate. It does not increase their weight decay.",
         kind="identity",
         above=0,
     )
-    warmup: float = setting(0.05, "Warm-up steps or, below 1, a share of the run.", kind="schedule", at_least=0)
+    warmup: float = setting(
+        0.05, "Number of warm-up steps. A value below 1 is a fraction of the run.", kind="schedule", at_least=0
+    )
     min_lr_ratio: float = setting(
-        0.0, "Final learning rate, as a share of the peak.", kind="schedule", at_least=0, at_most=1
+        0.0, "Final learning rate, as a fraction of the peak.", kind="schedule", at_least=0, at_most=1
     )
     weight_decay: float = setting(0.01, "Decoupled weight decay. Norms and biases are not decayed.", at_least=0)
-    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's two betas.", at_least=0, below=1)
-    muon_momentum: float = setting(0.95, "Muon's momentum.", at_least=0, below=1)
+    betas: tuple[float, float] = setting(
+        (0.9, 0.999), "Decay rates of AdamW's two moving averages.", at_least=0, below=1
+    )
+    muon_momentum: float = setting(0.95, "Momentum of the Muon optimizer.", at_least=0, below=1)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.", at_least=0)
-    max_skipped: int = setting(5, "Stop after this many non-finite steps in a row.", at_least=1)
+    max_skipped: int = setting(
+        5, "Stop after this many steps in a row with a NaN or infinite loss or gradient.", at_least=1
+    )
     whole_batch: bool = setting(
-        True, "Compute in-batch losses and expert balancing over the whole batch, not per micro-batch."
+        True, "Compute a loss that compares examples, such as expert balancing, over the whole batch."
     )
 
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "Precision of the forward pass.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "Precision of the forward pass. auto is bf16 where the device supports it."
+    )
     shard: bool = setting(False, "Split the weights, gradients and optimizer state over the processes (FSDP2).")
     shard_group_size: int | None = setting(
         None, "Shard within groups of this many processes, and replicate across the groups.", at_least=2
     )
-    gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
-    fast_paths: bool = setting(True, "Use the fast paths, such as the fused loss and skipping padding.")
+    gradient_checkpointing: bool = setting(False, "Save memory by recomputing activations in the backward pass.")
+    fast_paths: bool = setting(True, "Save time and memory by skipping padding and computing the loss in chunks.")
     compile: bool | None = setting(None, "Use torch.compile. Default: on if the run is long enough to gain from it.")
     tf32: bool = setting(False, "On NVIDIA GPUs, speed up fp32 products by rounding their inputs to 11 bits.")
     deterministic: bool = setting(
@@ -83,23 +103,25 @@ class Settings:
     )
     workers: int = setting(0, "Data loader workers per training process.", at_least=0)
 
-    log_every: int = setting(10, "Steps between rows of metrics.jsonl.", at_least=1)
+    log_every: int = setting(10, "Write the loss to metrics.jsonl every N steps.", at_least=1)
     log_with: list[str] = setting([], "Accelerate trackers to log to, such as tensorboard or wandb.")
-    profile: bool = setting(False, "Profile this launch's third to fifth step.", kind="action")
+    profile: bool = setting(
+        False, "Profile three steps, and write a summary and a trace to the run folder.", kind="action"
+    )
     eval_every: Interval = setting(
         500, "Steps between evaluations, or 'epoch'. 0 evaluates only at the end.", at_least=0
     )
-    eval_limit: int | None = setting(None, "Maximum examples per set in a mid-run evaluation.", at_least=1)
+    eval_limit: int | None = setting(None, "Maximum examples per set in an evaluation during training.", at_least=1)
     final_eval_limit: int | None = setting(
         None, "Maximum examples per set in the final evaluation.", kind="action", at_least=1
     )
-    best_metric: str = setting("eval_loss", "Score that picks the best checkpoint.")
+    best_metric: str = setting("eval_loss", "Name of the score that decides which checkpoint is the best.")
     higher_is_better: bool | None = setting(
         None, "Whether a higher --best-metric is better. Default: inferred from its name."
     )
     patience: int | None = setting(None, "Stop after this many evaluations without a new best score.", at_least=1)
     export: Literal["best", "last"] | None = setting(
-        None, "Weights to export. Default: best with --patience, and otherwise last."
+        None, "Whether to export the best or the last weights. Default: best with --patience, otherwise last."
     )
     push_to_hub: str | bool = setting(
         False, "Upload the export to this Hub repository. With no name, the run folder's name is used.", kind="action"
@@ -116,10 +138,14 @@ class Settings:
         "Number of recent checkpoints to keep. The best one, and the last one before a wsd decay, are also kept.",
         at_least=1,
     )
-    keep_every: int | None = setting(None, "Also keep a checkpoint at each multiple of this step.", at_least=1)
-    from_checkpoint: str | None = setting(None, "Branch a new run from this checkpoint folder.")
+    keep_every: int | None = setting(None, "Also save a checkpoint every N steps, and never delete it.", at_least=1)
+    from_checkpoint: str | None = setting(None, "Start a new run from a checkpoint of another run.")
     stop_after: int | None = setting(None, "Save and exit after this step.", kind="action", at_least=1)
-    allow_change: bool = setting(False, "Resume with another length, rate or starting weights.", kind="action")
+    allow_change: bool = setting(
+        False,
+        "Resume even though the length, the learning rate schedule or the files of --model have changed.",
+        kind="action",
+    )
     overwrite: bool = setting(False, "Delete the files that the run wrote, and start again.", kind="action")
 
     # The values that the user did not give. It is a field so that `dataclasses.replace` carries it along.

@@ -6,6 +6,7 @@ docs/labels.md states the contract. A column that could be read in two ways is r
 import math
 import re
 import shlex
+import textwrap
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -126,6 +127,10 @@ class Labels:
 
     def __str__(self) -> str:
         return listed(self.names) or "none"
+
+    def first(self) -> str:
+        """Return as many of the names as fit in a run's summary."""
+        return textwrap.shorten(str(self), 60, placeholder=" ...")
 
     def id_in(self, row: Row, name: str, word: int | None = None) -> int:
         """Return the id of a label in `row`, or raise an error that names the row, and the line of its `word`."""
