@@ -55,7 +55,10 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """An encoder turns records into examples. `settings.max_length` must be set, as in a `Pretrained`'s settings.
+    """Turns the records of a data file into examples. `load_examples` calls it, and caches the result.
+
+    A subclass writes `detect`, which picks the columns, and `encode`, which reads them from each row. The other
+    methods are optional. Pass the `settings` of a `Pretrained`, in which `max_length` is set.
 
     `plain` says what a file holds when its suffix does not tell, and `plain_input` says the same for `--predict`.
     `file_parts` names the parts whose cells are files, such as images, or lists of files.
