@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 OFFLINE := not hub and not real_data and not gpu and not installed
 
-.PHONY: install demo test test-slow test-all test-installed test-hub test-data test-gpu test-oldest gpu-check lint
+.PHONY: install demo test test-slow test-all test-installed test-hub test-data test-gpu test-oldest gpu-check docs lint
 
 install: .venv/.installed
 
@@ -48,6 +48,9 @@ test-oldest: .venv-oldest/.installed
 # It installs nothing, and so runs on the torch that the machine has.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+docs: install
+	$(BIN)/python -m scripts.reference
 
 lint: install
 	$(BIN)/ruff check .

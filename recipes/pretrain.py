@@ -18,37 +18,49 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Settings(tk.RecipeSettings):
-    model: str = tk.setting("tiny", f"A preset ({', '.join(tk.PRESETS)}), or an architecture's Hub id or folder.")
+    model: str = tk.setting("tiny", f"Size of a new model ({', '.join(tk.PRESETS)}), or a Hub id or folder.")
     pretrained: bool | None = tk.setting(
-        None, "Whether to keep the weights of --model. Required if it has any.", kind="identity"
+        None, "Whether to start from the weights of --model. You must choose if it has any.", kind="identity"
     )
     init: Literal["zero", "stock"] | None = tk.setting(
-        None, "zero unties the head and zeroes it. Default: zero for a preset with Muon.", kind="identity"
+        None,
+        "Initial weights. zero starts the output layers at 0, and stock is what transformers does. "
+        "Default: zero for a preset with Muon.",
+        kind="identity",
     )
-    objective: Literal["causal", "mlm"] = tk.setting("causal", "Predict next tokens, or masked ones.", kind="identity")
-    mask_probability: float = tk.setting(0.15, "Share of the tokens that mlm predicts.", kind="identity")
+    objective: Literal["causal", "mlm"] = tk.setting(
+        "causal", "causal predicts the next token, and mlm predicts masked tokens.", kind="identity"
+    )
+    mask_probability: float = tk.setting(0.15, "Fraction of the tokens that mlm predicts.", kind="identity")
     packing: Literal["apart", "joined", "none"] | None = tk.setting(
-        None, "How documents share a row. Default: apart, or none if the model cannot do that.", kind="identity"
+        None,
+        "How documents fill an example. With apart they cannot attend to each other, with joined they can, and "
+        "with none each has its own. Default: apart, if the model supports it.",
+        kind="identity",
     )
     vocab_size: int | None = tk.setting(
-        None, "Size of the BPE that is trained if there is no tokenizer.", kind="identity"
+        None, "Size of the tokenizer that is trained if the model has none. Default: the preset's.", kind="identity"
     )
-    streaming: bool = tk.setting(False, "Tokenise the data as it is read, and keep none of it.", kind="identity")
+    streaming: bool = tk.setting(
+        False, "Read and tokenise the data during training, without a cache. This needs --steps.", kind="identity"
+    )
     shuffle_buffer: int = tk.setting(
-        16_000_000, "Characters that a stream shuffles together.", kind="identity", at_least=1
+        16_000_000, "Number of characters that --streaming shuffles at a time.", kind="identity", at_least=1
     )
-    prompt: str = tk.setting("", "How the sample at the end begins.")
+    prompt: str = tk.setting("", "Start of the sample text that is generated after training.")
 
     output_dir: str = "runs/pretrain"
-    batch_size: int = tk.setting(None, "Rows per update, over all processes. Default: the preset's, or 32.")
-    learning_rate: float = tk.setting(None, "The peak rate. Default: the preset's, or 1e-3; 1e-4 if --pretrained.")
+    batch_size: int = tk.setting(None, "Examples per step, over all processes. Default: the preset's, or 32.")
+    learning_rate: float = tk.setting(None, "Peak learning rate. Default: chosen for the model and the batch size.")
     optimizer: Literal["adamw", "adamw8bit", "muon"] = "muon"
     schedule: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
-    warmup: float = tk.setting(None, "In steps or, below 1, as a share of the run. Default: by --init.")
-    decay_share: float = tk.setting(None, "The share of the run over which wsd decays. Default: by --init.")
-    embedding_lr_ratio: float = tk.setting(None, "The embeddings' rate, over the other weights'. Default: by --init.")
-    betas: tuple[float, float] = tk.setting(None, "AdamW's two betas. Default: by --init.")
-    muon_momentum: float = tk.setting(None, "The momentum of Muon. Default: by --init.")
+    warmup: float = tk.setting(None, "Warm-up steps, or a fraction of the run. Default: depends on --init.")
+    decay_share: float = tk.setting(None, "Fraction of the run over which wsd decays. Default: depends on --init.")
+    embedding_lr_ratio: float = tk.setting(
+        None, "Multiplier for the embeddings' learning rate. Default: depends on --init."
+    )
+    betas: tuple[float, float] = tk.setting(None, "AdamW's two decay rates. Default: depends on --init.")
+    muon_momentum: float = tk.setting(None, "Momentum of the Muon optimizer. Default: depends on --init.")
     weight_decay: float = 0.1
     eval_every: int = 100
     eval_limit: int | None = 128

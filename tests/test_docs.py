@@ -5,9 +5,7 @@ import re
 import pytest
 import torch
 
-import toolkit as tk
 from tests.support.processes import ROOT
-from toolkit.settings.fields import flag, with_flags
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES}
@@ -24,11 +22,6 @@ def workplace(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_a_pages_examples_run_in_order(page, workplace, quick_processes):
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "__main__"})
-
-
-def test_the_table_of_flags_has_every_common_one():
-    table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("| About |")[2].partition("\n\n")[0]
-    assert sorted(re.findall(r"`(--[\w-]+)`", table)) == sorted(map(flag, with_flags(tk.RecipeSettings)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

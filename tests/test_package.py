@@ -14,7 +14,6 @@ from importlib import metadata
 
 import pytest
 
-import toolkit as tk
 from tests.support.processes import ROOT
 from tests.support.text import prose
 
@@ -35,11 +34,6 @@ def test_importing_loads_no_heavy_library_until_a_name_needs_it():
     before, after = (set(line.split()) for line in run(sys.executable, "-c", code, cwd=ROOT).splitlines())
     assert not before & HEAVY
     assert "torch" in after
-
-
-def test_the_manual_lists_the_public_names_and_no_others():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M)
-    assert sorted(name for row in rows for name in re.findall(r"`(\w+)", row)) == sorted(tk.__all__)
 
 
 def test_every_library_that_is_imported_is_required():

@@ -48,7 +48,7 @@ def backward(
     ordered: bool = False,
     before_host_sync: Callable[[], None] | None = None,
 ) -> Scores:
-    """Add the gradient of (summed loss / summed count), both taken over every process's window.
+    """Run forward and backward on each batch of a window, and add the gradient of the mean loss over all processes.
 
     `window` comes from `windows` or `Progress.windows`, or is a list of batches. `loss_fn(model, batch)` returns a
     `Loss`, or one loss per example. Each pass is seeded by its batch's position. Gradients are synchronised once, and

@@ -61,7 +61,14 @@ LossFunction = Callable[[Any, Any], Loss | Tensor | tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Scores:
-    """The means over all processes' examples, which are the same on each process. A mean over nothing is NaN."""
+    """What `backward` and `evaluate` return. It covers all processes' examples, and is the same on each process.
+
+    loss: the sum of the losses divided by `count`. It is NaN if `count` is 0.
+    count: the number of targets, which is the sum of `Loss.counts`.
+    examples: the number of examples.
+    terms: the mean of each of `Loss.terms`, by name.
+    predictions: after `evaluate`, all of `Loss.predictions` in the order of the data.
+    """
 
     loss: float
     count: float

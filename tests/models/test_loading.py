@@ -144,7 +144,7 @@ def test_the_longest_row_fits_a_model_that_numbers_positions_from_its_pad_id(tmp
         ("tiny", {"pretrained": True}, "a preset, with no weights"),
         ("tiny", {"attention": "psychic"}, "psychic"),
         ("tinny", {}, "no such folder, preset or model"),
-        ("./nowhere/at/all", {}, "no such folder, preset or model"),
+        ("./nowhere/at/all", {}, "no such file or folder"),
         ("empty", {}, "Could not load --model empty"),
         ("llama", {"pretrained": True}, "no file named model.safetensors"),
         ("llama", {"masked": True}, "no masked head"),

@@ -208,7 +208,7 @@ def test_preview_shows_examples_and_needs_no_weights(name, tmp_path, capsys):
         ("finetune", {"lora_alpha": 4}, "--lora-alpha does nothing without --lora-rank"),
         ("finetune", {"merge_adapter": True}, "no adapter to merge"),
         ("finetune", {"data": [], "eval_data": []}, "There is no data"),
-        ("finetune", {"chat_template": "missing.jinja"}, "is no file"),
+        ("finetune", {"chat_template": "missing.jinja"}, "no such file or folder"),
         ("classify", {"max_length": 513}, "more than the model's 512 positions"),
         ("classify", {"metric": ["no/such_metric"]}, "Could not load --metric no/such_metric"),
         ("seq2seq", {"source_language": "en"}, "no language codes"),
@@ -243,7 +243,7 @@ def test_a_copy_runs_on_two_processes_from_a_config_and_says_everything_once(tmp
     finished = accelerate_launch(copy, "--config", "settings.json", processes=2, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     said = finished.stdout + finished.stderr
-    assert [said.count(text) for text in ("with 3 labels", "random weights", "Final", "Warning")] == [1, 1, 1, 0]
+    assert [said.count(text) for text in ("with 3 labels", "To use the model", "Final", "Warning")] == [1, 1, 1, 0]
     classify = transformers.pipeline("text-classification", str(tmp_path / "run/model"), device="cpu")
     for line in tasks.read_jsonl(tmp_path / "run/predictions.jsonl"):
         assert classify(line["text"]) == [

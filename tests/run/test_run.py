@@ -59,7 +59,7 @@ def test_the_first_lines_say_what_is_about_to_run(tmp_path, capfd):
         "cpu, 1 process",
         "fp32",
         f"{parameters:,} parameters",
-        "7 in micro-batches of up to 2",
+        "7 examples per step, in micro-batches of up to 2",
     ):
         assert fact in output.out
     assert "step 1/2" in output.out

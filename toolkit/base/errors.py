@@ -21,6 +21,14 @@ def require_local(what: str, path: str | os.PathLike[str]) -> None:
         raise ToolkitError(f"{what} {path} is a URL. Give a path on this machine, such as that of a mounted bucket.")
 
 
+def require_if_path(option: str, name: str) -> None:
+    """Refuse the name of a model or a template if it can only be a path, and nothing is there."""
+    is_path = name.startswith(("/", ".", "~")) or name.endswith((".jinja", ".j2", ".txt"))
+    is_path |= name.rstrip("/").count("/") > 1 and "://" not in name  # A Hub id has at most one slash.
+    if is_path and not os.path.exists(os.path.expanduser(name)):
+        raise ToolkitError(f"Could not load {option} {name}: there is no such file or folder.")
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()

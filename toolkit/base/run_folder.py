@@ -31,6 +31,14 @@ def checkpoint_paths(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run_folder / "checkpoints" / match[0]) for match in matches if match))
 
 
+def require_checkpoint(name: str) -> Path:
+    """Return the folder that --from-checkpoint names, and refuse one that is not a checkpoint."""
+    path = Path(name).expanduser()
+    if not (path / "manifest.json").exists():
+        raise ToolkitError(f"--from-checkpoint {path} is not a checkpoint. Name one, such as RUN/checkpoints/step-N.")
+    return path
+
+
 def lock_folder(run_folder: Path, alternative: str) -> BaseFileLock:
     """Keep other processes out of the folder until the lock is released or dropped, or this process ends."""
     run_folder.mkdir(parents=True, exist_ok=True)

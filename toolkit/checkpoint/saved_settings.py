@@ -58,7 +58,10 @@ class _Origin:
 
 
 def complete_settings(settings: S, *, fixed: Collection[str] = ()) -> S:
-    """Return the settings, completed from the run or export that they use. Those named in `fixed` stay as they are."""
+    """Fill in the settings that the user did not give from the run being resumed, or the export being used.
+
+    Return the completed settings. Those named in `fixed` stay as they are. `Job` and `Run` call this for you.
+    """
     given = settings.given() | {name: getattr(settings, name) for name in fixed}
     saved = saved_values(type(settings), given, has_model="model" in fixed)
     return type(settings)(**given | saved) if saved else settings

@@ -38,7 +38,7 @@ GRACE_SECONDS = 2.0  # the time that the other processes get, after one has fail
 
 
 def launch(function: Callable[..., T], /, *args: Any, processes: int, **kwargs: Any) -> T:
-    """Call `function(*args, **kwargs)` on that many new processes, and return the main process's result.
+    """Call `function(*args, **kwargs)` on `processes` new processes, and return the main process's result.
 
     The function may be defined in a cell, and gets copies of the variables that it uses. It must create its own
     `Accelerator` or `Run`. An error on any process ends them all, and is raised here. An interrupt is passed on, so

@@ -21,7 +21,7 @@ from transformers.utils import find_adapter_config_file
 
 from toolkit.base import private
 from toolkit.base.console import in_notebook, is_main_process, note
-from toolkit.base.errors import ToolkitError
+from toolkit.base.errors import ToolkitError, require_if_path
 from toolkit.base.run_folder import checkpoint_paths
 from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings
@@ -400,6 +400,7 @@ def require_positions(model: Any, settings: RecipeSettings, *names: str) -> None
 @contextmanager
 def loading(option: str, name: str) -> Iterator[str]:
     """Yield the name in the form that transformers takes, and turn any error into one that names the option."""
+    require_if_path(option, name)
     path = Path(name).expanduser()
     if any((path / "model").glob("*config.json")) and (path / "metrics.jsonl").exists():
         raise ToolkitError(f"{option} {name} is a run folder. Its model is in {path / 'model'}.")

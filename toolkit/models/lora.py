@@ -186,7 +186,8 @@ def _print_coverage(model: Any) -> None:
         if name in adapted:
             covered[_kind(name, scope)] += size
             layers[_kind(name, scope)].add(name.rpartition(".")[2])
-        elif "original_module" not in name:  # peft trains a whole copy of such a layer
+        # peft trains a whole copy of an original_module, and LoRA is not expected to adapt the vocabulary's tables.
+        elif not re.search(r"original_module|embed|lm_head|\bwte\b", name):
             left_out[_kind(name, scope)] += size
     say(f"LoRA    adapts {covered.total() / total:.2%} of the model's {total:,} weights")
     for kind, size in covered.most_common():

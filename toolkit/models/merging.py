@@ -247,7 +247,7 @@ def export_adapter(model: Any, folder: Path, trained: list[str]) -> None:
         kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(place, auto_mapping_dict=None if config.task_type else kind)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`|Could not find a config file")
             embeddings: Any = False if type(base).__name__.endswith("ForCTC") else "auto"  # peft would seek in vain
             tensors = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=embeddings)
         if base is model:

@@ -1,7 +1,10 @@
 """Putting a model on its device, whole or sharded, with the kernels that it keeps for the whole run."""
 
+import importlib.util
 import io
+import logging
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -89,6 +92,26 @@ class _WeightlessPickler(pickle.Pickler):
 
 def _meta_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if it is installed, before peft or transformers does.
+
+    On some CPUs, its import downloads and runs a kernel from the Hub, which training never uses. Hiding the `kernels`
+    package prevents that.
+    """
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would ask to install `kernels`.
+    modules: dict[str, Any] = sys.modules
+    kernels = modules.get("kernels")
+    modules["kernels"] = None
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
 
 
 def choose_kernels(model: Any, *, wanted: bool) -> None:

@@ -37,7 +37,7 @@ MOST_TRIED_TOKENS = 8192
 
 
 def pretraining_defaults(settings: Any) -> dict[str, Any]:
-    """Return the values for those settings of `recipes/pretrain.py` that are None."""
+    """Return the values that pretraining chooses for settings that are None, such as the learning rate, by name."""
     hints = describe(type(settings))
     names = (*SET_BY_INIT, "objective", "optimizer", "pretrained", "batch_size", "max_length")
     given = {name: convert(getattr(settings, name), hints[name][0] | None, name) for name in names}

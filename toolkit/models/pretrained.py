@@ -38,7 +38,7 @@ from toolkit.models.loading import (
     require_tokenizer,
     vocabulary_size,
 )
-from toolkit.models.placement import asks_to_shard, build_once
+from toolkit.models.placement import asks_to_shard, build_once, import_bitsandbytes
 from toolkit.precision import DTYPES, precision_of
 from toolkit.settings.fields import flag
 from toolkit.settings.recipe import FinetuneSettings
@@ -57,6 +57,7 @@ LONGEST_TEMPLATE_LINE = 1 << 20
 class Pretrained:
     """The model that `settings.model` names, which may be an adapter, or the caller's own `model`.
 
+    `head` is the kind of output to load it with, such as "causal", "seq2seq", "classification" or "tagging".
     The constructor reads only the `config` and the `tokenizer`, and `load` reads the weights. `settings` is a completed
     copy of the given ones. `labels` holds the names of a trained head's outputs, if there is one.
 
@@ -147,6 +148,9 @@ class Pretrained:
         weights are drawn from the settings' seed. Weights are fp32, except frozen ones that were saved in bf16. The
         model is on the device, and sharded if the settings say so. All processes call this, outside `main_first`.
         """
+        has_adapter = self.settings.lora_rank or (self._given is None and self._saved.adapter)
+        if has_adapter or getattr(self.settings, "quantize", None):
+            import_bitsandbytes()
         stop_ids = stop_ids if self.settings.trains_stop_tokens else ()
         return build_once(accelerator, self.settings, partial(self._build, accelerator, labels, task, stop_ids))
 
@@ -201,7 +205,7 @@ class Pretrained:
             if last not in new:  # it has as many outputs as before, with other meanings
                 head[last].reset_parameters()
                 new.add(last)
-        if new:
+        if new and (self.labels or settings.eval_only):  # A base model is expected to get a new head.
             note(f"these layers start from random weights: {', '.join(sorted(new))}.")
         return model, sorted({*new, *head})
 
@@ -350,8 +354,6 @@ def _read_template(source: str) -> tuple[str, list[AddedToken]]:
     path = Path(source).expanduser()
     if path.is_file():
         return "".join(read_lines(path, None, LONGEST_TEMPLATE_LINE)), []
-    if path.suffix in (".jinja", ".j2", ".txt"):
-        raise ToolkitError(f"--chat-template {source} is no file. Name a Jinja file, or a model that has a template.")
     other = require_tokenizer("--chat-template", source)
     if not other.chat_template:
         raise ToolkitError(f"--chat-template {source} has no chat template. Name an instruction-tuned model.")

@@ -46,7 +46,7 @@ def score_model(
     *,
     accelerator: Accelerator | None = None,
 ) -> dict[str, Any]:
-    """Score one set, or a dict of them, as a `Run` would at its end, and write `results.json`."""
+    """Evaluate a model on a data set, or a dict of them, without training. Write and return the scores."""
     if getattr(settings, "predict", None):
         raise ToolkitError("This script scores where it should predict. Under --predict, have it call toolkit.predict.")
     settings = replace(settings)

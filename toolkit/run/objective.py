@@ -19,7 +19,9 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Objective:
-    """A loss and its batches. Subclass it and write `__call__`, or wrap functions: `Objective(loss_fn, collate)`.
+    """Tells a `Run` how to collate examples and compute their loss.
+
+    Subclass it and write `__call__`, or wrap two functions as `Objective(loss_fn, collate)`.
 
     Set `pads` if `collate` pads to the longest example, and no example's loss depends on the others in its batch.
     A micro-batch is then cut further wherever the padding that this saves costs more than another pass.

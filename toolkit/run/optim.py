@@ -20,6 +20,7 @@ from toolkit.base.tensors import is_sharded, local
 from toolkit.base.wrappers import optimized_weights, unwrap_optimizer, unwrap_scheduler
 from toolkit.gradients import scale_gradients
 from toolkit.models.blocks import output_layer
+from toolkit.models.placement import import_bitsandbytes
 from toolkit.precision import DTYPES, HALF, upcast_weights
 from toolkit.run.held import modules_for_the_device
 from toolkit.run.muon import AdamW, Muon, adamw_8bit
@@ -40,6 +41,7 @@ def create_optimizer(
         return Muon(groups, rate, betas=settings.betas, momentum=settings.muon_momentum, dtype=dtype, group=group)
     if settings.optimizer == "adamw8bit":
         require_extra("bitsandbytes", "bitsandbytes", "--optimizer adamw8bit")
+        import_bitsandbytes()
         if settings.shard:
             raise ToolkitError("Moments in 8 bits cannot be sharded. Leave out --shard, or use --optimizer adamw.")
         return adamw_8bit(model, groups, rate, settings.betas)

@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 from toolkit.base.console import note
 from toolkit.base.errors import ToolkitError
 from toolkit.base.fingerprint import fingerprint
+from toolkit.base.run_folder import require_checkpoint
 from toolkit.base.seeds import seeded
 from toolkit.base.wrappers import shards_of, unwrap
 from toolkit.checkpoint.folder import Checkpoint
@@ -254,9 +255,7 @@ def _changed_model(then: dict[str, Any], now: dict[str, Any], may_change: Sequen
 
 def _read_branch_point(command: dict[str, Any], settings: Settings) -> Checkpoint:
     """Return the checkpoint that --from-checkpoint names. A branch may change all but the model and its tokenizer."""
-    path = Path(settings.from_checkpoint or "").expanduser()
-    if not (path / "manifest.json").exists():
-        raise ToolkitError(f"--from-checkpoint {path} is not a checkpoint. Name one, such as RUN/checkpoints/step-N.")
+    path = require_checkpoint(settings.from_checkpoint or "")
     if Path(settings.output_dir).expanduser().resolve() in path.resolve().parents:
         raise ToolkitError("--from-checkpoint lies inside --output-dir. Give the branch a folder of its own.")
     checkpoint = Checkpoint.read(path)

@@ -16,7 +16,9 @@ EXACT_MATCH = "exact_match"
 class LabelSettings(FinetuneSettings):
     label_names: list[str] = setting([], "Label names in the order of their ids, for data that has only ids.")
     class_weights: list[str] = setting(
-        [], "Class weights: 'balanced', one for each label in order, or some by name, as in spam=5.", kind="identity"
+        [],
+        "Weigh the classes in the loss. Give 'balanced', a number for each label, or pairs such as spam=5.",
+        kind="identity",
     )
     strict_labels: bool = setting(True, "Refuse labels that could be read in two ways.", has_flag=False)
 
@@ -34,7 +36,7 @@ class ClassSettings(LabelSettings):
 
     label_column: str | None = setting(None, "Label column, or several 0/1 columns as a,b,c. Default: detected.")
     label_separator: str | None = setting(None, "Separator between several labels in one cell. Default: detected.")
-    decimal_mark: Literal["point", "comma"] | None = setting(None, "Decimal mark of the labels. Default: detected.")
+    decimal_mark: Literal["point", "comma"] | None = setting(None, "Decimal mark in numeric labels. Default: detected.")
     drop_labels: list[str] = setting(
         [], "Drop rows that have one of these labels or no label. '' drops only rows with no label."
     )
@@ -42,29 +44,39 @@ class ClassSettings(LabelSettings):
     task: Task | None = setting(
         None, "Kind of task. binary has one output, as a reranker does. Default: detected.", kind="identity"
     )
-    standardize: bool = setting(True, "Standardise a regression's targets for training.", kind="identity")
+    standardize: bool = setting(
+        True, "Scale a regression's targets to mean 0 and variance 1 for training.", kind="identity"
+    )
     detects_rerankers: bool = setting(True, "Detect a reranker's pairs and its binary task.", has_flag=False)
 
 
 @dataclass(kw_only=True)
 class ClassifySettings(ClassSettings):
+    """The settings of `recipes/classify.py`."""
+
     text_pair_column: str | None = setting(None, "Column of each pair's second text. Default: detected.")
 
 
 @dataclass(kw_only=True)
 class TagSettings(LabelSettings):
+    """The settings of `recipes/tag.py`."""
+
     label_column: str | None = setting(None, "Tag column, or its number in a CoNLL file. Default: detected.")
     outside_tag: list[str] = setting(
-        [], "Tags to read as O, which marks words outside any span. Give O if all other tags are entities."
+        [], "Tags that mark words outside any entity. Give O to confirm that all other tags are entities."
     )
 
 
 @dataclass(kw_only=True)
 class ImageSettings(ClassSettings):
+    """The settings of `recipes/images.py`."""
+
     UNUSED = ("max_length", "tokenizer", "add_tokens", "special_tokens", "text_column")
 
     image_column: str | None = setting(None, "Column of images or their paths in a table. Default: detected.")
-    label_folder: Literal["outer", "inner"] | None = setting(None, "Level of nested folders that names the class.")
+    label_folder: Literal["outer", "inner"] | None = setting(
+        None, "Whether the outer or the inner of nested folders names an image's class."
+    )
     pixel_range: tuple[float, float] | None = setting(
         None, "Values of black and white in images of more than 8 bits, such as 0 4095.", kind="identity"
     )
@@ -81,7 +93,7 @@ class ImageSettings(ClassSettings):
 @dataclass(kw_only=True)
 class GenerationSettings(FinetuneSettings):
     answer_pattern: str | None = setting(
-        None, "Score exact matches of the answer that this finds: a marker such as ####, a regex, or 'boxed'."
+        None, "Score the final answer in each generated text. Give a marker such as ####, a regex, or 'boxed'."
     )
 
     def __post_init__(self) -> None:
@@ -102,9 +114,10 @@ class ChatSettings(FinetuneSettings):
         kind="identity",
     )
     last_reply: Literal["continue", "drop"] | None = setting(
-        None, "What to do with an assistant message that ends a prompt. Default: continue it in a prompt column."
+        None,
+        "Whether to continue or drop an assistant message that ends a prompt. Default: continue in a prompt column.",
     )
-    drop_reasoning: bool = setting(False, "Train without the reasoning that the chat template leaves out.")
+    drop_reasoning: bool = setting(False, "Allow training when the chat template leaves out the replies' reasoning.")
     chat_template: str | None = setting(None, "Jinja file of the chat template, or a model to take it from.")
     max_new_tokens: int = setting(256, "Maximum tokens in a generated reply.", at_least=1)
     quantize: Literal["nf4"] | None = setting(None, "Keep the frozen weights in 4 bits (QLoRA).", kind="identity")
@@ -119,6 +132,8 @@ class ChatSettings(FinetuneSettings):
 
 @dataclass(kw_only=True)
 class ReplySettings(ChatSettings, GenerationSettings):
+    """The settings of `recipes/finetune.py`."""
+
     completion_column: str | None = setting(None, "Completion column. Default: detected.")
     samples: int = setting(3, "Number of replies to generate and print at the end.", at_least=0)
 
@@ -131,6 +146,8 @@ class SamplingSettings(ChatSettings):
 
 @dataclass(kw_only=True)
 class DistillSettings(ReplySettings, SamplingSettings):
+    """The settings of `recipes/distill.py`."""
+
     teacher: str | None = setting(None, "Teacher model. It must have the vocabulary of --model.")
     divergence: Literal["forward", "reverse"] = setting(
         "forward",
@@ -149,6 +166,8 @@ class PairSettings(ChatSettings):
 
 @dataclass(kw_only=True)
 class RewardSettings(PairSettings):
+    """The settings of `recipes/reward.py`."""
+
     UNUSED = ("text_column", "as_chat", "max_new_tokens")
 
     as_chat: bool | None = True  # A reward model always scores a conversation.
@@ -157,6 +176,8 @@ class RewardSettings(PairSettings):
 
 @dataclass(kw_only=True)
 class PreferenceSettings(PairSettings):
+    """The settings of `recipes/preference.py`."""
+
     UNUSED = ("text_column",)
 
     beta: float = setting(0.1, "DPO's beta. Higher values stay closer to the reference.", kind="identity", above=0)
@@ -165,6 +186,8 @@ class PreferenceSettings(PairSettings):
 
 @dataclass(kw_only=True)
 class GRPOSettings(SamplingSettings, GenerationSettings):
+    """The settings of `recipes/grpo.py`."""
+
     UNUSED = ("metric", "drop_reasoning")  # The scores are the rewards, and no reply is read from the data.
 
     reward: list[str] = setting(
@@ -174,13 +197,21 @@ class GRPOSettings(SamplingSettings, GenerationSettings):
     answer_column: str | None = setting(None, "Column of true answers for exact_match. Default: detected.")
     group_size: int = setting(8, "Completions sampled for each prompt.", kind="identity", at_least=2)
     max_new_tokens: int = setting(256, "Maximum tokens in a completion.", kind="identity", at_least=1)
-    clip: float = setting(0.2, "Clipping range of a token's probability ratio.", kind="identity", at_least=0)
-    beta: float = setting(0.0, "Weight of the KL divergence from the reference.", kind="identity", at_least=0)
+    clip: float = setting(
+        0.2, "Clip each token's ratio of new to old probability to 1 plus or minus this.", kind="identity", at_least=0
+    )
+    beta: float = setting(
+        0.0, "Weight of the KL penalty that keeps the model close to the reference model.", kind="identity", at_least=0
+    )
     reference_model: str | None = setting(None, "Reference for --beta. Default: the initial --model.", kind="identity")
     answer_pattern: str | None = setting(
-        None, "Reward exact matches of what this finds: a marker such as ####, a regex, or 'boxed'.", kind="identity"
+        None,
+        "Reward a correct final answer. Give the marker before it, such as ####, a regex, or 'boxed'.",
+        kind="identity",
     )
-    updates_per_rollout: int = setting(1, "Updates per batch of completions.", kind="identity", at_least=1)
+    updates_per_rollout: int = setting(
+        1, "Training steps to take on each batch of sampled completions.", kind="identity", at_least=1
+    )
     samples: int = setting(3, "Number of completions to generate and print at the end.", at_least=0)
 
     def __post_init__(self) -> None:
@@ -206,6 +237,8 @@ class GRPOSettings(SamplingSettings, GenerationSettings):
 
 @dataclass(kw_only=True)
 class Seq2SeqSettings(GenerationSettings):
+    """The settings of `recipes/seq2seq.py`."""
+
     source_column: str | None = setting(None, "Source column, or several to join as a,b. Default: detected.")
     target_column: str | None = setting(None, "Target column. Default: detected.")
     prefix: str = setting("", "Text to put before each source, such as 'summarize: '.", kind="identity")
@@ -221,11 +254,14 @@ class Seq2SeqSettings(GenerationSettings):
 
 @dataclass(kw_only=True)
 class EmbedSettings(FinetuneSettings):
+    """The settings of `recipes/embed.py`."""
+
     anchor_column: str | None = setting(None, "Query column, or several to join as a,b. Default: detected.")
     positive_column: str | None = setting(None, "Column of texts that match the queries. Default: detected.")
     negative_columns: list[str] = setting([], "Columns of negative texts, or of lists of them. Default: detected.")
     matches: str | None = setting(
-        None, "Which texts in a list of positives match: all, first, or a 0/1 column. The rest become negatives."
+        None,
+        "Which texts in a list match the query: all, first, or those with a 1 in this column. The rest are negatives.",
     )
     max_negatives: int | None = setting(None, "Keep the first N negatives of each record.", at_least=0)
     query_prompt: str | None = setting(None, "Prefix for queries. Default: the model's prompt.", kind="identity")

@@ -89,7 +89,7 @@ class LabelEncoder(Encoder):
         if count < 2 or (count > 2 and self.task == "binary"):
             raise ToolkitError(f"A classifier needs two labels or more (two if binary), and has {self._classes}.")
         separated = f", separated by {self._format.separator!r}" if self._format.separator else ""
-        say(f"Task    {self.task} (--task overrides that), with {count:,} labels{separated}: {self._classes}")
+        say(f"Task    {self.task} (--task overrides that), with {count:,} labels{separated}: {self._classes.first()}")
         rows = facts["rows"] if self.task == "multi_label" else None
         self._weights = self._classes.weights(settings.class_weights, rows)
 

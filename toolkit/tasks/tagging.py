@@ -129,7 +129,7 @@ class TaggingEncoder(Encoder):
         entities = counts.keys() - {"O"}
         if entities and not any(tag in self._tags for tag in entities):
             raise ToolkitError(f"The model has none of the data's tags. It has {self._tags}.")
-        say(f"Task    tagging, with {len(self.labels):,} tags: {self._tags}")
+        say(f"Task    tagging, with {len(self.labels):,} tags: {self._tags.first()}")
         self._weights = self._tags.weights(self.settings.class_weights)
 
     def _renamed(self, tag: str) -> str:
