@@ -41,6 +41,7 @@ def test_lora(model, tmp_path):
     tiny = [("lora_rank=8", f"lora_rank=8, as_chat=True, max_new_tokens=8, model={base!r}")]
     check = """
         assert re.fullmatch(r"\\d{4}-\\d\\d-\\d\\d<.*end.*>", "".join(table["token"]))
+        assert answers["prediction"].map(type).tolist() == [str, str]
         assert table["after"].prod() > table["before"].prod()
     """
     outputs = execute("lora", tmp_path, "import re\n" + textwrap.dedent(check), tiny if model == "tiny" else [])

@@ -1,15 +1,21 @@
+import base64
+import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import toolkit as tk
 from recipes import pretrain
-from tests.support import models, plain, runs, tasks
+from recipes import vlm as vlm_recipe
+from tests.support import models, plain, runs, tasks, vlm
 from tests.support.text import prose
 from toolkit.cli.main import main
 
@@ -106,6 +112,66 @@ def test_a_classifiers_page_counts_its_confusions_and_keeps_all_text_as_text(tmp
     for true in HOSTILE:
         assert [true, *(str(pairs[true, said] or "·") for said in sorted(HOSTILE))] in page.rows
     assert summary(capsys, folder)["Rows dropped"] == "training data: records dropped because they have no text: 2"
+
+
+def thumbnails(row):
+    return [Image.open(io.BytesIO(base64.b64decode(text))) for text in re.findall(r'base64,(.*?)"', row)]
+
+
+def test_each_image_is_beside_its_own_prediction_even_once_the_data_is_gone(tmp_path):
+    values = tasks.workplace("images", tmp_path) | {"steps": 1}
+    tasks.write_images(tmp_path / "valid", 24, seed=1)
+    Image.new("RGB", (900, 300), "red").save(tmp_path / "valid/blue/large.png")
+    tasks.run("images", values)
+    files = {path.name: Image.open(path).copy() for path in (tmp_path / "valid").rglob("*.png")}
+    shutil.rmtree(tmp_path / "valid")
+    main(["report", str(tmp_path / "run")])
+    rows = [row for row in (tmp_path / "run/report.html").read_text().split("<tr>") if "<img" in row]
+    assert len(rows) == 8
+    for row in rows:
+        (shown,) = thumbnails(row)
+        true = files[re.search(r"\w+\.png<", row)[0][:-1]]
+        assert shown.size == ((160, 53) if true.width == 900 else true.size)
+        assert np.mean(shown, (0, 1)) == pytest.approx(np.mean(true, (0, 1)), abs=4)
+
+    tasks.run("images", values, eval_data=[], overwrite=True, steps=2, stop_after=1)
+    assert not list((tmp_path / "run").glob(".*thumbnails*"))
+
+
+def test_a_sample_shows_its_images_and_the_true_reply_beside_the_generated_one(tmp_path, capsys):
+    values = vlm.workplace("llava", tmp_path, train=[1], valid=[2]) | {"steps": 1}
+    vlm_recipe.main(vlm_recipe.Settings(**values))
+    assert "Images:" not in capsys.readouterr().out
+    (record,) = tasks.read_jsonl(values["eval_data"])
+    (generated,) = tk.predict_with(vlm_recipe, tmp_path / "run", [with_pictures(record, tmp_path)])["prediction"]
+    page = Page(tmp_path / "run/report.html")
+    sample = page.rows[page.rows.index(["images", "prompt", "expected", "sample"]) + 1]
+    assert sample[2:] == [record["messages"][-1]["content"][0]["text"], generated]
+    sizes = [Image.open(tmp_path / name).size for name in record["images"]]
+    assert [image.size for image in thumbnails((tmp_path / "run/report.html").read_text())] == sizes * 2
+
+
+def with_pictures(record, folder):
+    return record | {"images": [Image.open(folder / name) for name in record["images"]]}
+
+
+def test_the_page_begins_with_the_scores_and_names_a_taggers_wrong_words(tmp_path):
+    scores = {"loss": 2.0, "f1": 0.5, "examples": 30, "dropped": 0}
+    by_set = {"": scores, "news_": scores | {"f1": 0.25, "examples": 20}, "f1_": scores | {"f1": 1.0, "examples": 10}}
+    results = {f"eval_{name}{score}": value for name, own in by_set.items() for score, value in own.items()}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 5, "eval_loss": 9, "eval_f1": 0.125}\n')
+    line = {"tokens": ["In", "Oslo"], "tags": ["O", "B-LOC"], "prediction": ["O", "B-PER"]}
+    tasks.write_jsonl(tmp_path / "predictions.jsonl", [line | {"prediction": line["tags"]}, line])
+    main(["report", str(tmp_path)])
+    page = Page(tmp_path / "report.html")
+    assert "".join(page.text.rpartition(tmp_path.name)[2].split()).startswith("Finalscoresf10.5loss2These")
+    assert page.rows[:3] == [["set", "f1", "loss", "examples"], ["news", "0.25", "2", "20"], ["f1", "1", "2", "10"]]
+    assert [row for row in page.rows if row[0] == "In Oslo"] == [["In Oslo", "Oslo: B-LOC → B-PER"]]
+
+    (tmp_path / "results.json").unlink()
+    main(["report", str(tmp_path)])
+    assert "Latestscoresf10.125loss9" in "".join(Page(tmp_path / "report.html").text.split())
 
 
 def test_a_streams_dropped_rows_are_reported_before_its_run_ends(tmp_path, capsys):
@@ -214,7 +280,7 @@ def test_several_runs_are_ranked_beside_the_settings_that_differ(tmp_path, capsy
         ["a", "0.5", "0.9", "5", "0.1"],
     ]
     first_table = (tmp_path / "page.html").read_text().partition("</table>")[0]
-    assert re.findall(r'<tr><td dir="auto">(.*?)<', first_table) == ["b", "&lt;c&gt;", "a"]
+    assert re.findall(r"<tr><td [^>]*>(.*?)<", first_table) == ["b", "&lt;c&gt;", "a"]
     main(["report", *folders, "--output", str(tmp_path / "page.html"), "--by", "accuracy"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:4]] == ["a", "<c>", "b"]
 

@@ -4,11 +4,14 @@ import csv
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 import toolkit as tk
+from recipes import classify, finetune, images
 from tests.support import tasks
 from tests.support.processes import launch
 
@@ -52,6 +55,39 @@ def test_classes_come_by_name_in_the_inputs_order_with_its_other_columns(lora_ra
         assert line["probabilities"] == pytest.approx(by_name, abs=1e-5)
         assert line["prediction"] == max(by_name, key=by_name.get)
     assert lines[-1]["prediction"] is None
+
+
+def test_a_list_or_a_frame_gets_the_files_predictions_back_and_the_run_is_untouched(classifier):
+    run = classifier["model"].parent
+    expected = [line["probabilities"] for line in predicted("classify", classifier, [{"text": t} for t in TEXTS])]
+    before = {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]}
+    frame = pd.DataFrame({"text": TEXTS, "n": range(5)}, index=pd.MultiIndex.from_arrays([[*"bbaab"], [3, 3, 1, 0, 3]]))
+    for source, data in [(run, TEXTS), (run / "model", frame.to_dict("records")), (run, frame["text"]), (run, frame)]:
+        found = tk.predict_with(classify, source, data, batch_size=2, micro_batch_size=2)
+        assert found["probabilities"].tolist() == expected
+        assert found.index.equals(pd.RangeIndex(5) if isinstance(data, list) else frame.index)
+    frame.iloc[1, 0] = None
+    assert tk.predict_with(classify, run, frame)["prediction"].isna().tolist() == [False, True, False, False, False]
+    with pytest.raises(tk.ToolkitError, match="row 3: 'text' should be text"):
+        tk.predict_with(classify, run, frame.assign(text=["a", "b", {"c": 1}, "d", "e"]))
+    with pytest.raises(tk.ToolkitError, match="Put a single input in a list"):
+        tk.predict_with(classify, run, "new.csv")
+    assert {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]} == before
+    assert torch.is_grad_enabled()
+
+
+def test_images_in_memory_are_predicted_as_their_files_are(tmp_path):
+    values = trained("images", tmp_path)
+    picture = Image.open(tmp_path / "valid/red/0.png")
+    exif = Image.Exif()
+    exif[0x0112] = 6  # The camera was turned.
+    picture.save(tmp_path / "valid/turned.jpg", exif=exif)
+    picture.convert("CMYK").save(tmp_path / "valid/print.jpg")
+    lines = predicted("images", values, tmp_path / "valid")
+    paths = [tmp_path / "valid" / line["image"] for line in lines]
+    for data in (paths, list(map(Image.open, paths))):
+        found = tk.predict_with(images, tmp_path / "run", data, batch_size=2)
+        assert found["probabilities"].tolist() == [line["probabilities"] for line in lines]
 
 
 @pytest.mark.parametrize("label", [lambda n: ["a", "b", "c"][: n % 3 + 1], lambda n: n / 7])
@@ -174,6 +210,8 @@ def test_a_language_model_replies_as_it_does_to_its_chat_template(name, tmp_path
     answered = [{"messages": [*chat, {"role": "assistant", "content": "not shown"}]} for chat in chats]
     for data in ([{"question": text} for text in TEXTS], answered):
         assert [line["prediction"] for line in predicted(name, values, data)] == expected
+    for data in (TEXTS, chats) if name == "finetune" else ():
+        assert tk.predict_with(finetune, tmp_path / "run", data, max_new_tokens=5)["prediction"].tolist() == expected
 
 
 def test_an_encoder_decoder_gets_the_prefix_that_it_was_trained_with(tmp_path):

@@ -3,7 +3,6 @@
 A run may be finished, stopped or still going. The page has no scripts and nothing to fetch.
 """
 
-import heapq
 import json
 import math
 import os
@@ -23,7 +22,8 @@ from toolkit.base.errors import ToolkitError
 from toolkit.base.run_folder import LOCK, checkpoint_paths, is_sealed, sealed
 from toolkit.checkpoint.saved_settings import read_object
 from toolkit.reporting.chart import COLOURS, Curve, Curves, chart, legend
-from toolkit.reporting.log import Journal, each_row, format_scores, is_number, is_score
+from toolkit.reporting.log import Journal, each_row, format_scores, is_number, is_score, shown_scores
+from toolkit.reporting.samples import THUMBNAILS, each_prediction, shown_predictions
 from toolkit.settings.fields import flag
 from toolkit.settings.run import is_higher_better
 
@@ -35,11 +35,10 @@ SIGNATURE = b'<meta name="generator" content="accelerate-toolkit">'
 REMARK = "Once this report is edited, a new one does not replace it."
 TITLES = {"loss": "Loss", "learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
 TITLES |= {"tokens_per_second": "Tokens per second"}
-SHOWN_PREDICTIONS = 8
 SHOWN_SAMPLE_STEPS = 5
 SHOWN_LABELS = 20
 SHOWN_SCORES = 3  # in a ranking, beside the score that it ranks by
-SHOWN_CHARACTERS = 2000  # in one cell
+SHOWN_CHARACTERS = 1000  # in one cell
 
 
 class SavedRun:
@@ -92,11 +91,6 @@ class SavedRun:
         if total:
             return f"{step:,} of {total:,}"
         return f"{step:,}" if step else ""
-
-    def predictions(self) -> Iterator[dict[str, Any]]:
-        if (self.path / "predictions.jsonl").exists():
-            with (self.path / "predictions.jsonl").open("rb") as lines:
-                yield from map(json.loads, filter(bytes.strip, lines))
 
     def summary(self) -> dict[str, str]:
         """Return the summary's texts by their labels. A text may have several lines."""
@@ -227,11 +221,15 @@ def _template() -> jinja2.Template:
 
 def _render(runs: Sequence[SavedRun], by: str | None) -> str:
     head, *rows = ranking(runs, by)
+    summary = _table([run.summary() for run in runs], missing="")
+    if len(runs) == 1:
+        summary.pop("Final scores", None)  # The page begins with them.
     return _template().render(
         names=_names(runs),
         colours=list(islice(cycle(COLOURS), len(runs))),
         ranking={"head": head, "rows": rows},
-        summary=_table([run.summary() for run in runs], missing=""),
+        scores=_scores(runs[0]),
+        summary=summary,
         charts=list(_charts(runs)),
         any_resumes=any(run.resumes for run in runs),
         details=[_details(run) for run in runs],
@@ -239,24 +237,50 @@ def _render(runs: Sequence[SavedRun], by: str | None) -> str:
     )
 
 
-def _charts(runs: Sequence[SavedRun]) -> Iterator[dict[str, str]]:
+def _scores(run: SavedRun) -> dict[str, Any]:
+    """Return the final scores, or else the latest, with a table of each named set's. The task's own come first."""
+    logged = {name: points[max(points)] for name, points in run.curves.items() if name.startswith("eval_")}
+    values = {name.removeprefix("eval_"): value for name, value in (run.scores or logged).items()}
+    sets = [name.removesuffix("_examples") for name in values if name.endswith("_examples")]
+    sets = [name for name in sets if f"{name}_loss" in values]
+    pooled = [name for name in values if not sets or f"{sets[0]}_{name}" in values]
+    shown = shown_scores({f"eval_{name}": values[name] for name in pooled})
+    names = sorted((name.removeprefix("eval_") for name in shown), key=_is_secondary)
+    rows = [{"set": own} | {name: values.get(f"{own}_{name}", "") for name in [*names, "examples"]} for own in sets]
+    return {
+        "is_final": bool(run.scores),
+        "step": run.results.get("step") or max(run.curves.get("eval_loss", [0])),
+        "examples": values.get("examples"),
+        "overall": {name: _cell(values[name]) for name in names},
+        "by_set": _records(rows),
+    }
+
+
+def _is_secondary(name: str) -> bool:
+    return name.endswith(("loss", "perplexity")) or not is_score(f"_{name}")
+
+
+def _charts(runs: Sequence[SavedRun]) -> Iterator[dict[str, Any]]:
     """Yield a chart for each logged value, with a curve for each run. A single run has both losses in one chart."""
     logged = dict.fromkeys(name for run in runs for name in run.curves)
     scores = [name for name in logged if name.startswith("eval_") and is_score(name)]
     others = [name for name in logged if not name.startswith("eval_") and name not in ("step", "micro_batch_size")]
     steps = [step for run in runs for step in run.curves.get("step", ())]
     is_single = len(runs) == 1
-    for name in dict.fromkeys(["loss", *scores, *TITLES, *others]):
+    leading = ["loss", *sorted((name for name in scores if name != "eval_loss"), key=_is_secondary)[:2]]
+    leading += [] if is_single else ["eval_loss"]
+    for name in dict.fromkeys([*leading, *scores, *TITLES, *others]):
         curves = [
             Curve(name if is_single else label, run.curves.points(name), colour, name in scores, run.resumes)
             for run, label, colour in zip(runs, _names(runs), cycle(COLOURS))
         ]
         if is_single and name == "loss":
             curves.append(Curve("eval_loss", runs[0].curves.points("eval_loss"), COLOURS[1], marked=True))
-        if any(curve.points for curve in curves) and not (is_single and name == "eval_loss"):
+        is_shown_already = is_single and name in scores and (name == "eval_loss" or len(curves[0].points) == 1)
+        if any(curve.points for curve in curves) and not is_shown_already:
             title = TITLES.get(name, name)
             drawing = chart(title, curves, steps, may_be_log=name.endswith(("loss", "perplexity", "grad_norm")))
-            yield {"title": title, "drawing": drawing, "legend": legend(curves)}
+            yield {"title": title, "drawing": drawing, "legend": legend(curves), "leads": name in leading}
 
 
 def _details(run: SavedRun) -> dict[str, Any]:
@@ -267,22 +291,34 @@ def _details(run: SavedRun) -> dict[str, Any]:
         {"label": name} | (scores if isinstance(scores, dict) else {"score": scores})
         for name, scores in (per_class.items() if isinstance(per_class, dict) else ())
     ]
-    confusion = _confusion(run.predictions())
-    first = next(run.predictions(), {})
-    mistakes = (line for line in run.predictions() if line.get("prediction") != line.get("label", line.get("tags")))
-    if "label" in first and ("probability" in first or "probabilities" in first):
-        heading = "most confident mistakes"
-        shown = heapq.nlargest(SHOWN_PREDICTIONS, mistakes, _confidence)
-    else:
-        heading = "first mistakes" if confusion else "first predictions"
-        shown = list(islice(mistakes if confusion else run.predictions(), SHOWN_PREDICTIONS))
+    heading, shown = shown_predictions(run.path)
+    thumbnails = read_object(run.path / THUMBNAILS)
+    lines = [{"": Thumbnails(thumbnails.get(json.dumps(line), []))} | _by_word(line) for _, line in shown]
     return {
-        "samples": {step: _records(records) for step, records in samples if records},
-        "confusion": confusion,
+        "samples": {step: _records(list(map(_with_thumbnails, records))) for step, records in samples if records},
+        "confusion": _confusion(each_prediction(run.path)),
         "per_class": _records(classes),
         "heading": heading,
-        "predictions": _records(shown),
+        "predictions": _records(lines),
     }
+
+
+class Thumbnails(list[str]):
+    """A cell of JPEG images in base64. Every other cell is drawn as text."""
+
+
+def _with_thumbnails(sample: dict[str, Any]) -> dict[str, Any]:
+    return {name: Thumbnails(part) if isinstance(part, list) else part for name, part in sample.items()}
+
+
+def _by_word(line: dict[str, Any]) -> dict[str, Any]:
+    """Replace a tagger's three parallel lists by the sentence, and the words whose tags are wrong."""
+    lists = [line.get(name, "") for name in ("tokens", "tags", "prediction")]
+    if not all(isinstance(items, list) for items in lists):
+        return line
+    wrong = [f"{word}: {true} → {found}" for word, true, found in zip(*lists, strict=False) if true != found]
+    rest = {name: line[name] for name in line if name not in ("tokens", "tags", "prediction", "predicted_spans")}
+    return {**rest, "text": line.get("text") or _as_text(lists[0]), "true → predicted": "\n".join(wrong) or "all right"}
 
 
 def _confusion(predictions: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
@@ -307,23 +343,23 @@ def _confusion(predictions: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
     return {"labels": kept, "counts": counts, "label_count": len(every)} if pairs else None
 
 
-def _confidence(line: dict[str, Any]) -> float:
-    """Return the predicted label's probability or, with several labels, the largest error in a probability."""
-    if isinstance(line.get("probabilities"), dict) and isinstance(line.get("label"), list):
-        errors = (abs((value or 0) - (name in line["label"])) for name, value in line["probabilities"].items())
-        return max(errors, default=0.0)
-    return line["probability"] if is_number(line.get("probability")) else 0.0
-
-
 def _records(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the head and rows of a table of records, or nothing if there are no records."""
-    head = list(dict.fromkeys(name for record in records for name in record))
+    """Return the head and rows of a table of records, or nothing if there are none. Unused columns are left out."""
+    cells = [(name, value) for record in records for name, value in record.items()]
+    used = {name for name, value in cells if value or name not in ("", "truncated", "expected")}
+    head = list(dict.fromkeys(name for name, _ in cells if name in used))
     rows = [[_cell(record.get(name, "")) for name in head] for record in records]
     return {"head": head, "rows": rows} if records else {}
 
 
-def _cell(value: Any) -> str:
-    text = f"{value:.4g}" if is_number(value) and isinstance(value, float) else _as_text(value)
+def _cell(value: Any) -> str | Thumbnails:
+    if isinstance(value, Thumbnails):
+        return value
+    if isinstance(value, dict):
+        value = "\n".join(f"{name}: {_cell(item)}" for name, item in value.items())
+    elif isinstance(value, list):
+        value = ", ".join(str(_cell(item)) for item in value)
+    text = f"{value:.4g}" if isinstance(value, float) else _as_text(value)
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
 
