@@ -240,9 +240,12 @@ class ImageReplies(tk.Replies):
         self.processor = processor
         self.pixel_range = settings.pixel_range
 
+    def images_in(self, example: Any) -> list[Any]:
+        """Return the example's images. The report shows them too."""
+        return [tk.read_image(file, self.pixel_range) for file in example["images"]]
+
     def model_inputs(self, examples: list[Any], input_ids: Tensor) -> dict[str, Tensor]:
-        files = [example["images"] for example in examples if example["images"]]
-        images = [[tk.read_image(file, self.pixel_range) for file in own] for own in files]
+        images = [self.images_in(example) for example in examples if example["images"]]
         # The ids are ready, so the processor gets only the placeholders, and its own ids are left out.
         texts = [self.processor.image_token * len(own) for own in images] or [self.tokenizer.eos_token]
         made = self.processor(text=texts, images=images or None, padding=True, return_tensors="pt")
@@ -255,7 +258,7 @@ class ImageReplies(tk.Replies):
         line = super().describe(example, prediction)
         return {"images": names_of(example)} | line | {"prompt": shortened(line["prompt"])}
 
-    def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
+    def samples(self, model: Any, data: Any, count: int) -> list[dict[str, Any]]:
         return [line | {"prompt": shortened(line["prompt"])} for line in super().samples(model, data, count)]
 
 

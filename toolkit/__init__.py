@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from toolkit.run.evaluate import score_model as score_model
     from toolkit.run.objective import Objective as Objective
     from toolkit.run.predict import predict as predict
+    from toolkit.run.predict import predict_with as predict_with
     from toolkit.run.run import Run as Run
     from toolkit.settings.fields import setting as setting
     from toolkit.settings.recipe import PRESETS as PRESETS

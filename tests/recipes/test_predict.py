@@ -70,8 +70,9 @@ def test_a_list_or_a_frame_gets_the_files_predictions_back_and_the_run_is_untouc
     assert tk.predict_with(classify, run, frame)["prediction"].isna().tolist() == [False, True, False, False, False]
     with pytest.raises(tk.ToolkitError, match="row 3: 'text' should be text"):
         tk.predict_with(classify, run, frame.assign(text=["a", "b", {"c": 1}, "d", "e"]))
-    with pytest.raises(tk.ToolkitError, match="Put a single input in a list"):
-        tk.predict_with(classify, run, "new.csv")
+    for single in ("ka lo", [{"role": "user", "content": "ka lo"}]):
+        with pytest.raises(tk.ToolkitError, match="Put a single input in a list"):
+            tk.predict_with(classify, run, single)
     assert {path: path.stat().st_mtime_ns for path in [run, *run.rglob("*")]} == before
     assert torch.is_grad_enabled()
 

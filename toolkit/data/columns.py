@@ -87,6 +87,8 @@ def to_python(value: Any, where: str, depth: int = 0, *, files: bool = False) ->
         return str(value).removesuffix(" 00:00:00")  # A spreadsheet stores a day as its midnight.
     if isinstance(value, bytes):
         return as_text(value.decode(errors="surrogateescape"))
+    if hasattr(value, "getbands"):  # This is a Pillow image.
+        return Stored.of_image(value)
     if hasattr(value, "tolist"):  # This covers arrays, tensors and their scalars.
         return to_python(value.tolist(), where, depth + 1, files=files)
     return str(value)

@@ -33,6 +33,15 @@ class Stored(str):
         cell.content = content
         return cell
 
+    @classmethod
+    def of_image(cls, image: Any) -> "Stored":
+        """Store a Pillow image upright and without loss. TIFF holds the modes that PNG does not, such as CMYK."""
+        from PIL import ImageOps
+
+        kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF"
+        ImageOps.exif_transpose(image).save(file := io.BytesIO(), kind, compress_level=1)
+        return cls.of(file.getvalue(), "image")
+
 
 def find_file(where: str, cell: Any) -> dict[str, str]:
     """Return the `name`, `digest` and location of the file in a cell of the record at `where`, or raise `OSError`."""

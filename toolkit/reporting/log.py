@@ -105,7 +105,7 @@ class Journal:
     lines: dict[str, str] = field(default_factory=dict)  # the run's first lines, by their label
     events: dict[str, dict[str, int]] = field(default_factory=dict)  # what was dropped or altered, in which data
     starts: list[int] = field(default_factory=list)  # the steps after which the loop began, or began again
-    samples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # by step
+    samples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by step
 
     @staticmethod
     def read(run_folder: Path) -> "Journal":

@@ -24,6 +24,7 @@ from toolkit.precision import DTYPES
 from toolkit.reporting.live import LiveCurve, can_show_panels
 from toolkit.reporting.log import JOURNAL, Journal, LogRow, MetricsLog, format_scores
 from toolkit.reporting.report import REPORT, SavedRun, write_page
+from toolkit.reporting.samples import show_samples
 from toolkit.reporting.trackers import Trackers
 from toolkit.settings.run import Settings
 
@@ -211,16 +212,6 @@ def write_report(run_folder: Path, journal: Journal, *, with_page: bool = True) 
             write_page([run], run_folder / REPORT)
     except Exception as error:
         note(f"the run's report is not up to date: {error}")
-
-
-def show_samples(samples: Iterable[str | Mapping[str, Any]]) -> list[dict[str, str]]:
-    """Print the samples, and return them as the journal keeps them."""
-    kept = []
-    for sample in [samples] if isinstance(samples, str | Mapping) else samples:
-        parts = sample if isinstance(sample, Mapping) else {"sample": sample}
-        kept.append({str(name): str(text) for name, text in parts.items()})
-        say("".join(f"\n{name.capitalize() + ':':9} {text}" for name, text in kept[-1].items() if text))
-    return kept
 
 
 def announce(

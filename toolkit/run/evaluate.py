@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
+from operator import getitem
 from typing import Any
 
 from accelerate import Accelerator
@@ -22,7 +23,8 @@ from toolkit.distributed.ranks import on_main
 from toolkit.evaluation import gather_totals
 from toolkit.loss import Loss, LossFunction, Scores, Totals
 from toolkit.reporting.log import Journal, data_events, format_scores
-from toolkit.reporting.reporter import describe_model, show_samples, write_report
+from toolkit.reporting.reporter import describe_model, write_report
+from toolkit.reporting.samples import show_samples, write_thumbnails
 from toolkit.run.batches import Batcher, explained, require_examples, whole_groups
 from toolkit.run.folder import RunFolder
 from toolkit.run.objective import Objective, as_objective
@@ -235,8 +237,11 @@ def final_results(prepared: Prepared, batcher: Batcher, sets: dict[str, Any], fo
     say(f"Final  {format_scores(scores)}")
 
     def write() -> dict[str, Any]:
-        lines = _prediction_lines(prepared.objective, sets, limit, predictions)
-        folder.publish("predictions.jsonl", map(atomic.strict_json, lines))
+        lines = list(_prediction_lines(prepared.objective, sets, limit, predictions))
+        folder.publish("predictions.jsonl", (text for text, _, _ in lines))
+        if images_in := getattr(prepared.objective, "images_in", None):
+            examples = [(data, index) for _, data, index in lines]
+            write_thumbnails(folder.path, lambda number: images_in(getitem(*examples[number])))
         pooled = reduce(_join, predictions.values(), None)
         return {} if pooled is None else prepared.objective.details(pooled)
 
@@ -244,6 +249,7 @@ def final_results(prepared: Prepared, batcher: Batcher, sets: dict[str, Any], fo
 
 
 def _prediction_lines(objective: Objective, sets: dict[str, Any], limit: int | None, by_set: Any) -> Iterator[Any]:
+    """Yield each line of `predictions.jsonl` as text, with its set and its example's place in the set."""
     for name, predictions in by_set.items():
         if predictions is None:
             continue
@@ -260,4 +266,4 @@ def _prediction_lines(objective: Objective, sets: dict[str, Any], limit: int | N
             line: dict[str, Any] = {"set": name, "index": index} if name else {"index": index}
             if isinstance(example, Mapping):
                 line |= {key: example[key] for key in ("index", "id") if key in example}
-            yield line | description
+            yield atomic.strict_json(line | description), data, index

@@ -42,6 +42,7 @@ from toolkit.distributed.ranks import on_main
 from toolkit.reporting import trackers
 from toolkit.reporting.log import each_row, is_training_row
 from toolkit.reporting.report import REPORT, keep_if_edited
+from toolkit.reporting.samples import THUMBNAILS
 from toolkit.settings.fields import flag, values_of
 from toolkit.settings.recipe import RecipeSettings
 from toolkit.settings.run import Settings, about_training
@@ -202,7 +203,7 @@ class RunFolder:
         for name in (*EXPORTS, "results.json", "predictions.jsonl"):
             Output(self.path, name).clear()
         keep_if_edited(self.path / REPORT)
-        for name in ("metrics.jsonl", "config.json", "about.json", REPORT, *PROFILES):
+        for name in ("metrics.jsonl", "config.json", "about.json", REPORT, THUMBNAILS, *PROFILES):
             (self.path / name).unlink(missing_ok=True)
         for name in ("events.out.tfevents.*", "hparams.yml"):
             for path in (self.path / trackers.FOLDER).rglob(name):

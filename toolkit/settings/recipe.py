@@ -146,6 +146,7 @@ class FinetuneSettings(RecipeSettings):
     predict_format: Literal["jsonl", "csv"] = setting(
         "jsonl", "Format of the predictions. csv writes a CSV file as well as the JSONL file."
     )
+    returns_predictions: bool = setting(False, "Return predictions, and write none.", kind="action", has_flag=False)
     preview: bool = setting(False, "Show examples as the model will see them, and exit.", kind="action")
 
     def defaults(self) -> dict[str, Any]:

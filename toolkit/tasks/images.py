@@ -264,6 +264,10 @@ class ImageClassification(Classification):
         parts = [self.processor([self.image_of(example)], return_tensors="pt") for example in examples]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
+    def images_in(self, example: Any) -> list[Any]:
+        """Return the images that the report shows beside the example."""
+        return [read_image(**example[ORIGIN])]
+
     def image_of(self, example: Any) -> Any:
         """Return the image as the processor gets it."""
         image = read_image(**example[ORIGIN])

@@ -217,7 +217,7 @@ class Replies(CausalLM):
             found |= zip(places, complete(model, group, stop_ids, budget, **inputs), strict=True)
         return [decode_reply(self.tokenizer, found[place], stop_ids) for place in range(len(prompts))]
 
-    def samples(self, model: Any, data: Any, count: int) -> list[dict[str, str]]:
+    def samples(self, model: Any, data: Any, count: int) -> list[dict[str, Any]]:
         """Return the model's replies to a few examples, for `run.log_samples`. Call it on every process."""
         found = []
         for place in evenly_spaced(len(data), count):
@@ -225,7 +225,9 @@ class Replies(CausalLM):
             with evaluation_mode(model), gathered(model), torch.no_grad():
                 (text,) = self.generate(model, [prompt], [data[place]]) if is_main_process() else [""]
             shown = self.tokenizer.decode(prompt)
-            found.append({"prompt": "..." * (len(shown) > 600) + shown[-600:], "expected": reply[:600], "sample": text})
+            texts = {"prompt": "..." * (len(shown) > 600) + shown[-600:], "expected": reply[:600], "sample": text}
+            images = self.images_in(data[place]) if hasattr(self, "images_in") else []
+            found.append({"images": images, **texts} if images else texts)
         return found
 
     def _last_reply(self, example: Any) -> tuple[list[int], str]:
