@@ -7,36 +7,10 @@
 Add --preview to see the transcripts as the model will. Running the same command again resumes.
 """
 
-import glob
-import os
-import unicodedata
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
-from unittest.mock import patch
-
-import jiwer
-import numpy as np
-import regex
-import soundfile
-import torch
-import torch.nn.functional as F
-from scipy.signal import resample_poly
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import toolkit as tk
-
-IGNORED = -100
-AUDIO_NAMES = "audio", "file_name audio_filepath audio_path", "path file filename"
-TEXT_NAMES = "text transcription transcript sentence"
-SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
-PUNCTUATION = regex.compile(r"(?![#%&@])\p{P}")  # Unicode counts those four as punctuation, but they are spoken.
-Example = Mapping[str, Any]
-Tell = Callable[[str], None]
 
 
 @dataclass(kw_only=True)
@@ -57,6 +31,35 @@ class Settings(tk.FinetuneSettings):
 
     def defaults(self) -> dict[str, Any]:
         return {"learning_rate": 5e-4 if self.lora_rank else 3e-5, "epochs": 3}
+
+
+if __name__ == "__main__":  # This answers --help and reports a wrong flag at once, before the slow imports below.
+    tk.run_command(lambda _settings: None, Settings)
+
+import glob
+import os
+import unicodedata
+from collections.abc import Callable, Container, Iterator, Mapping
+from itertools import pairwise
+from unittest.mock import patch
+
+try:
+    import jiwer
+    import soundfile
+except ModuleNotFoundError as error:
+    raise SystemExit(f"Error: speech.py needs {error.name}. Install it with: pip install soundfile jiwer") from error
+
+import numpy as np
+import regex
+import torch
+import torch.nn.functional as F
+from scipy.signal import resample_poly
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+IGNORED = -100
 
 
 def whisper_loss(logits: Tensor, targets: Tensor) -> tk.Loss:
@@ -80,27 +83,117 @@ def ctc_loss(logits: Tensor, targets: Tensor, frames: list[int], lengths: list[i
     return tk.Loss(sums=sums.to(logits.device), counts=(targets != blank).sum(1))
 
 
+def main(settings: Settings, model: Any = None, processor: Any = None) -> dict[str, Any]:
+    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
+    with tk.Job(settings, model) as job:
+        base = tk.Pretrained(job.settings, "speech", model, processor)
+        settings, config = base.settings, base.config
+        encoder: WhisperEncoder | CTCEncoder
+        if config.model_type == "whisper":
+            encoder = WhisperEncoder(base)
+            objective: Transcription = Whisper(base, encoder.prompt)
+        elif hasattr(config, "conv_stride") and not config.is_encoder_decoder:
+            encoder = CTCEncoder(base)
+            objective = CTC(base)
+        else:
+            raise tk.ToolkitError(f"--model is a {config.model_type}. Give Whisper, or a model of wav2vec2's family.")
+        train, valid = job.load_examples(encoder)  # --preview ends here.
+
+        choose_noise(config, settings)
+        model = base.load(job.accelerator)
+        encoder.configure(model)
+
+        # --predict and --eval-only end here.
+        run = job.start(model, train, objective, valid=valid, tokenizer=base.processor)
+        for batch in run:
+            run.step(batch)
+            if run.every(settings.eval_every):
+                run.evaluate()
+            if run.every(settings.save_every):
+                run.save()
+        if run.finished:
+            run.export(merge=settings.merge_adapter)
+    return job.results
+
+
+def choose_noise(config: Any, settings: Settings) -> None:
+    """Apply --spec-augment. `--dropout 0` turns off SpecAugment and LayerDrop too, since they are noise of its kind."""
+    if settings.dropout == 0:
+        config.update({name: 0.0 for name in config.to_dict() if name.endswith("layerdrop")})
+    if settings.dropout == 0 or settings.spec_augment is not None:
+        config.apply_spec_augment = bool(settings.spec_augment)
+
+
+# Text and scores
+
+SPOKEN = "#%&@"  # Unicode counts these as punctuation.
+IN_WORDS = "'\u2019\u00b7\u05f3\u05f4\u055b\u055c\u055e"  # Apostrophes, and marks of Catalan, Hebrew and Armenian.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc]"
+JOINING = regex.compile(rf"[{IN_WORDS}]|(?<={UNSPACED}\p{{P}}*)\p{{P}}|\p{{P}}(?=\p{{P}}*{UNSPACED})")
+DOTLESS_I = "\u0131"  # A language that has this letter, such as Turkish, pairs the cases of I in its own way.
+
+
 def error_rates(predictions: list[str], references: list[str]) -> dict[str, float]:
     """Return the edits over the references' length, in words and in characters. Both are summed over the whole set."""
-    true = [normalize(text) for text in references]
-    found = [normalize(text) for text in predictions]
+    pairs = list(zip(references, predictions, strict=True))
+    true = [normalize(reference, DOTLESS_I in reference + prediction) for reference, prediction in pairs]
+    found = [normalize(prediction, DOTLESS_I in reference + prediction) for reference, prediction in pairs]
     return {"wer": jiwer.wer(true, found), "cer": jiwer.cer(true, found)}
 
 
-def normalize(text: str) -> str:
-    """Return the text as it is scored: in lower case, with no apostrophes, and with spaces for other punctuation."""
-    text = regex.sub("['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(PUNCTUATION.sub(" ", text).split())
+def normalize(text: str, is_turkic: bool = False) -> str:
+    """Return the text as it is scored: in lower case, and without punctuation."""
+    return without_punctuation(lower(unicodedata.normalize("NFKC", text), is_turkic).casefold())
+
+
+def lower(text: str, is_turkic: bool) -> str:
+    return text.replace("I", DOTLESS_I if is_turkic else "i").replace("İ", "i").lower()
+
+
+def without_punctuation(text: str, kept: Container[str] = ()) -> str:
+    """Replace each mark with a space, or with nothing if it is part of a word or is in Chinese or Japanese."""
+
+    def replacement(mark: Any) -> str:
+        if mark[0] in SPOKEN or mark[0] in kept:
+            return mark[0]
+        return "" if JOINING.match(text, mark.start()) else " "
+
+    return " ".join(regex.sub(r"\p{P}", replacement, text).split())
+
+
+# Clips, for both kinds of model
+
+AUDIO_NAMES = "audio", "file_name audio_filepath audio_path", "path file filename"
+TEXT_NAMES = "text transcription transcript sentence"
+SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+Example = Mapping[str, Any]
+Tell = Callable[[str], None]
 
 
 def read_audio(file: Mapping[str, str], rate: int) -> np.ndarray:
     """Return the mean of the file's channels, at `rate` samples a second."""
-    with tk.open_file(file) as stream:
-        samples, own_rate = soundfile.read(stream, dtype="float32", always_2d=True)
-    return resample_poly(samples.mean(1), rate, own_rate)
+    with tk.open_file(file) as stream, soundfile.SoundFile(stream) as sound:
+        samples = sound.read(dtype="float32", always_2d=True)
+        if is_cut_off(stream, sound, len(samples)):
+            raise EOFError("the file is cut off, or is an MP3 whose header gives no length.")
+        return resample_poly(samples.mean(1), rate, sound.samplerate)
 
 
-# What both kinds of model share
+def is_cut_off(stream: Any, sound: Any, decoded: int) -> bool:
+    """Return whether only the beginning of a clip was decoded, which soundfile reports only for FLAC."""
+    stopped_at = stream.tell()
+    stream.seek(0)
+    content = stream.read()
+    if sound.format == "MP3":
+        if regex.search(rb"(Xing|Info)\x00{3}", content):  # This header gives the length.
+            return sound.frames - decoded > sound.samplerate / 10
+        return len(content) - stopped_at > 4096  # soundfile stops at an estimate, which can be far too short.
+    if sound.format == "OGG":  # A page has 27 bytes of header, and then the sizes of its segments.
+        page = content[content.rfind(b"OggS\0") :]
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    # A WAV that was written to a pipe claims 2 or 4 GiB, and some programs count the header as data.
+    sizes = regex.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info)
+    return sizes is not None and int(sizes[2]) + 100 < int(sizes[1]) < 2**30
 
 
 class ClipEncoder(tk.Encoder):
@@ -169,8 +262,9 @@ class ClipEncoder(tk.Encoder):
             raise row.error(f"the row has {len(files)} audio files, and needs one.")
         try:
             audio = read_audio(files[0], self.rate)
-        except soundfile.LibsndfileError as error:
-            raise row.error(f"cannot decode {files[0]['name']}: {error.error_string}") from error
+        except (soundfile.LibsndfileError, EOFError) as error:
+            cause = getattr(error, "error_string", error) or "the file is damaged."
+            raise row.error(f"cannot decode {files[0]['name']}: {cause}") from error
         if not len(audio) or not np.isfinite(audio).all():
             raise row.error(f"{files[0]['name']} has no samples, or some that are not finite.")
         return {"audio": files[0], "samples": len(audio), "frames": self.frames(row, len(audio))}
@@ -201,7 +295,8 @@ class Transcription(tk.Objective):
     def inputs(self, examples: list[Any], **options: Any) -> dict[str, Tensor]:
         rate = self.extractor.sampling_rate
         clips = [read_audio(example["audio"], rate) for example in examples]
-        return dict(self.extractor(clips, sampling_rate=rate, return_tensors="pt", **options))
+        with torch.autocast("cpu", enabled=False):  # `predict` runs under autocast, and a spectrogram needs fp32.
+            return dict(self.extractor(clips, sampling_rate=rate, return_tensors="pt", **options))
 
     def length(self, example: Any) -> int:
         return example["frames"]
@@ -253,7 +348,7 @@ class WhisperEncoder(ClipEncoder):
     def frames(self, row: Any, samples: int) -> int:
         if samples > self.window:
             raise row.error(
-                f"the clip lasts {samples / self.rate:.2f} seconds, and the model hears only "
+                f"the clip lasts {samples / self.rate:g} seconds, and the model hears only "
                 f"{self.window / self.rate:g}. Split the clip and its transcript."
             )
         return self.positions  # A shorter clip is padded to the whole window.
@@ -277,6 +372,7 @@ class WhisperEncoder(ClipEncoder):
         generation.forced_decoder_ids = None
         generation.return_timestamps = False
         generation.max_length = model.config.max_target_positions
+        generation.max_new_tokens = None
         generation.num_beams = self.settings.num_beams
         if not self.settings.eval_only:  # These lists forbid tokens that the transcripts may teach, such as quotes.
             generation.suppress_tokens = None
@@ -286,15 +382,14 @@ class WhisperEncoder(ClipEncoder):
 class Whisper(Transcription):
     def __init__(self, base: tk.Pretrained, prompt: list[int]) -> None:
         super().__init__(base)
-        self.prompt = prompt
+        self.start = len(prompt)
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         labels = [example["labels"] for example in examples]
-        start = len(self.prompt)
         return {
             **self.inputs(examples, return_attention_mask=True),  # The mask keeps SpecAugment out of the padding.
             "decoder_input_ids": pad([ids[:-1] for ids in labels], self.tokenizer.eos_token_id),
-            "targets": pad([[IGNORED] * (start - 1) + ids[start:] for ids in labels], IGNORED),
+            "targets": pad([[IGNORED] * (self.start - 1) + ids[self.start :] for ids in labels], IGNORED),
             "texts": [example["text"] for example in examples],
         }
 
@@ -361,11 +456,10 @@ class CTCEncoder(ClipEncoder):
     def labels(self, row: Any, frames: int, tell: Tell) -> list[int]:
         text = unicodedata.normalize("NFC", row.text("transcript")).replace("\u2019", "'")
         letters = "".join(self.alphabet)
-        text = text.upper() if letters.isupper() else text.lower() if letters.islower() else text
-        unwritable = set(PUNCTUATION.findall(text)) - self.alphabet.keys()
-        if unwritable:
+        cased = text.upper() if letters.isupper() else lower(text, DOTLESS_I in letters) if letters.islower() else text
+        text = without_punctuation(cased, kept=self.alphabet)
+        if text.split() != cased.split():
             tell("transcripts that lost punctuation, which the model's alphabet lacks")
-        text = " ".join(text.translate({ord(mark): None if mark == "'" else " " for mark in unwritable}).split())
         if lacking := sorted(set(text) - self.alphabet.keys()):
             raise row.error(
                 f"the model's alphabet lacks {', '.join(map(repr, lacking))}. Write the transcript as it is spoken, or "
@@ -428,47 +522,6 @@ class CTC(Transcription):
         """Take the likeliest token of each frame. The tokenizer merges the repeats and drops the blanks."""
         rows = logits.argmax(-1).tolist()
         return [self.tokenizer.decode(ids[:count]) for ids, count in zip(rows, frames, strict=True)]
-
-
-def choose_noise(config: Any, settings: Settings) -> None:
-    """Apply --spec-augment. `--dropout 0` turns off SpecAugment and LayerDrop too, since they are noise of its kind."""
-    if settings.dropout == 0:
-        config.update({name: 0.0 for name in config.to_dict() if name.endswith("layerdrop")})
-    if settings.dropout == 0 or settings.spec_augment is not None:
-        config.apply_spec_augment = bool(settings.spec_augment)
-
-
-def main(settings: Settings, model: Any = None, processor: Any = None) -> dict[str, Any]:
-    """Return the final scores, which are empty if the run is not finished. A given `model` is used as it is."""
-    with tk.Job(settings, model) as job:
-        base = tk.Pretrained(job.settings, "speech", model, processor)
-        settings, config = base.settings, base.config
-        encoder: WhisperEncoder | CTCEncoder
-        if config.model_type == "whisper":
-            encoder = WhisperEncoder(base)
-            objective: Transcription = Whisper(base, encoder.prompt)
-        elif hasattr(config, "conv_stride") and not config.is_encoder_decoder:
-            encoder = CTCEncoder(base)
-            objective = CTC(base)
-        else:
-            raise tk.ToolkitError(f"--model is a {config.model_type}. Give Whisper, or a model of wav2vec2's family.")
-        train, valid = job.load_examples(encoder)  # --preview ends here.
-
-        choose_noise(config, settings)
-        model = base.load(job.accelerator)
-        encoder.configure(model)
-
-        # --predict and --eval-only end here.
-        run = job.start(model, train, objective, valid=valid, tokenizer=base.processor)
-        for batch in run:
-            run.step(batch)
-            if run.every(settings.eval_every):
-                run.evaluate()
-            if run.every(settings.save_every):
-                run.save()
-        if run.finished:
-            run.export(merge=settings.merge_adapter)
-    return job.results
 
 
 if __name__ == "__main__":

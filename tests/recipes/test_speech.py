@@ -2,6 +2,8 @@
 
 import csv
 import shutil
+import subprocess
+import sys
 
 import datasets
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 import transformers
 
 import toolkit as tk
+from recipes import speech as recipe
 from recipes.speech import CTCEncoder, Settings, error_rates, read_audio
 from tests.support import plain, speech
 from tests.support.processes import launch
@@ -110,6 +113,78 @@ def test_error_rates_are_sums_over_the_set_of_normalised_texts():
     assert rates == pytest.approx({"wer": (1 + 1 + 2) / (4 + 1 + 2), "cer": (5 + 2 + 2) / (17 + 2 + 6)})
 
 
+@pytest.mark.parametrize(
+    ("found", "true"),
+    [
+        ("你好世界", "“你好\uff0c世界。”"),
+        ("コーヒーください", "コーヒー、ください。"),
+        ("istanbul \u0131rmak", "İstanbul, Irmak"),
+        ("i think so", "I think—so"),
+        ("collegi", "col·legi"),
+    ],
+)
+def test_case_and_punctuation_are_no_errors_in_any_script(found, true):
+    assert error_rates([found], [true]) == {"wer": 0, "cer": 0}
+
+
+def test_common_voice_is_read_as_it_is_downloaded(tmp_path, capsys):
+    (tmp_path / "tr/clips").mkdir(parents=True)
+    header = "client_id\tpath\tsentence_id\tsentence\tsentence_domain\tup_votes\tdown_votes\taccents\tlocale\n"
+    for number, name in enumerate(["train", "dev", "test", "validated", "invalidated", "other"]):
+        soundfile.write(tmp_path / f"tr/clips/{name}.mp3", np.full(48000, number / 10), 48000)
+        row = f'ab12\t{name}.mp3\tcd34\t"Irmak" İzmir\u2019de.\t\t2\t0\t\ttr\n'
+        (tmp_path / f"tr/{name}.tsv").write_text(header + row, encoding="utf-8")
+    model = speech.save_ctc(tmp_path / "base", transformers.Wav2Vec2ForPreTraining)
+    speech.save_alphabet(tmp_path / "alphabet", "adeikmrz\u0131")
+    run({"model": model, "tokenizer": tmp_path / "alphabet"}, data=tmp_path / "tr", preview=True)
+    shown = capsys.readouterr()
+    assert "train.mp3 (1.00 s)\n⟦\u0131rmak izmirde⟧" in shown.out
+    assert "scoring on dev.tsv" in shown.out
+    assert "left out" not in shown.err
+
+
+def test_whole_files_are_not_taken_for_cut_ones(tmp_path):
+    for name in ("a.wav", "a.flac", "a.ogg", "a.mp3"):
+        soundfile.write(tmp_path / name, np.random.default_rng(0).uniform(-0.5, 0.5, 16000), 16000)
+    content = (tmp_path / "a.wav").read_bytes()
+    (tmp_path / "piped.wav").write_bytes(content[:40] + b"\xff" * 4 + content[44:])  # It does not know its size.
+    constant = {"bitrate_mode": "CONSTANT", "compression_level": 0}
+    soundfile.write(tmp_path / "bare.mp3", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 48000, **constant)
+    (tmp_path / "bare.mp3").write_bytes((tmp_path / "bare.mp3").read_bytes()[960:])  # The first frame is the header.
+    files = [{"audio": str(path)} for path in tmp_path.iterdir()]
+    settings = Settings(model=speech.save_ctc(tmp_path / "base"), predict=files, preview=True)
+    examples = tk.load_examples(CTCEncoder(tk.Pretrained(settings, "speech")))[1][""]
+    assert [example["input"]["samples"] for example in examples] == pytest.approx([16000] * 6, abs=800)
+
+
+def test_whisper_predicts_in_bf16_what_it_scores_and_is_not_cut_short(tmp_path):
+    values = workplace("whisper", tmp_path)
+    model = {"model": values["model"], "language": "de", "precision": "bf16", "num_beams": 2, "micro_batch_size": 1}
+    run(model, eval_data=values["eval_data"], eval_only=True, output_dir=tmp_path / "scored")
+    generation = transformers.GenerationConfig.from_pretrained(values["model"], max_new_tokens=2)
+    generation.save_pretrained(values["model"])
+    run(model, predict=values["eval_data"], output_dir=tmp_path / "predicted")
+    assert predicted(tmp_path / "predicted") == predicted(tmp_path / "scored")
+    assert max(map(len, predicted(tmp_path / "scored"))) > 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "status", "message"),
+    [
+        ("--help", 0, "Fine-tune a speech recogniser"),
+        ("--num-beams=0", 1, "Error: --num-beams must be at least 1, not 0."),
+        ("--data=clips", 1, "Error: speech.py needs jiwer. Install it with: pip install soundfile jiwer"),
+    ],
+)
+def test_help_wrong_flags_and_missing_packages_are_answered_without_torch(flag, status, message):
+    code = "import runpy, sys; sys.modules.update(torch=None, jiwer=None); "
+    code += f"runpy.run_path({recipe.__file__!r}, run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code, flag], capture_output=True, text=True)
+    assert done.returncode == status
+    assert message in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_stored_audio_is_mixed_down_and_resampled(tmp_path):
     def tone(hertz, rate):
         return np.sin(2 * np.pi * hertz * np.arange(rate // 2) / rate)
@@ -151,13 +226,25 @@ def test_a_row_that_does_not_fit_is_refused_by_its_line_or_skipped(tmp_path, cap
         soundfile.write(tmp_path / f"{name}.wav", np.zeros(samples), 16000)
     soundfile.write(tmp_path / "nan.wav", np.full(2000, np.nan), 16000, "FLOAT")
     (tmp_path / "corrupt.wav").write_bytes(b"RIFF" + bytes(99))
+    cuts = []
+    for name in ("cut.wav", "cut.flac", "cut.ogg", "cut.mp3"):
+        soundfile.write(tmp_path / name, np.random.default_rng(0).uniform(-0.5, 0.5, 160000), 16000)
+        content = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(content[: len(content) * 2 // 3])
+        cuts.append((ctc, f"{name},a", rf"cannot decode {name}: \w"))
+    # Its bit rate falls after the noise, so without its header soundfile takes it for a much shorter clip.
+    soundfile.write(tmp_path / "bare.mp3", np.pad(np.random.default_rng(0).uniform(-1, 1, 9000), (0, 200000)), 48000)
+    content = (tmp_path / "bare.mp3").read_bytes()
+    (tmp_path / "bare.mp3").write_bytes(content[content.index(content[:2], 100) :])
     cases = [
+        *cuts,
+        (ctc, "bare.mp3,a", "cannot decode bare.mp3: .* gives no length"),
         (whisper, "missing.wav,a", r"cannot read .*missing\.wav"),
         (whisper, ",a", "the row has 0 audio files"),
         (whisper, "corrupt.wav,a", r"cannot decode corrupt\.wav"),
         (whisper, "empty.wav,a", r"empty\.wav has no samples"),
         (whisper, "nan.wav,a", r"nan\.wav has .* not finite"),
-        (whisper, "long.wav,a", "the clip lasts 1.00 seconds, and the model hears only 1"),
+        (whisper, "long.wav,a", "the clip lasts 1.00006 seconds, and the model hears only 1"),
         (whisper, "good.wav," + "a" * 19, "the transcript has 25 tokens, and --max-length is 24"),
         (ctc, "tiny.wav,a", ".* less than one frame"),
         (ctc, "good.wav,noon", "the transcript needs 5 frames, and the clip has only 4"),

@@ -83,12 +83,12 @@ def path_in(cell: Any) -> str | None:
 
 
 def locate(where: str, name: str) -> Path:
-    """Find a file: beside its table, from the working directory, or in `train/` or `images/` for `train.csv`."""
+    """Find a file: beside its table, from the working directory, or in `train/`, `images/` or `clips/` near it."""
     given = os.path.expanduser(name.strip())
     table = Path(re.sub(r", (line|row|record) \d+$", "", where))
     folder = table.parent
     places = [folder / given, folder / given.replace("\\", "/"), Path(given)]
-    places += [folder / table.name.partition(".")[0] / given, folder / "images" / given]
+    places += [folder / inner / given for inner in (table.name.partition(".")[0], "images", "clips")]
     return next(filter(os.path.isfile, places), places[0])
 
 

@@ -133,7 +133,7 @@ def load_tables(
     settings: RecipeSettings, plain: Plain, streaming: bool = False, *, files: bool = False
 ) -> tuple[list[Table], dict[str, list[Table]]]:
     """Return the training tables, and the evaluation sets by short name. Either may be empty."""
-    train, scored = _find_splits(settings, tables=plain != "corpus", streaming=streaming)
+    train, scored = _find_splits(settings, tables=plain != "corpus", streaming=streaming, media=files)
     options = ReadOptions.of(settings)
     cache = cache_root(settings.cache_dir)
     directions: set[tuple[str | None, str | None]] = set()
@@ -159,7 +159,9 @@ def load_tables(
     return tables(train), dict(zip(names, map(tables, sets), strict=True))
 
 
-def _find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> tuple[list[Source], list[list[Source]]]:
+def _find_splits(
+    settings: RecipeSettings, *, tables: bool, streaming: bool, media: bool
+) -> tuple[list[Source], list[list[Source]]]:
     """Return the sources to train on, and the sources of each set to score.
 
     With no `eval_data`, a folder or data set supplies its own evaluation split. `tables` is false for a corpus.
@@ -171,7 +173,7 @@ def _find_splits(settings: RecipeSettings, *, tables: bool, streaming: bool) -> 
         """Return the sources that `spec` names for this use, and those that it offers for evaluation beside them."""
         if parts := _parts_of_file(spec):
             return parts, []
-        found = _locate(spec, tables, streaming, cache_root(settings.cache_dir))
+        found = _locate(spec, tables, streaming, cache_root(settings.cache_dir), media)
         if isinstance(found, dict):
             own = [Source(f"{spec}@{split}", found[split]) for split in VALIDATION_SPLITS if split in found]
             return [Source(spec, found[_default_split(spec, list(found), evaluation, predicts)])], own[:1]
@@ -243,7 +245,7 @@ def standard_library() -> list[Path]:
     return sorted(path for path in found if path.stat().st_size)
 
 
-def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] | dict[str, Any]:
+def _locate(spec: str, tables: bool, streaming: bool, cache: Path, media: bool) -> list[Any] | dict[str, Any]:
     """Return the files or the data set that `spec` names or, for a data set of which it names no split, the splits.
 
     A local path wins over a Hub id. From a folder, whatever runs have written there is left out, and so is the `cache`.
@@ -253,7 +255,7 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     path = Path(os.path.expanduser(spec))  # Path.expanduser raises on a name such as ~notes.txt.
     require_source(spec)
     if path.is_dir():
-        return _load_dataset(spec) if _saved_to_disk(path) else _data_files(spec, walk(path), tables, cache)
+        return _load_dataset(spec) if _saved_to_disk(path) else _data_files(spec, walk(path), tables, cache, media)
     if path.exists():
         if problem := _why_unreadable(path):
             raise ToolkitError(f"{path} is {problem}.")
@@ -261,7 +263,7 @@ def _locate(spec: str, tables: bool, streaming: bool, cache: Path) -> list[Any] 
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if matches:
         files = dict.fromkeys(file for match in matches for file in (walk(match) if match.is_dir() else [match]))
-        return _data_files(spec, list(files), tables, cache)
+        return _data_files(spec, list(files), tables, cache, media)
     return _load_dataset(spec, streaming)
 
 
@@ -315,8 +317,11 @@ def _why_unreadable(path: Path) -> str | None:
     return None
 
 
-def _data_files(spec: str, files: list[Path], tables: bool, cache: Path) -> list[Path]:
-    """Return a folder's data files. A file that may hold data and cannot be read is refused, not left out."""
+def _data_files(spec: str, files: list[Path], tables: bool, cache: Path, media: bool) -> list[Path]:
+    """Return a folder's data files. A file that may hold data and cannot be read is refused, not left out.
+
+    With `media`, the tables name files such as images or clips, so binary files are not reported as left out.
+    """
     cached = os.path.join(os.path.abspath(cache), "")
     files = without_runs_files([file for file in files if not os.path.abspath(file).startswith(cached)] or files)
     files = [file for file in files if not file.name.startswith("~$")]  # These are Excel's lock files.
@@ -343,7 +348,7 @@ def _data_files(spec: str, files: list[Path], tables: bool, cache: Path) -> list
         chosen = [file for file in chosen if not is_description(file)]
     if not chosen:
         raise ToolkitError(f"{spec} has no data files: text, JSON, Parquet, CSV or xlsx.")
-    skipped = [file.name for file in sorted(set(files) - set(chosen))]
+    skipped = [file.name for file in sorted(set(files) - set(chosen)) if not (media and problems[file])]
     if skipped:
         note(f"{spec}: files left out since they are not data, or are copies: {len(skipped)} ({some_names(skipped)}).")
     return chosen
