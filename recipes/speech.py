@@ -33,8 +33,8 @@ class Settings(tk.FinetuneSettings):
         return {"learning_rate": 5e-4 if self.lora_rank else 3e-5, "epochs": 3}
 
 
-if __name__ == "__main__":  # This answers --help and reports a wrong flag at once, before the slow imports below.
-    tk.run_command(lambda _settings: None, Settings)
+if __name__ == "__main__":
+    tk.check_command(Settings)  # This answers --help and reports a mistake at once, before the slow imports below.
 
 import glob
 import os

@@ -13,9 +13,6 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import toolkit as tk
 
 IMAGE = "<image>"  # This marks an image's place in a message's text.
@@ -44,6 +41,13 @@ class Settings(tk.ReplySettings):
 
     def defaults(self) -> dict[str, Any]:
         return {"learning_rate": 2e-4 if self.lora_rank else 2e-5, "epochs": 1}
+
+
+if __name__ == "__main__":
+    tk.check_command(Settings)  # This answers --help and reports a mistake at once, before the slow imports below.
+
+import torch
+from torch import Tensor
 
 
 def loss(cross_entropy: Tensor, is_target: Tensor) -> tk.Loss:

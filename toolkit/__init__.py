@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from toolkit.accelerator import create_accelerator as create_accelerator
     from toolkit.base.errors import ToolkitError as ToolkitError
     from toolkit.checkpoint.saved_settings import complete_settings as complete_settings
+    from toolkit.cli.flags import check_command as check_command
     from toolkit.cli.flags import parse_settings as parse_settings
     from toolkit.cli.flags import run_command as run_command
     from toolkit.cli.job import Job as Job

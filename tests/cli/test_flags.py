@@ -143,8 +143,8 @@ def test_a_users_class_gets_its_example_its_main_flags_and_its_defaults_first_in
         parse("--table t --max-length 8", Mine)
 
 
-def pretrain(*flags):
-    command = [sys.executable, "-X", "importtime", ROOT / "recipes/pretrain.py", *flags]
+def pretrain(*flags, recipe="pretrain"):
+    command = [sys.executable, "-X", "importtime", ROOT / f"recipes/{recipe}.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines() if line.startswith("import time")}
     assert "argparse" in imported
@@ -164,6 +164,12 @@ def test_help_is_answered_without_importing_torch():
 
 def test_a_mistake_ends_with_one_line_and_status_one_without_importing_torch():
     assert pretrain("--batch-size", "0") == (1, "", ["Error: --batch-size must be at least 1, not 0."])
+
+
+@pytest.mark.parametrize("recipe", ["speech", "vlm"])
+def test_a_recipe_that_defines_its_own_classes_answers_before_importing_them(recipe):
+    assert "--lora-rank" in pretrain("--help", recipe=recipe)[1]
+    assert pretrain("--data", "a.csv", recipe=recipe) == (1, "", ["Error: There is no file or folder a.csv."])
 
 
 COMMANDS = """

@@ -6,13 +6,15 @@ tyro (1.0) cannot take argparse's place: it refuses `--compile` and `--no-compil
 
 import argparse
 import difflib
+import io
 import json
 import os
 import shlex
 import sys
 import time
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import MISSING
 from functools import partial
 from pathlib import Path
@@ -46,12 +48,27 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
     The docstring of the script opens its `--help`. A wrong flag or path is reported before `main` is called. Any
     `ToolkitError` ends the script with one message and exit status 1.
     """
-    try:
+    with _exit_with_a_message():
         settings = parse_settings(cls, description=sys.modules[main.__module__].__doc__)
         _check_paths(settings)
         results = main(settings)
         if isinstance(results, dict) and "steps_trained" in results:
             _say_how_to_use(settings)
+    leave_process_group()
+
+
+def check_command(cls: type[Settings]) -> None:
+    """Answer `--help`, or end the script at a wrong flag or path. Call it before a script's slow imports."""
+    with _exit_with_a_message():
+        _read_flags(cls, sys.argv[1:], sys.modules[cls.__module__].__doc__)
+        with redirect_stdout(io.StringIO()):  # `run_command` will say which settings come from a saved run.
+            _check_paths(parse_settings(cls))
+
+
+@contextmanager
+def _exit_with_a_message() -> Iterator[None]:
+    try:
+        yield
     except ToolkitError as error:
         if not is_main_process():
             time.sleep(5)  # If the main process has the same error, it prints it and the launcher ends this process.
@@ -60,9 +77,6 @@ def run_command(main: Callable[[S], object], cls: type[S]) -> None:
         if is_main_process():
             print("Interrupted. The same command without --overwrite resumes from the last save.", file=sys.stderr)
         sys.exit(130)
-    finally:
-        if sys.exception() is None:
-            leave_process_group()
 
 
 def _check_paths(settings: Settings) -> None:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from toolkit.data.columns import Columns, Row
 from toolkit.data.examples import UNCUT, Encoded, Tell, decode, special_edges
 from toolkit.data.order import evenly_spaced
 from toolkit.data.padding import IGNORED, pad
+from toolkit.data.sources import Plain
 from toolkit.data.tokens import ids_by_chunk
 from toolkit.loss import Loss, Scores
 from toolkit.models.fast_paths import FastPaths
@@ -43,7 +44,7 @@ class ReplyEncoder(ChatEncoder):
     Plain text is trained on whole, in as many examples as it takes.
     """
 
-    plain = "documents"
+    plain: ClassVar[Plain] = "documents"
     settings: ReplySettings
 
     def detect(self, columns: Columns) -> Mapping[str, str | None]:
