@@ -1,6 +1,6 @@
 """Labels for classifiers and taggers: what a column of labels means, and which id each label gets.
 
-docs/labels.md states the contract. A column that could be read in two ways is refused, with the flag that decides.
+A column that could be read in two ways is refused, with the flag that decides.
 """
 
 import math
