@@ -1,4 +1,8 @@
-"""Muon, and the kinds of AdamW that PyTorch lacks: one whose bits do not depend on sharding, and one in 8 bits."""
+"""Muon, and the kinds of AdamW that PyTorch lacks: one whose bits do not depend on sharding, and one in 8 bits.
+
+Muon omits three known refinements. On tiny models, Polar Express's coefficients and normalising the update by row
+changed the loss by less than 0.01, and cautious weight decay had no steady effect.
+"""
 
 import math
 from collections import defaultdict
