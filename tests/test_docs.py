@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 
-from tests.support import tasks
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,9 +21,6 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_a_pages_examples_run_in_order(page, workplace, quick_processes):
-    if page == "predicting.md":
-        tasks.run("classify", tasks.workplace("classify", workplace), steps=1, output_dir="runs/classify")
-        (workplace / "new.csv").write_text("text\nka lo\nmi\n")
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "__main__"})
 
 

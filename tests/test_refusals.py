@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import toolkit as tk
 from recipes import pretrain
@@ -53,3 +54,13 @@ def test_no_code_that_a_checkpoints_tokenizer_names_is_run_or_offered(flag, tmp_
     with pytest.raises(tk.ToolkitError, match="Could not load"):
         tasks.run("finetune", values, output_dir=tmp_path / "branch", steps=2, **source)
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_accelerator_that_has_not_joined_the_launchers_processes_is_refused(monkeypatch):
+    accelerator = tk.create_accelerator("fp32")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with pytest.raises(tk.ToolkitError, match="each would train alone"):
+        tk.resume(accelerator, "run")
+    with pytest.raises(tk.ToolkitError, match="each would train alone"):
+        tk.backward(accelerator, torch.nn.Linear(1, 1), [torch.ones(1, 1)], lambda model, batch: model(batch)[:, 0])

@@ -27,7 +27,7 @@ from toolkit.base.wrappers import optimized_weights, reshard, unwrap_optimizer
 from toolkit.checkpoint.folder import Checkpoint, Checkpoints, newest_whole
 from toolkit.checkpoint.state import State
 from toolkit.distributed.ddp import settle_buckets_in_first_pass
-from toolkit.distributed.ranks import Call, on_all, on_main, roll_call
+from toolkit.distributed.ranks import Call, on_all, on_main, require_joined, roll_call
 from toolkit.loaders import Cursor, LoaderShard, Windows
 from toolkit.window import Window, draw_seed, on_device
 
@@ -63,6 +63,7 @@ def resume(
         with suppress(OSError):  # A read-only folder can still be loaded.
             locks.append(lock_folder(path, "another folder"))
 
+    require_joined(accelerator)
     on_main(accelerator, lock)
     newest = newest_whole(accelerator, path, "or use another folder")
     checkpoints = Checkpoints(accelerator, path, newest, keep_last, keep_every)

@@ -162,7 +162,7 @@ def test_the_adapted_share_and_the_large_parts_that_are_left_are_printed(tmp_pat
     experts = sum(weight.numel() for layer in base.model.layers for weight in layer.mlp.experts.parameters()) / total
     load(values)
     assert [line.strip() for line in capsys.readouterr().out.splitlines()] == [
-        f"LoRA    adapts {attention:.2%} of the model's {total:,} weights",
+        f"LoRA    adapts layers with {attention:.2%} of the model's {total:,} weights",
         f"{attention:.2%} in self_attn: k_proj, o_proj, q_proj, v_proj",
         f"Not adapted: experts ({experts:.2%})",
         "To adapt a part, name it, as in --lora-targets all-linear experts",

@@ -4,6 +4,7 @@
 `roll_call` is for each step: it turns a call that only some ranks make into an error, where it would otherwise hang.
 """
 
+import os
 import sys
 import threading
 import time
@@ -182,6 +183,15 @@ DIFFERENT_DATA = (
 )
 
 
+def require_joined(accelerator: Accelerator) -> None:
+    """Refuse an Accelerator that takes itself for alone, though the launcher has started several processes."""
+    if accelerator.num_processes == 1 and "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ToolkitError(
+            "The launcher started several processes, but this Accelerator has not joined them, so each would train "
+            "alone. Create it with toolkit.create_accelerator(), or with Accelerator(cpu=True)."
+        )
+
+
 def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] = (), digest: int = 0) -> set[Call]:
     """Return the calls that the ranks are in. Raise on all ranks if those differ and are not all `compatible`.
 
@@ -189,6 +199,7 @@ def roll_call(accelerator: Accelerator, own: Call, compatible: Collection[Call] 
     that they have drawn. A rank that does not arrive within the training group's timeout is named in an error.
     """
     if accelerator.num_processes == 1:
+        require_joined(accelerator)
         return {own}
     # One maximum gives the highest digest, the lowest digest, and a rank for each call that any rank is in.
     answer = [digest, -digest, *(accelerator.process_index if call == own else -1 for call in Call)]

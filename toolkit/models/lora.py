@@ -189,7 +189,7 @@ def _print_coverage(model: Any) -> None:
         # peft trains a whole copy of an original_module, and LoRA is not expected to adapt the vocabulary's tables.
         elif not re.search(r"original_module|embed|lm_head|\bwte\b", name):
             left_out[_kind(name, scope)] += size
-    say(f"LoRA    adapts {covered.total() / total:.2%} of the model's {total:,} weights")
+    say(f"LoRA    adapts layers with {covered.total() / total:.2%} of the model's {total:,} weights")
     for kind, size in covered.most_common():
         say(f"{size / total:14.2%} in {kind}: {', '.join(sorted(layers[kind]))}")
     large = {kind: size / total for kind, size in left_out.most_common() if size / total >= LARGE_SHARE}

@@ -115,7 +115,7 @@ def predict(
         for chunk in chunks:
             on_main(accelerator, partial(append, starmap(_line, chunk)))
         on_main(accelerator, lambda: output.publish(finish, source=[*settings.predict, "earlier"][0], is_started=True))
-    say(f"Wrote {total:,} predictions to {path}")
+    say(f"Wrote {total:,} predictions to {path}" + (f" and {TABLE}" if settings.predict_format == "csv" else ""))
     return {"path": str(path), "records": total}
 
 

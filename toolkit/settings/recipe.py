@@ -63,7 +63,7 @@ class RecipeSettings(Settings):
         [], "Proportions in which to mix the sources of --data, such as 3 1. Default: their sizes.", above=0
     )
     eval_data: list[str] = setting(
-        [], "Data to evaluate on. Each source is scored separately. Default: a held-out part of --data."
+        [], "Data to evaluate on. Several sources are also scored one by one. Default: a held-out part of --data."
     )
     text_column: str | None = setting(None, "Text column, or several to join as a,b. Default: detected.")
     where: list[str] = setting([], "Read only the rows that match a condition such as language=en.")
