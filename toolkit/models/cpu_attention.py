@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from toolkit.base import private
+from toolkit.precision import HALF
 
 BLOCK = 64  # queries in a block
 MOST_SCORES = 2**20  # in a block of a stack, so that they stay in the cache
@@ -66,9 +67,11 @@ def _blocks(
     """
     length = query.shape[1]
     lowest = torch.finfo(query.dtype).min / 2
-    # The softmax ignores a shift. Shifting each query's own score to zero, inside the product, keeps the scores that
-    # matter small, so that bf16 rounds them finely.
-    shifts = torch.linalg.vecdot(query, key[:, :, None]).detach()[..., None] * scale
+    shifts = query.new_zeros(*query.shape[:3], 1)
+    if query.dtype in HALF:
+        # The softmax ignores a shift. Shifting each query's own score to zero, inside the product, keeps the scores
+        # that matter small, so that they are rounded finely.
+        shifts = torch.linalg.vecdot(query, key[:, :, None]).detach()[..., None] * scale
     for start in range(0, length, BLOCK):
         end = min(length, start + BLOCK)
         first = 0 if before < 0 else max(0, start - before)
