@@ -56,11 +56,12 @@ def test_no_code_that_a_checkpoints_tokenizer_names_is_run_or_offered(flag, tmp_
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_accelerator_that_has_not_joined_the_launchers_processes_is_refused(monkeypatch):
+def test_an_accelerator_that_has_not_joined_the_launchers_processes_is_refused(monkeypatch, tmp_path):
     accelerator = tk.create_accelerator("fp32")
+    model = accelerator.prepare(torch.nn.Linear(1, 1))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "0")
     with pytest.raises(tk.ToolkitError, match="each would train alone"):
-        tk.resume(accelerator, "run")
+        tk.resume(accelerator, tmp_path)
     with pytest.raises(tk.ToolkitError, match="each would train alone"):
-        tk.backward(accelerator, torch.nn.Linear(1, 1), [torch.ones(1, 1)], lambda model, batch: model(batch)[:, 0])
+        tk.backward(accelerator, model, [torch.ones(1, 1)], lambda model, batch: model(batch)[:, 0])

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import toolkit as tk
-from tests.run.test_promise import OPTIMIZERS, plain_run
+from tests.run.test_promise import OPTIMIZERS, WELL_CONDITIONED, plain_run
 from tests.support import models, plain
 from tests.support.processes import launch, outcomes
 from tests.support.runs import TRAIN, VALID, global_batches, settings, train
@@ -22,7 +22,8 @@ FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_sharded_run_follows_a_plain_loop(tmp_path, optimizer):
     """No weight's rows divide by three, and the gradient is clipped."""
-    batches = global_batches(launch(3, train, tmp_path, optimizer=optimizer, shard=True, save_every=20))
+    options = {"build": WELL_CONDITIONED, "optimizer": optimizer, "save_every": 20}
+    batches = global_batches(launch(3, train, tmp_path, shard=True, **options))
     for name, expected in plain_run(batches, optimizer).items():
         assert plain.logged(tmp_path, name) == pytest.approx(expected, abs=1e-5), name
     assert max(plain.logged(tmp_path, "grad_norm").values()) > 1
@@ -196,7 +197,7 @@ def test_what_cannot_be_sharded_is_refused_before_anything_is_written(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_hybrid_sharding_follows_a_plain_loop_and_resumes_in_another_layout(tmp_path, optimizer):
-    options = {"optimizer": optimizer, "micro_batch_size": 1, "save_every": 20}
+    options = {"build": WELL_CONDITIONED, "optimizer": optimizer, "micro_batch_size": 1, "save_every": 20}
     batches = global_batches(launch(4, train, tmp_path, shard_group_size=2, stop_after=6, **options))
     batches |= global_batches([train(tmp_path, stop_after=17, **options)])
     batches |= global_batches(launch(4, train, tmp_path, shard_group_size=2, **options))

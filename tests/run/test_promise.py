@@ -1,6 +1,7 @@
 """A run's result depends on its settings, not on its layout: each row of the table in the README."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from tests.support.runs import TRAIN, VALID, checkpoints, global_batches, settin
 from tests.support.scaler import accelerator_in_fp16
 
 OPTIMIZERS = ["adamw", "muon"]
+# AdamW's first update magnifies the rounding of a gradient that is near its epsilon. Seed 0 has one of 8e-8, and then
+# even a plain loop is over 1e-5 from fp64. With this seed the smallest is 2e-6.
+WELL_CONDITIONED = partial(models.llama, seed=2)
 
 
 def plain_muon(weight, momentum, rate):
@@ -26,7 +30,7 @@ def plain_muon(weight, momentum, rate):
 
 def plain_run(batches, optimizer):
     """The same settings as one loop on one process, with no batching: its losses, norms and evaluations."""
-    model = models.llama()
+    model = WELL_CONDITIONED()
     named = dict(model.named_parameters())
     momenta = {w: torch.zeros_like(w) for name, w in named.items() if optimizer == "muon" and "proj" in name}
     groups = [
@@ -63,7 +67,8 @@ def batches_of_another_layout(tmp_path_factory):
 )
 def test_any_layout_follows_a_plain_loop(tmp_path, optimizer, processes, micro_batch_size, batches_of_another_layout):
     """L1, L2, L3, L10. Batches of 7, 7, 7 and 2 divide by nothing, and the last layout leaves two ranks idle."""
-    ranks = launch(processes, train, tmp_path, optimizer=optimizer, micro_batch_size=micro_batch_size, save_every=20)
+    options = {"optimizer": optimizer, "micro_batch_size": micro_batch_size, "save_every": 20}
+    ranks = launch(processes, train, tmp_path, build=WELL_CONDITIONED, **options)
     batches = global_batches(ranks)
     assert batches == batches_of_another_layout
     for first in range(1, 21, 4):
