@@ -141,7 +141,8 @@ def sized_as_on(card: Card) -> Iterator[None]:
     with (
         patch.object(sizing, "usable_memory", lambda *_: card.memory),
         patch.multiple(sizing, CPU_TOKENS_PER_PASS=sizing.GPU_TOKENS_PER_PASS, LARGE_VOCABULARY=math.inf),
-        patch.multiple(lm_loss, CPU_BLOCK=lm_loss.GPU_BLOCK, CPU_KEPT=lm_loss.GPU_KEPT),
+        patch.multiple(lm_loss, CPU_BLOCK=lm_loss.GPU_BLOCK, CPU_HALF_BLOCK=lm_loss.GPU_BLOCK),
+        patch.object(lm_loss, "CPU_KEPT", lm_loss.GPU_KEPT),
         # These two ask for a weight's exact type, which a fake one does not have.
         patch.object(lm_loss, "plain_output_layer", output_layer),
         patch("toolkit.models.trial.Tensor", FakeTensor),

@@ -1,4 +1,4 @@
-"""What the two benchmarks' commands share."""
+"""What the speed benchmarks' commands share."""
 
 import argparse
 import platform
@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="A folder that holds sotu/, gsm8k/, preference/ and banking77/.")
+    parser.add_argument("data", type=Path, help="A folder that holds the data sets that work.py names.")
     parser.add_argument("--results", type=Path, default=Path("runs/speed"), help="A folder for caches and results.")
     parser.add_argument(
         "--precision",

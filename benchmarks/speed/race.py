@@ -18,7 +18,7 @@ ENVIRONMENT = dict(os.environ)  # as it was before this process created an Accel
 
 
 def race(trials: list[Trial], data: Path, folder: Path) -> list[dict[str, Any]]:
-    """Return each trial's result. The contenders warm up at the same time, since that is not measured."""
+    """Return each trial's result. The contenders also warm up one at a time, or their threads would starve."""
     results = [folder / f"{trial.contender}-{trial.precision}.json" for trial in trials]
 
     def wait(line: socket.socket, result: Path) -> None:
@@ -37,8 +37,7 @@ def race(trials: list[Trial], data: Path, folder: Path) -> list[dict[str, Any]]:
                 options: dict[str, Any] = {"env": environment, "stdin": theirs, "stdout": log, "stderr": log}
                 running.enter_context(subprocess.Popen([sys.executable, "-m", Trial.__module__, *arguments], **options))
             lines.append(running.enter_context(ours))
-        for line, result in zip(lines, results, strict=True):
-            wait(line, result)
+            wait(ours, result)
         for _ in range(trials[0].turns + 1):  # The last lets each write its result, and end.
             for line, result in zip(lines, results, strict=True):
                 line.send(b".")

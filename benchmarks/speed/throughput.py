@@ -26,7 +26,7 @@ from toolkit.run.batches import typical_length
 # The best flags that were found for a peer on a CPU. The compiled race adds `blocks` to them.
 TUNED = {
     "pretrain-tiny": "trainer+malloc",
-    "pretrain-32k": "trainer+malloc+micro2",
+    "pretrain-32k": "trainer+malloc",
     "pretrain-long": "trainer+malloc",
     "sft": "trainer+malloc+grouped+micro4",
     "lora": "trainer+malloc+grouped+micro4",
@@ -78,9 +78,10 @@ def main() -> None:
         folder = given.results / name
         flops = prepare(name, given.data, folder, given.precision)
         timed = WORK[name].steps_per_turn * (1 if DEVICE.type == "cpu" else 8)
+        warm = timed if timed == 1 else 2 * timed  # The heap grows during the first steps.
         uncompiled = ["toolkit+no-compile", "toolkit+no-fast-paths", TUNED[name]]
         for contenders in given.race or [uncompiled, ["toolkit+compile", f"{TUNED[name]}+blocks"]]:
-            trials = [Trial(name, contender, given.precision, timed, timed, given.turns) for contender in contenders]
+            trials = [Trial(name, contender, given.precision, warm, timed, given.turns) for contender in contenders]
             results = race(trials, given.data, folder)
             peak = matmul_rate(DEVICE, DTYPES[given.precision])
             print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)

@@ -28,7 +28,7 @@ from toolkit.models.presets import init_at_zero, preset_config
 from toolkit.recipes import pretrain
 
 TINY = tk.PRESETS["tiny"]
-FIRST_RATE = 4e-3  # The search for Trainer's rate starts here, and doubles or halves.
+FIRST_RATE = 2e-3  # The search for Trainer's rate starts here, and doubles or halves.
 LENGTHS = [round(100 * 1.5**power) for power in range(-2, 12)]  # of the toolkit's runs
 
 

@@ -19,7 +19,7 @@ ROWS = [row | {"labels": [-100] * 2 + row["input_ids"][2:]} for row in models.ro
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Several blocks and a short last one, of which some are kept and some computed again."""
-    for name, value in {"ALIGNMENT": 12, "CPU_BLOCK": 1, "CPU_KEPT": 1000}.items():
+    for name, value in {"ALIGNMENT": 12, "CPU_BLOCK": 1, "CPU_HALF_BLOCK": 1, "CPU_KEPT": 1000}.items():
         monkeypatch.setattr(lm_loss, name, value)
 
 

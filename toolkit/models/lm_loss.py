@@ -22,10 +22,11 @@ from toolkit.base.wrappers import shards_of
 from toolkit.data.padding import IGNORED
 from toolkit.models.blocks import output_layer, patch_forward
 from toolkit.models.trial import Hooks
-from toolkit.precision import full_precision
+from toolkit.precision import HALF, full_precision
 
 # The logits in one block, and the most that are kept for the backward pass. The rest are computed again.
-CPU_BLOCK = 2**20
+CPU_BLOCK = 2**22
+CPU_HALF_BLOCK = 2**20  # In half precision, a block is copied to fp32 and back, so it has to fit in the cache.
 CPU_KEPT = 2**28
 GPU_BLOCK = 2**27
 GPU_KEPT = 2**30
@@ -218,7 +219,8 @@ class _CrossEntropy(torch.autograd.Function):
         keeps: bool,
         guess: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        size, most_kept = (CPU_BLOCK, CPU_KEPT) if hidden.is_cpu else (GPU_BLOCK, GPU_KEPT)
+        cpu_block = CPU_HALF_BLOCK if hidden.dtype in HALF else CPU_BLOCK
+        size, most_kept = (cpu_block, CPU_KEPT) if hidden.is_cpu else (GPU_BLOCK, GPU_KEPT)
         width = max(1, size // max(1, len(hidden)) // ALIGNMENT) * ALIGNMENT
         blocks = [slice(start, start + width) for start in range(0, len(weight), width)]
         target_logits = hidden.new_zeros(len(hidden), 1)

@@ -176,7 +176,7 @@ def _examples_that_fit(prepared: Prepared, data: Any) -> int:
             return math.inf
 
     # Batch norm would refuse a single example. On a CPU, three long ones are more than any pass would take.
-    is_long = accelerator.device.type == "cpu" and 2 * objective.length(longest) > CPU_TOKENS_PER_PASS
+    is_long = accelerator.device.type == "cpu" and 3 * objective.length(longest) > CPU_TOKENS_PER_PASS
     three = None if is_long else saved_by(3)
     if three is None or three == math.inf:
         per_example, per_pass = saved_by(1), 0.0
