@@ -93,7 +93,8 @@ def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _noise(weights: Tensor, dropout: float, generator: torch.Generator) -> Tensor:
-    return torch.empty_like(weights).bernoulli_(1 - dropout, generator=generator)
+    """Return 1 for each weight that is kept, and otherwise 0. `bernoulli_` takes over twice as long."""
+    return torch.rand(weights.shape, generator=generator, dtype=torch.float32).ge_(dropout).to(weights.dtype)
 
 
 def attend(parts: list[Tensor], bounds: Tensor, band: tuple[int, int], scale: float, *, dropout_p: float) -> Tensor:

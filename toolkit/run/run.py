@@ -383,7 +383,7 @@ class Run:
             return loss
 
         with (
-            self._compiled.in_use() if self.settings.compile else nullcontext(),
+            self._compiled.in_use() if self.settings.compile else self._prepared.fast_paths.fused_lora(),
             self._prepared.fast_paths.in_training(),
             frozen_weights_reduced(find_ddp(model)),
             guard.catching(),
