@@ -24,6 +24,7 @@ import transformers
 import toolkit as tk
 from benchmarks.speed.command import machine, parser_for, print_head, print_row
 from benchmarks.speed.work import Examples, text_rows
+from toolkit.models.induction import add_induction_circuit
 from toolkit.models.presets import init_at_zero, preset_config
 from toolkit.recipes import pretrain
 
@@ -40,7 +41,7 @@ def train(contender: str, rows: dict[str, Examples], rate: float | None = None, 
     model = transformers.AutoModelForCausalLM.from_config(config)
     own: dict[str, Any] = {}
     if contender == "zero":
-        init_at_zero(model)
+        add_induction_circuit(init_at_zero(model))
     if contender == "trainer":  # with the schedule, decay and betas of --init stock
         groups = [{"params": [weight for weight in model.parameters() if weight.ndim == ndim]} for ndim in (2, 1)]
         groups[1]["weight_decay"] = 0  # type: ignore[assignment]
@@ -74,7 +75,7 @@ class Text:
         if not path.exists():
             with tempfile.TemporaryDirectory() as output:
                 settings = {"seed": seed, "steps": steps, "precision": self.precision, "output_dir": output}
-                run = train(contender, self.rows, rate, compile=False, **settings)
+                run = train(contender, self.rows, rate, compile=steps > 300, **settings)
             path.write_text(json.dumps(run.results["eval_loss"]))
         loss = json.loads(path.read_text())
         return loss if math.isfinite(loss) else math.inf

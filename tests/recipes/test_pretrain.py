@@ -195,13 +195,14 @@ def test_speeches_train_to_the_same_score_on_one_process_and_two(real_data, tmp_
     assert max(scores) < 1.6
 
 
-def test_a_preset_starts_by_predicting_all_tokens_alike_and_its_embeddings_learn_faster(corpus, tmp_path):
+def test_a_preset_starts_with_an_induction_circuit_and_its_embeddings_learn_faster(corpus, tmp_path):
     main(corpus, tmp_path / "run", "--keep-every", 1, "--warmup", 0, "--learning-rate", 0.01)
-    assert plain.logged(tmp_path / "run")[1] == pytest.approx(math.log(280))
     assert plain.logged(tmp_path / "run", "learning_rate") == pytest.approx(
-        {1: 0.01, 2: 0.01, 3: 0.01, 4: 0.01, 5: 0.01 * 2 / 3, 6: 0.01 / 3}
+        {1: 0.01, 2: 0.01, 3: 0.01, 4: 0.0075, 5: 0.005, 6: 0.0025}
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model", attn_implementation="eager")
+    attention = model(torch.arange(10, 30)[None], output_attentions=True).attentions[0][0, 0]
+    assert attention.argmax(1)[1:].tolist() == list(range(19))
     assert type(model) is transformers.Qwen3ForCausalLM
     assert not torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
     manifest = json.loads((tmp_path / "run/checkpoints/step-6/manifest.json").read_text())

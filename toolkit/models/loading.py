@@ -27,6 +27,7 @@ from toolkit.base.seeds import derive_seed, seeded
 from toolkit.checkpoint.saved_settings import complete_settings
 from toolkit.data.tokens import splitting_rules
 from toolkit.models.blocks import has_own_head
+from toolkit.models.induction import add_induction_circuit
 from toolkit.models.merging import CONFIG_FOLDER, RENAMED, merge_adapter
 from toolkit.models.presets import ZERO_INIT_FAMILIES, init_at_zero, preset_config
 from toolkit.settings.fields import flag
@@ -285,7 +286,9 @@ def _new_model(config: Any, settings: RecipeSettings, tokenizer: Any, masked: bo
             config.get_text_config().max_position_embeddings += settings.max_length - usable
         with seeded(derive_seed(settings.seed, "weights")):
             model = auto.from_config(config, dtype=torch.float32, attn_implementation=settings.attention)
-            return init_at_zero(model) if starts_at_zero else model
+            if starts_at_zero:
+                init_at_zero(model)
+            return add_induction_circuit(model) if starts_at_zero and find_preset(settings.model) else model
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:

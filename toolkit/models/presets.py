@@ -22,9 +22,9 @@ DEFAULTS_BY_INIT: dict[str, dict[str, Any]] = {
     },
     "zero": {
         "warmup": 0.01,
-        "decay_share": 0.5,
+        "decay_share": 0.7,
         "embedding_lr_ratio": 20.0,
-        "betas": (0.3, 0.95),
+        "betas": (0.3, 0.99),
         "muon_momentum": 0.9,
     },
 }
