@@ -78,7 +78,7 @@ def main() -> None:
         folder = given.results / name
         flops = prepare(name, given.data, folder, given.precision)
         timed = WORK[name].steps_per_turn * (1 if DEVICE.type == "cpu" else 8)
-        warm = timed if timed == 1 else 2 * timed  # The heap grows during the first steps.
+        warm = max(3, 2 * timed)  # The heap grows during the first steps.
         uncompiled = ["toolkit+no-compile", "toolkit+no-fast-paths", TUNED[name]]
         for contenders in given.race or [uncompiled, ["toolkit+compile", f"{TUNED[name]}+blocks"]]:
             trials = [Trial(name, contender, given.precision, warm, timed, given.turns) for contender in contenders]
