@@ -55,7 +55,7 @@ def parts_for(device: torch.device, precision: str, *, toy: bool, compile: bool)
         "promise": promise,
         "fast-paths": fast_paths,
         "qlora": [check("8B", "qlora:qlora", precision=precision, toy=toy)],
-        "recipes": [check("two recipes", "correctness:recipes", steps=4 if toy else 40, length=32 if toy else 256)],
+        "recipes": [check("two recipes", "correctness:recipes", steps=20 if toy else 40, length=32 if toy else 256)],
     }
     options = {"precision": precision, "toy": toy, "compile": compile}
     for work in WORK:

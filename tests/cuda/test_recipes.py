@@ -2,7 +2,9 @@
 
 import shutil
 from contextlib import redirect_stderr
+from functools import partialmethod
 from io import StringIO
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -96,11 +98,17 @@ def test_a_recipe_resumes_bit_identically_and_waits_only_after_its_passes(name, 
         assert {wait.split()[2].partition(":")[0] for wait in waits} == {"loss.py", "gradients.py"}
 
 
+def run_with_a_large_epsilon(name, values):
+    """With AdamW's usual epsilon, a weight whose gradient is nearly zero gets a full step from rounding alone."""
+    with mock.patch.object(torch.optim.AdamW, "__init__", partialmethod(torch.optim.AdamW.__init__, eps=1e-4)):
+        return run_recipe(name, values)
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_gets_the_losses_of_a_cpu(name, tmp_path):
     values = workplace(name, tmp_path, "fp32") | {"dropout": 0.0, "micro_batch_size": 3}
-    cuda.launch(1, run_recipe, name, values | {"output_dir": tmp_path / "cuda"})
-    launch(1, run_recipe, name, values | {"output_dir": tmp_path / "cpu"})
+    cuda.launch(1, run_with_a_large_epsilon, name, values | {"output_dir": tmp_path / "cuda"})
+    launch(1, run_with_a_large_epsilon, name, values | {"output_dir": tmp_path / "cpu"})
     for score in ("loss", "eval_loss"):
         assert plain.logged(tmp_path / "cuda", score) == pytest.approx(plain.logged(tmp_path / "cpu", score), abs=1e-5)
 
