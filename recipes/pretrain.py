@@ -24,8 +24,8 @@ class Settings(tk.RecipeSettings):
     )
     init: Literal["zero", "stock"] | None = tk.setting(
         None,
-        "Initial weights. zero starts the output layers at 0, apart from a preset's induction circuit. stock is what "
-        "transformers does. Default: zero for a preset with Muon.",
+        "Initial weights. zero starts most output layers at 0, and lets a preset copy from its context. stock is "
+        "what transformers does. Default: zero for a preset with Muon.",
         kind="identity",
     )
     objective: Literal["causal", "mlm"] = tk.setting(

@@ -31,6 +31,7 @@ from toolkit.recipes import pretrain
 TINY = tk.PRESETS["tiny"]
 FIRST_RATE = 2e-3  # The search for Trainer's rate starts here, and doubles or halves.
 LENGTHS = [round(100 * 1.5**power) for power in range(-2, 12)]  # of the toolkit's runs
+WORTH_COMPILING = 300  # Runs with more steps than this are compiled, to save time.
 
 
 def train(contender: str, rows: dict[str, Examples], rate: float | None = None, **given: Any) -> Any:
@@ -75,7 +76,7 @@ class Text:
         if not path.exists():
             with tempfile.TemporaryDirectory() as output:
                 settings = {"seed": seed, "steps": steps, "precision": self.precision, "output_dir": output}
-                run = train(contender, self.rows, rate, compile=steps > 300, **settings)
+                run = train(contender, self.rows, rate, compile=steps > WORTH_COMPILING, **settings)
             path.write_text(json.dumps(run.results["eval_loss"]))
         loss = json.loads(path.read_text())
         return loss if math.isfinite(loss) else math.inf

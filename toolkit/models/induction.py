@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-# The values were tuned on the tiny preset. Queries and keys are normalised, so a larger weight only lasts longer.
+# The values were tuned on the tiny preset.
 EMBEDDING_GAIN = 2.0
-QUERY_KEY_WEIGHT = 4.0
+QUERY_KEY_WEIGHT = 4.0  # Queries and keys are normalised, so this sets how slowly training overwrites the circuit.
 
 
 @torch.no_grad()

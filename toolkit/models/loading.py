@@ -288,7 +288,9 @@ def _new_model(config: Any, settings: RecipeSettings, tokenizer: Any, masked: bo
             model = auto.from_config(config, dtype=torch.float32, attn_implementation=settings.attention)
             if starts_at_zero:
                 init_at_zero(model)
-            return add_induction_circuit(model) if starts_at_zero and find_preset(settings.model) else model
+                if find_preset(settings.model):
+                    add_induction_circuit(model)
+            return model
 
 
 def _fit_vocabulary(config: Any, tokenizer: Any, masked: bool) -> None:
