@@ -220,4 +220,4 @@ def test_half_precision_on_a_cpu_keeps_few_kernels_unless_the_user_has_said_how_
     tk.create_accelerator("fp32", cpu=True)
     assert "LRU_CACHE_CAPACITY" not in os.environ
     tk.create_accelerator("bf16", cpu=True)
-    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("500", "64")
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("500", "128")

@@ -15,7 +15,7 @@ from toolkit.precision import choose_precision
 
 # In half precision, a CPU caches a kernel for each of the last 1,024 shapes. When lengths vary, these kernels fragment
 # the heap, which grows by gigabytes. The two caches read their sizes at the first matrix product.
-FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 def create_accelerator(precision: str = "auto", *, threads: int | None = None, **options: Any) -> Accelerator:

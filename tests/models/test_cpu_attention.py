@@ -31,8 +31,11 @@ def with_gradients(output, parts):
 
 
 @pytest.mark.parametrize("band", [(-1, 0), (-1, -1), (0, 0), (70, 0), (5, 5)])
-def test_any_lengths_and_window_give_the_plain_output_and_gradients(band, monkeypatch):
+@pytest.mark.parametrize("kept", [0, 40, 256], ids=["no weights kept", "some kept", "most kept"])
+def test_any_lengths_and_window_give_the_plain_output_and_gradients(band, kept, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "KEPT", kept)
     monkeypatch.setattr(cpu_attention, "MOST_SCORES", 2**17)  # Some stacks are then split.
+    monkeypatch.setattr(cpu_attention, "MOST_WIDTHS", 2)  # Some blocks then get more keys than they can see.
     draw = random.Random(sum(band))
     for heads, key_heads in [(2, 2), (6, 2), (3, 1)]:
         lengths = [draw.choice([1, 16, 17, 64, 65, draw.randint(1, 200), draw.randint(100, 200)]) for _ in range(7)]
@@ -58,6 +61,17 @@ def test_bf16_is_within_its_rounding():
     expected = plain(parts, lengths, -1, 0)
     found = cpu_attention.attend(parts, bounds, (-1, 0), 0.3, dropout_p=0)
     assert (found - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+def test_the_memory_that_is_kept_for_the_backward_pass_is_linear_in_the_length():
+    def saved_bytes(length):
+        sizes = []
+        parts, bounds = inputs([length], 2, 1)
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), lambda _: None):
+            cpu_attention.attend(parts, bounds, (-1, 0), 0.3, dropout_p=0)
+        return sum(sizes)
+
+    assert saved_bytes(2048) == pytest.approx(4 * saved_bytes(512), rel=0.01)
 
 
 def test_dropout_follows_the_seed_keeps_the_mean_and_is_the_same_in_the_backward_pass():

@@ -31,7 +31,7 @@ from toolkit.window import fetch
 # A few thousand tokens saturate a CPU, and it slows down once the activations outgrow its caches.
 CPU_TOKENS_PER_PASS = 2048
 GPU_TOKENS_PER_PASS = 16384  # With fewer, casting the weights and launching the kernels begin to count.
-LARGE_VOCABULARY = 2**15  # From this size, the logits take so much memory that a CPU gets half the tokens.
+LARGE_VOCABULARY = 2**15  # From this size, fp32 logits take so much memory that a CPU gets half the tokens.
 # The cost of one more pass: tokens for moving the weights and their gradients, and FLOPs for Python.
 CPU_PASS_COST = 48, 1e9
 GPU_PASS_COST = 512, 6e12
@@ -149,10 +149,8 @@ def _fast_size(prepared: Prepared, data: Any, rows_per_example: int = 1, most: f
     accelerator = prepared.accelerator
     settings = prepared.settings
     tokens = CPU_TOKENS_PER_PASS if accelerator.device.type == "cpu" else GPU_TOKENS_PER_PASS
-    if (
-        accelerator.device.type == "cpu"
-        and getattr(output_layer(prepared.model), "out_features", 0) >= LARGE_VOCABULARY
-    ):
+    vocabulary = getattr(output_layer(prepared.model), "out_features", 0)
+    if accelerator.device.type == "cpu" and not accelerator.native_amp and vocabulary >= LARGE_VOCABULARY:
         tokens //= 2
     largest = max(1, int(min(most, tokens / typical_length(data, prepared.objective))))
     share = math.ceil(settings.batch_size * rows_per_example / processes_planned_for(accelerator, settings))
