@@ -19,6 +19,7 @@ from statistics import median
 from typing import Any
 
 import toolkit as tk
+from benchmarks.speed.ablation import leave_out
 from benchmarks.speed.command import DEVICE, machine, print_head, print_row
 from benchmarks.speed.trial import peak_bytes
 from benchmarks.speed.work import SMOLLM
@@ -27,7 +28,7 @@ from toolkit.precision import choose_precision
 PROMPTS = 4
 GROUP = 8
 NEW_TOKENS = 48
-STEPS = 3  # of which the first warms up
+STEPS = 4  # of which the first warms up
 TURNS = 2
 
 
@@ -85,6 +86,11 @@ def with_toolkit(questions: list[str], folder: str, precision: str) -> tuple[lis
     return times, peak_bytes()
 
 
+def without_sharing(questions: list[str], folder: str, precision: str) -> tuple[list[float], int]:
+    leave_out("sharing")
+    return with_toolkit(questions, folder, precision)
+
+
 def with_trl(questions: list[str], folder: str, precision: str) -> tuple[list[float], int]:
     """Without its default of gradient checkpointing, which is slower."""
     import datasets
@@ -113,9 +119,10 @@ def speed(data: Path, precision: str) -> None:
     """Every step has the same questions."""
     lines = (data / "gsm8k/train.jsonl").read_bytes().splitlines()[:PROMPTS]
     questions = [json.loads(line)["question"] for line in lines]
-    seconds: dict[str, list[float]] = {"toolkit": [], "TRL": []}
+    contenders = {"toolkit": with_toolkit, "toolkit without shared prefixes": without_sharing, "TRL": with_trl}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = {}
-    for name, train in [("toolkit", with_toolkit), ("TRL", with_trl)] * TURNS:
+    for name, train in [*contenders.items()] * TURNS:
         with tempfile.TemporaryDirectory() as folder:
             times, peaks[name] = tk.launch(train, questions, folder, precision, processes=1)
         seconds[name] += [after - before for before, after in pairwise(times)]
