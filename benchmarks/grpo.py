@@ -28,7 +28,7 @@ from toolkit.precision import choose_precision
 PROMPTS = 4
 GROUP = 8
 NEW_TOKENS = 48
-STEPS = 4  # of which the first warms up
+STEPS = 3  # of which the first warms up
 TURNS = 2
 
 
@@ -65,7 +65,7 @@ def with_toolkit(questions: list[str], folder: str, precision: str) -> tuple[lis
         "data": rows,
         "eval_data": rows[:1],
         "allow_overlap": True,
-        "reward": ["given.py:below"],
+        "reward": [f"{__file__}:arbitrary"],
         "precision": precision,
     }
     base = tk.Pretrained(grpo.Settings(**given, output_dir=folder), "causal")
@@ -73,7 +73,7 @@ def with_toolkit(questions: list[str], folder: str, precision: str) -> tuple[lis
     train, _ = tk.load_examples(encoder)
     accelerator = tk.create_accelerator(precision)
     model = base.load(accelerator)
-    objective = tk.GRPO(base.tokenizer, encoder.stop_ids, base.settings, rewards=[arbitrary])
+    objective = tk.GRPO(base.tokenizer, encoder.stop_ids, base.settings)
     rollouts = tk.Rollouts(accelerator, model, objective)
     run = tk.Run(model, train, objective, base.settings, accelerator=accelerator)
     times = []

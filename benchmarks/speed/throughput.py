@@ -28,11 +28,12 @@ TUNED = {
     "pretrain-tiny": "trainer+malloc",
     "pretrain-32k": "trainer+malloc",
     "pretrain-long": "trainer+malloc",
-    "sft": "trainer+malloc+grouped+micro4",
-    "lora": "trainer+malloc+grouped+micro4",
+    "sft": "trainer+malloc+grouped",
+    "lora": "trainer+malloc+grouped",
     "dpo": "trl+malloc+keep+ahead+micro1",
     "classify": "trainer+malloc+grouped",
 }
+TUNED_IN_FP32 = TUNED | dict.fromkeys(["sft", "lora"], "trainer+malloc+grouped+micro4")
 COLUMNS = ["Contender", "Tokens/s", "The first's speed", "Peak MiB", "Share of FLOP/s"]
 
 
@@ -41,20 +42,24 @@ def by_turn(result: dict[str, Any], trial: Trial, name: str) -> np.ndarray:
 
 
 def report(trials: list[Trial], results: list[dict[str, Any]], flops: Flops, peak: float) -> None:
-    """Print the speeds over all turns. In brackets is the range of the ratios, turn by turn."""
+    """Print each contender's median speed, and in brackets the range of the ratios, turn by turn.
+
+    A mean would count the turns in which the heap grows, which can take twice as long and are rare in a real run.
+    """
     first_tokens, first_seconds = (by_turn(results[0], trials[0], name) for name in ("tokens", "seconds"))
+    first_speed = np.median(first_tokens / first_seconds)
     for trial, result in zip(trials, results, strict=True):
         seconds, tokens, targets = (by_turn(result, trial, name) for name in ("seconds", "tokens", "targets"))
         if "grouped" not in trial.flags and (tokens != first_tokens).any():
             sys.exit(f"{trial.contender} did not get the toolkit's batches, so their times cannot be compared.")
-        speed = tokens.sum() / seconds.sum()
+        speed = np.median(tokens / seconds)
         ratios = first_tokens / first_seconds / (tokens / seconds)
         print_row(
             f"`{trial.contender}`",
             f"{speed:,.0f}",
-            f"{first_tokens.sum() / first_seconds.sum() / speed:.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
+            f"{first_speed / speed:.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
             f"{result['peak_bytes'] / 2**20:,.0f}",
-            f"{flops(tokens.sum(), targets.sum()) / seconds.sum() / peak:.0%}",
+            f"{np.median([*map(flops, tokens, targets)] / seconds) / peak:.0%}",
         )
 
 
@@ -71,7 +76,7 @@ def main() -> None:
     parser = parser_for(f"{__doc__}\n" + "\n".join(f"    {flag:10} {text}" for flag, text in peers.FLAGS.items()))
     parser.add_argument("--work", choices=WORK, nargs="+", default=list(WORK))
     parser.add_argument("--race", nargs="+", action="append", help="Contenders that fit in memory together.")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=8)
     given = parser.parse_args()
     print(machine(given.precision))
     for name in given.work:
@@ -79,11 +84,12 @@ def main() -> None:
         flops = prepare(name, given.data, folder, given.precision)
         timed = WORK[name].steps_per_turn * (1 if DEVICE.type == "cpu" else 8)
         warm = max(3, 2 * timed)  # The heap grows during the first steps.
-        uncompiled = ["toolkit+no-compile", "toolkit+no-fast-paths", TUNED[name]]
-        for contenders in given.race or [uncompiled, ["toolkit+compile", f"{TUNED[name]}+blocks"]]:
+        peer = (TUNED_IN_FP32 if given.precision == "fp32" else TUNED)[name]
+        uncompiled = ["toolkit+no-compile", "toolkit+no-fast-paths", peer]
+        for contenders in given.race or [uncompiled, ["toolkit+compile", f"{peer}+blocks"]]:
             trials = [Trial(name, contender, given.precision, warm, timed, given.turns) for contender in contenders]
             results = race(trials, given.data, folder)
-            peak = matmul_rate(DEVICE, DTYPES[given.precision])
+            peak = matmul_rate(DEVICE, DTYPES[given.precision], seconds=3)
             print_head(f"{name}, where matrix products reach {peak / 1e9:,.0f} GFLOP/s", COLUMNS)
             report(trials, results, flops, peak)
 

@@ -25,7 +25,7 @@ from toolkit.models.trial import Hooks
 from toolkit.precision import HALF, full_precision
 
 # The logits in one block, and the most that are kept for the backward pass. The rest are computed again.
-CPU_BLOCK = 2**22
+CPU_BLOCK = 2**23
 CPU_HALF_BLOCK = 2**20  # In half precision, a block is copied to fp32 and back, so it has to fit in the cache.
 CPU_KEPT = 2**28
 GPU_BLOCK = 2**27
