@@ -10,7 +10,6 @@ WITHOUT: dict[str, tuple[str, Any]] = {
     "loss": ("toolkit.models.fast_paths.find_fused_loss", lambda *_, **__: None),
     "unpadding": ("toolkit.models.fast_paths.find_unpadding", lambda *_, **__: None),
     "sharing": ("toolkit.tasks.causal_lm.WORTH_SHARING", math.inf),
-    "lora": ("toolkit.models.fast_paths.fused_forwards", lambda _: {}),
     "cuts": ("toolkit.run.sizing.CPU_PASS_COST", (10**9, 0)),
     "malloc": ("toolkit.run.run.freed_memory_kept", nullcontext),
 }

@@ -74,6 +74,13 @@ def test_the_memory_that_is_kept_for_the_backward_pass_is_linear_in_the_length()
     assert saved_bytes(2048) == pytest.approx(4 * saved_bytes(512), rel=0.01)
 
 
+@pytest.mark.parametrize("window", [-1, 1000])
+def test_a_long_row_needs_few_kernels(window):
+    """With more shapes than the kernel cache holds, every product would compile its kernel anew."""
+    blocks = cpu_attention._plan((0, 8192), 2, 1, (window, 0), torch.bfloat16).blocks
+    assert len({block.band.shape for block in blocks}) <= 10 < len(blocks)
+
+
 def test_dropout_follows_the_seed_keeps_the_mean_and_is_the_same_in_the_backward_pass():
     parts, bounds = inputs([70, 3], 2, 1, torch.float64)
 

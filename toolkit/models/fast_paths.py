@@ -1,15 +1,15 @@
 """The fast paths of one model, and the trials that decide whether it may take them.
 
 An objective asks for the paths that suit it in its `check`, and then computes through `FastPaths`. A path that fails
-its trial is left out with a note, and the plain computation takes its place. The paths themselves are in `lm_loss.py`,
-`attention.py` and `fused_lora.py`.
+its trial is left out with a note, and the plain computation takes its place. The paths themselves are in `lm_loss.py`
+and `attention.py`.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -21,8 +21,7 @@ from toolkit.base.console import note
 from toolkit.base.tensors import is_sharded, on_host
 from toolkit.base.wrappers import in_pass, unwrap
 from toolkit.models.attention import Band, Sequences, Unpadding, flash, flash_bounds
-from toolkit.models.blocks import attention_of, blocks_of, is_compiled, patch_forward
-from toolkit.models.fused_lora import fused_forwards
+from toolkit.models.blocks import attention_of, blocks_of, is_compiled
 from toolkit.models.lm_loss import (
     FusedLoss,
     LazyLogits,
@@ -83,13 +82,13 @@ class FastPaths:
         """Return the context in which a step's forward and backward passes run."""
         return nullcontext() if self.unpadding is None else self.unpadding.in_use()
 
-    def fused_lora(self) -> AbstractContextManager[None]:
-        """Return the context in which an uncompiled step runs the faster LoRA layers."""
-        return patch_forward(self._lora_forwards)
+    def without_adapter_casts(self, autocasts: bool) -> AbstractContextManager[Any]:
+        """Return a context in which peft does not cast an adapter's input to fp32, only for autocast to undo that."""
+        if self.model is None or not autocasts or not hasattr(self.model, "peft_config"):
+            return nullcontext()
+        from peft.helpers import disable_input_dtype_casting
 
-    @cached_property
-    def _lora_forwards(self) -> dict[nn.Module, Callable[..., Tensor]]:
-        return {} if self.model is None else fused_forwards(self.model)
+        return disable_input_dtype_casting(self.model)
 
     def active_unpadding(self) -> Unpadding | None:
         """Return the unpadding if it can be used for the next pass."""

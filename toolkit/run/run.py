@@ -382,9 +382,11 @@ class Run:
             guard.after_forward()
             return loss
 
+        paths = self._prepared.fast_paths
+        autocasts = self.accelerator.native_amp
         with (
-            self._compiled.in_use() if self.settings.compile else self._prepared.fast_paths.fused_lora(),
-            self._prepared.fast_paths.in_training(),
+            self._compiled.in_use() if self.settings.compile else paths.without_adapter_casts(autocasts),
+            paths.in_training(),
             frozen_weights_reduced(find_ddp(model)),
             guard.catching(),
         ):
