@@ -35,7 +35,7 @@ def test_grouped_batches_are_long_and_short_and_none_comes_twice():
     assert min(lengths) < 200 < 600 < max(lengths)
 
 
-def test_the_table_compares_turn_by_turn_and_leaves_out_the_warm_up(capsys):
+def test_the_table_compares_the_median_turns_and_leaves_out_the_warm_up(capsys):
     def result(seconds, mebibytes):
         steps = [{"seconds": each, "tokens": 100, "targets": 50} for each in seconds]
         return {"steps": steps, "peak_bytes": mebibytes * 2**20}
@@ -43,8 +43,8 @@ def test_the_table_compares_turn_by_turn_and_leaves_out_the_warm_up(capsys):
     trials = [Trial("sft", name, "fp32", warm=1, timed=1, turns=3) for name in ("toolkit", "trainer")]
     throughput.report(trials, [result([32, 1, 2, 4], 10), result([5, 3, 4, 5], 40)], Flops(2, 4), peak=1000)
     assert capsys.readouterr().out.splitlines()[:2] == [
-        "| `toolkit` | 43 | 1.00 (1.00 to 1.00) | 10 | 17% |",
-        "| `trainer` | 25 | 1.71 (1.25 to 3.00) | 40 | 10% |",
+        "| `toolkit` | 50 | 1.00 (1.00 to 1.00) | 10 | 20% |",
+        "| `trainer` | 25 | 2.00 (1.25 to 3.00) | 40 | 10% |",
     ]
 
 

@@ -24,25 +24,25 @@ KEPT = 256  # attention weights for each token and head
 
 
 class _Block(NamedTuple):
-    """Some queries of the first `count` rows of a stack, and the keys that they can see."""
+    """Some queries of the first `rows` of a stack, and the keys that they can see."""
 
     offset: int  # where the stack begins among the stacked tokens
-    count: int
+    rows: int
     length: int
     query_places: slice
     key_places: slice
     band: Tensor  # [queries, 1, keys]: the mask that is added to the scores
-    real_keys: Tensor | None  # [count, 1, 1, keys], or None if no real query can see padding
+    real_keys: Tensor | None  # [rows, 1, 1, keys], or None if no real query can see padding
 
     def queries(self, stacked: Tensor) -> Tensor:
-        """View [stacked tokens, group, size] as [count, queries * group, size]."""
-        return self._rows(stacked)[:, self.query_places].flatten(1, 2)
+        """View [stacked tokens, group, size] as [rows, queries * group, size]."""
+        return self._stack(stacked)[:, self.query_places].flatten(1, 2)
 
     def keys(self, stacked: Tensor) -> Tensor:
-        return self._rows(stacked)[:, self.key_places, 0]
+        return self._stack(stacked)[:, self.key_places, 0]
 
-    def _rows(self, stacked: Tensor) -> Tensor:
-        return stacked.narrow(0, self.offset, self.count * self.length).unflatten(0, (self.count, self.length))
+    def _stack(self, stacked: Tensor) -> Tensor:
+        return stacked.narrow(0, self.offset, self.rows * self.length).unflatten(0, (self.rows, self.length))
 
 
 class _Plan(NamedTuple):
@@ -95,16 +95,16 @@ def _blocks(offset: int, is_real: Tensor, before: int, after: int, dtype: torch.
     for start in range(0, length, size):
         first = 0 if before < 0 else max(0, start - before)
         last = length if after < 0 else min(length, first + math.ceil((start + size + after - first) / unit) * unit)
-        count = int(is_real[:, start].sum())
+        rows = int(is_real[:, start].sum())
         band = bands[: length - start, :, length - start + first : length - start + last]
-        real_keys = is_real[:count, None, None, first:last] if after else None
-        yield _Block(offset, count, length, slice(start, start + size), slice(first, last), band, real_keys)
+        real_keys = is_real[:rows, None, None, first:last] if after else None
+        yield _Block(offset, rows, length, slice(start, start + size), slice(first, last), band, real_keys)
 
 
 def _places(plan: _Plan, kept: Tensor, group: int) -> Iterator[tuple[_Block, Tensor | None]]:
     """Yield each block with the part of `kept` that is for its weights, or None if there is no room left."""
     for block in plan.blocks:
-        shape = block.count, len(block.band) * group, block.band.shape[2]
+        shape = block.rows, len(block.band) * group, block.band.shape[2]
         size = math.prod(shape)
         yield block, kept[:size].view(shape) if size <= len(kept) else None
         kept = kept[size:]
@@ -118,7 +118,7 @@ def _shifts(query: Tensor, key: Tensor, scale: float) -> Tensor:
 
 
 def _scores(block: _Block, query: Tensor, key: Tensor, shifts: Tensor, scale: float) -> Tensor:
-    """Return the masked scores, [count, queries * group, keys]. They are shifted before the product is rounded."""
+    """Return the masked scores, [rows, queries * group, keys]. They are shifted before the product is rounded."""
     mask = block.band
     if block.real_keys is not None:
         mask = mask.where(block.real_keys, torch.finfo(mask.dtype).min / 2)

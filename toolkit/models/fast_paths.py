@@ -6,10 +6,10 @@ and `attention.py`.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -82,13 +82,25 @@ class FastPaths:
         """Return the context in which a step's forward and backward passes run."""
         return nullcontext() if self.unpadding is None else self.unpadding.in_use()
 
-    def without_adapter_casts(self, autocasts: bool) -> AbstractContextManager[Any]:
-        """Return a context in which peft does not cast an adapter's input to fp32, only for autocast to undo that."""
-        if self.model is None or not autocasts or not hasattr(self.model, "peft_config"):
-            return nullcontext()
-        from peft.helpers import disable_input_dtype_casting
+    @contextmanager
+    def without_adapter_casts(self, autocasts: bool) -> Iterator[None]:
+        """Stop peft from casting an adapter's input to fp32, only for autocast to undo that."""
+        layers = self._lora_layers if autocasts else []
+        for layer in layers:
+            layer.cast_input_dtype_enabled = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.cast_input_dtype_enabled = True
 
-        return disable_input_dtype_casting(self.model)
+    @cached_property
+    def _lora_layers(self) -> list[Any]:
+        if self.model is None or not hasattr(self.model, "peft_config"):
+            return []
+        from peft.tuners.lora import Linear
+
+        return [part for part in self.model.modules() if type(part) is Linear and part.cast_input_dtype_enabled]
 
     def active_unpadding(self) -> Unpadding | None:
         """Return the unpadding if it can be used for the next pass."""
