@@ -19,8 +19,8 @@ from toolkit.precision import HALF
 
 BLOCK_BYTES = 256  # A block has 64 queries in fp32, and 128 in half precision, where each product costs more to set up.
 MOST_SCORES = 2**20  # in a block of a stack, so that they stay in the cache
-MOST_WIDTHS = 8  # A stack's blocks have so many shapes at most, because each shape takes a place in the kernel cache.
-KEPT = 256  # attention weights for each token and head
+MOST_WIDTHS = 8  # Key counts are rounded up to about this many values, since the kernel cache holds few shapes.
+KEPT = 256  # The backward pass reuses this many attention weights for each token and head.
 
 
 class _Block(NamedTuple):
@@ -101,7 +101,7 @@ def _blocks(offset: int, is_real: Tensor, before: int, after: int, dtype: torch.
         yield _Block(offset, rows, length, slice(start, start + size), slice(first, last), band, real_keys)
 
 
-def _places(plan: _Plan, kept: Tensor, group: int) -> Iterator[tuple[_Block, Tensor | None]]:
+def _blocks_with_room(plan: _Plan, kept: Tensor, group: int) -> Iterator[tuple[_Block, Tensor | None]]:
     """Yield each block with the part of `kept` that is for its weights, or None if there is no room left."""
     for block in plan.blocks:
         shape = block.rows, len(block.band) * group, block.band.shape[2]
@@ -163,8 +163,8 @@ def _attention(
     query, key, value = map(plan.stack, (query, key, value))
     shifts = _shifts(query, key, scale)
     output = query.new_empty(*query.shape[:2], value.shape[2])
-    for block, place in _places(plan, kept, query.shape[1]):
-        weights = torch.softmax(_scores(block, query, key, shifts, scale), 2, out=place)
+    for block, room in _blocks_with_room(plan, kept, query.shape[1]):
+        weights = torch.softmax(_scores(block, query, key, shifts, scale), 2, out=room)
         if dropout:
             weights = weights * _noise(weights, dropout, generator)
         block.queries(output).copy_(_product(weights, block.keys(value), 1 / (1 - dropout)))
@@ -192,8 +192,8 @@ def _gradients(
     wide = torch.promote_types(query.dtype, torch.float32)
     query_grad = torch.empty_like(query)
     key_grad, value_grad = (torch.zeros_like(part, dtype=wide) for part in (key, value))
-    for block, place in _places(plan, kept, query.shape[1]):
-        weights = _scores(block, query, key, shifts, scale).softmax(2) if place is None else place
+    for block, room in _blocks_with_room(plan, kept, query.shape[1]):
+        weights = _scores(block, query, key, shifts, scale).softmax(2) if room is None else room
         output_grad = block.queries(upstream).contiguous()
         weight_grad = _product(output_grad, block.keys(value).contiguous().mT, 1 / (1 - dropout))
         after_dropout = weights

@@ -84,7 +84,7 @@ class FastPaths:
 
     @contextmanager
     def without_adapter_casts(self, autocasts: bool) -> Iterator[None]:
-        """Stop peft from casting an adapter's input to fp32, only for autocast to undo that."""
+        """If the run `autocasts`, turn off peft's cast of an adapter's input to fp32, which autocast would undo."""
         layers = self._lora_layers if autocasts else []
         for layer in layers:
             layer.cast_input_dtype_enabled = False
